@@ -1,0 +1,1 @@
+"""Vocabulary that every layer shares. Imports neither pandas nor pytest."""

@@ -1,0 +1,87 @@
+"""The profiler's shape, dtype and format cells."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+_NAMES_BY_BYTES = {
+    16: "COMPLEX128",
+    8: "INT64 UINT64 DOUBLE FLOAT64 COMPLEX64",
+    4: "FLOAT FLOAT32 INT32 UINT32 QINT32 COMPLEX32",
+    2: "FLOAT16 BF16 BFLOAT16 INT16 UINT16 QINT16 QUINT16",
+    1: """INT8 UINT8 BOOL QINT8 QUINT8 HIFLOAT8 FLOAT8_E5M2 FLOAT8_E4M3FN FLOAT8_E8M0
+        DUAL_SUB_INT8 DUAL_SUB_UINT8""",
+    3 / 4: "FLOAT6_E3M2 FLOAT6_E2M3",
+    1 / 2: "INT4 FLOAT4_E2M1 FLOAT4_E1M2",
+    1 / 4: "INT2 UINT2",
+    1 / 8: "UINT1",
+}
+_BYTES = {name: size for size, names in _NAMES_BY_BYTES.items() for name in names.split()}
+_SYNONYMS = {"FLOAT32": "FLOAT", "FLOAT64": "DOUBLE", "BFLOAT16": "BF16"}
+_UNKNOWN_DIMENSION = 2**32 - 1  # -1, stored unsigned
+NOT_RECORDED = frozenset({"", "N/A", "NULL"})
+
+
+class Tensor(NamedTuple):
+    """One slot. An empty shape is a scalar or an omitted input; None is a shape that is not known."""
+
+    shape: tuple[int, ...] | None
+    dtype: str
+    layout: str
+    elements: int | None
+
+    @property
+    def omitted(self) -> bool:
+        return self.shape == () and self.dtype in ("", "UNDEFINED")
+
+    @property
+    def bytes(self) -> float | None:
+        if self.omitted:
+            return 0.0
+        size = _BYTES.get(self.dtype)
+        return None if size is None or self.elements is None else size * self.elements
+
+    def __str__(self) -> str:
+        return f"{self.dtype.lower()}[{'?' if self.shape is None else ','.join(map(str, self.shape))}]"
+
+
+Tensors = tuple[Tensor, ...]
+
+
+@lru_cache(maxsize=2**16)
+def _tensor(shape_text: str, dtype: str, layout: str) -> Tensor:
+    dtype = dtype.strip().upper().removeprefix("DT_")
+    if dtype != "FLOAT_":  # which states no width, unlike FLOAT
+        dtype = dtype.removesuffix("_")
+    shape: tuple[int, ...] | None
+    try:
+        shape = tuple(map(int, shape_text.split(","))) if shape_text.strip() else ()
+    except ValueError:
+        shape = None
+    if shape and not all(0 <= size < _UNKNOWN_DIMENSION for size in shape):
+        shape = None
+    layout = layout.strip().upper().split(":")[0].removeprefix("FORMAT_")
+    return Tensor(shape, _SYNONYMS.get(dtype, dtype), layout, None if shape is None else math.prod(shape))
+
+
+@lru_cache(maxsize=2**16)
+def parse_tensors(shapes: str, dtypes: str, layouts: str) -> Tensors | None:
+    """The slots of one side of a kernel, or None if they were not recorded."""
+    if shapes in NOT_RECORDED and (shapes or dtypes in NOT_RECORDED):
+        return None
+    slots = shapes.strip('"').split(";")
+    padding = [""] * len(slots)
+    return tuple(map(_tensor, slots, dtypes.split(";") + padding, layouts.split(";") + padding))
+
+
+def largest(tensors: Tensors | None) -> Tensor | None:
+    sized = [tensor for tensor in tensors or () if tensor.elements is not None and not tensor.omitted]
+    return max(sized, key=lambda tensor: tensor.elements or 0, default=None)
+
+
+def describe(tensors: Tensors | None) -> str:
+    if tensors is None:
+        return "not recorded"
+    return " ".join(str(tensor) for tensor in tensors if tensor.shape != ()) or "scalar"

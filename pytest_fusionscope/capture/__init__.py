@@ -1,0 +1,1 @@
+"""Find, read and qualify profiler captures, and cut them into blocks."""

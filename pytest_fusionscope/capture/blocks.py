@@ -1,0 +1,157 @@
+"""Cut the critical stream into blocks: what repeats, and the remainders between."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.repeats import MIN_REPEATS, Run, find_runs
+from pytest_fusionscope.capture.signatures import GROWING, signatures
+from pytest_fusionscope.capture.table import Integers, Mask
+from pytest_fusionscope.capture.timeline import blocking_collectives
+
+MAX_BLOCK_KERNELS = 4096
+# A shorter period (Cast, Cast, Mul) inside a longer one does not make the longer one a microbatch.
+_MIN_LAYER_KERNELS = 4
+# Past this many shape variants of one operator sequence, shapes are dynamic and the variants are pooled.
+_MAX_SHAPE_VARIANTS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    name: str
+    # One row of capture positions per repeat.
+    rows: Integers
+    # For each repeat, whether the next one follows it directly, in the same step.
+    continues: Mask
+    # For each kernel, whether compute waits for communication just before it.
+    waits: Mask
+    shapes_vary: bool
+
+
+def find_blocks(capture: Capture) -> list[Block]:
+    rows = capture.critical.rows
+    if not len(rows):
+        return []
+    signature = signatures(capture)
+    tokens = signature.codes[rows]
+    step = np.nan_to_num(capture.table.number("step")[rows], nan=-1)
+    step_starts = np.flatnonzero(np.diff(step)) + 1
+    free = np.ones(len(rows), bool)
+    repeating = _tile(_layer_runs(tokens), tokens, step_starts, free)
+    pools = _pool_shape_variants([*repeating, *_remainders(tokens, step_starts, free)], capture.op.codes[rows])
+
+    collectives = np.flatnonzero(capture.communication & ~capture.repeated)
+    waits = np.zeros(len(rows), bool)
+    waits[blocking_collectives(capture.table.start_ns, capture.end_ns, rows, collectives)[1]] = True
+    growing = signature.where(GROWING in text for text in signature.values)[rows]
+    names: Counter[str] = Counter()
+    blocks = []
+    for length, starts in sorted(pools, key=lambda pool: pool[1][0]):
+        positions = starts[:, None] + np.arange(length)
+        continues = np.append((np.diff(starts) == length) & (np.diff(step[starts]) == 0), False)
+        # A wait before the first kernel matters only to units that wrap, so only wraps vote on it.
+        waited = waits[positions].mean(axis=0) >= 0.5
+        waited[0] = continues.any() and waits[starts[continues] + length].mean() >= 0.5
+        kind = "block" if len(starts) >= MIN_REPEATS and length > 1 else "rest"
+        names[kind] += 1
+        varies = len(starts) > 1 and (growing[positions[0]].any() or (tokens[positions] != tokens[positions[0]]).any())
+        blocks.append(Block(f"{kind}{names[kind]}", rows[positions], continues, waited, bool(varies)))
+    return blocks
+
+
+# A sequence length, and where each repeat of it starts.
+_Pool = tuple[int, Integers]
+
+
+def _layer_runs(tokens: Integers) -> list[Run]:
+    """Runs of two or more kernels, less those that are mostly made of shorter layers."""
+    in_layer = np.zeros(len(tokens), bool)
+    runs = []
+    for run in find_runs(tokens, MAX_BLOCK_KERNELS):
+        if run.period > 1 and in_layer[run.start : run.end].mean() < 0.5:
+            runs.append(run)
+        if run.period >= _MIN_LAYER_KERNELS:
+            in_layer[run.start : run.end] = True
+    return runs
+
+
+def _tile(runs: list[Run], tokens: Integers, step_starts: Integers, free: Mask) -> list[_Pool]:
+    """Lay whole repeats over the runs, greatest coverage first, and mark them taken in `free`."""
+    families = defaultdict(list)
+    rotations: dict[bytes, tuple[bytes, int]] = {}
+    for run in runs:
+        window = tokens[run.start : run.start + run.period]
+        if window.tobytes() not in rotations:
+            rotations[window.tobytes()] = _least_rotation(window)
+        key, offset = rotations[window.tobytes()]
+        families[key].append((run, run.start + offset))
+
+    pools = []
+    for family in sorted(families.values(), key=lambda f: (-sum(run.coverage for run, _ in f), f[0][0])):
+        period = family[0][0].period
+        pieces = np.array(
+            [
+                (start, end, origin)
+                for run, origin in family
+                for start, end in _stretches(free, run.start, run.end, step_starts)
+            ]
+        ).reshape(-1, 3)
+        if not len(pieces):
+            continue
+        start, end, origin = pieces.T
+        # The phase that fits the most whole repeats; among equals, the one that most pieces start on.
+        phases = [phase for phase, _ in Counter(((start - origin) % period).tolist()).most_common(8)]
+        firsts = max(
+            (start + (origin + phase - start) % period for phase in phases),
+            key=lambda first: int(np.maximum((end - first) // period, 0).sum()),
+        )
+        tiles = [np.arange(first, last - period + 1, period) for first, last in zip(firsts, end, strict=True)]
+        starts = np.unique(np.concatenate(tiles))
+        starts = starts[np.append(True, np.diff(starts) >= period)] if len(starts) else starts
+        if len(starts) < MIN_REPEATS:
+            continue
+        free[starts[:, None] + np.arange(period)] = False
+        # What is left of a repeat at either end of the capture was cut off by the profiler.
+        if family[0][0].start == 0 and starts[0] < period:
+            free[: starts[0]] = False
+        if family[-1][0].end == len(tokens) and len(tokens) - starts[-1] < 2 * period:
+            free[starts[-1] :] = False
+        pools.append((period, starts))
+    return pools
+
+
+def _least_rotation(window: Integers) -> tuple[bytes, int]:
+    doubled = np.concatenate((window, window))
+    return min((doubled[at : at + len(window)].tobytes(), int(at)) for at in np.flatnonzero(window == window.min()))
+
+
+def _stretches(free: Mask, start: int, end: int, step_starts: Integers) -> list[tuple[int, int]]:
+    """The free stretches of a range that lie within one step."""
+    inside = step_starts[np.searchsorted(step_starts, start, "right") : np.searchsorted(step_starts, end)]
+    edges = np.flatnonzero(free[start + 1 : end] != free[start : end - 1]) + start + 1
+    cuts = sorted({start, end, *edges.tolist(), *inside.tolist()})
+    return [(low, high) for low, high in pairwise(cuts) if free[low]]
+
+
+def _remainders(tokens: Integers, step_starts: Integers, free: Mask) -> list[_Pool]:
+    equal = defaultdict(list)
+    for start, end in _stretches(free, 0, len(tokens), step_starts):
+        equal[end - start, tokens[start:end].tobytes()].append(start)
+    return [(length, np.array(starts)) for (length, _), starts in equal.items()]
+
+
+def _pool_shape_variants(pools: list[_Pool], ops: Integers) -> list[_Pool]:
+    variants = defaultdict(list)
+    for length, starts in pools:
+        variants[length, ops[starts[0] : starts[0] + length].tobytes()].append(starts)
+    pooled: list[_Pool] = []
+    for (length, _), found in variants.items():
+        if len(found) > _MAX_SHAPE_VARIANTS:
+            found = [np.sort(np.concatenate(found))]
+        pooled += [(length, starts) for starts in found]
+    return pooled

@@ -1,0 +1,119 @@
+"""Turn columns of text into numbers, as the profiler or a spreadsheet wrote them."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pytest_fusionscope.capture.table import Floats, Integers
+
+MISSING_TEXTS = ("", "N/A", "n/a", "#N/A", "NA", "NULL", "null", "NaN", "nan", "None")
+_NUMBER = re.compile(r"[+-]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][+-]?\d{1,2})?", re.ASCII)
+_MAX_START_US = 2**62 // 1000
+# Fewer digits than this in exponent notation cannot tell microseconds of Unix time apart.
+_START_DIGITS = 16
+
+
+class BadCell(Exception):
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(cause)
+        self.index = index
+
+
+def to_numpy(array: Any, dtype: type[np.generic], words: int = 1) -> Any:
+    """View a null-free array's buffer. pyarrow's own conversion would import pandas, which takes 0.4 s."""
+    values = np.frombuffer(array.buffers()[1] or b"", dtype, (array.offset + len(array)) * words)
+    return values[array.offset * words :: words]
+
+
+def is_missing(array: Any) -> Any:
+    return to_numpy(pc.cast(pc.is_null(array), pa.uint8()), np.uint8).astype(bool)
+
+
+def parse_floats(array: Any, *, whole: bool) -> Floats:
+    """Missing cells become NaN. In a `whole` column a comma groups thousands."""
+    try:
+        parsed = pc.cast(array, pa.float64())
+    except pa.ArrowInvalid:
+        return np.array([float(text or "nan") for text in _plain_numbers(array.to_pylist(), whole)])
+    values: Floats = to_numpy(parsed, np.float64).copy()
+    if parsed.null_count:
+        values[is_missing(parsed)] = np.nan
+    return values
+
+
+def parse_start_ns(array: Any) -> tuple[Integers, int | None]:
+    """Parse microseconds exactly, since a float64 resolves only 0.25 us of Unix time.
+
+    Also returns the index of the first cell that exponent notation has rounded, if any.
+    """
+    trimmed = pc.utf8_trim_whitespace(array)
+    has_exponent = pc.any(pc.match_substring_regex(trimmed, "[eE]")).as_py()
+    if not trimmed.null_count and not has_exponent:
+        try:
+            exact = pc.cast(trimmed, pa.decimal128(19, 3))
+        except pa.ArrowInvalid:
+            pass
+        else:
+            starts = to_numpy(exact, np.int64, words=2).copy()
+            if ((starts >= 0) & (starts < _MAX_START_US * 1000)).all():
+                return starts, None
+    nanoseconds, rounded = [], None
+    for index, text in enumerate(_plain_numbers(trimmed.to_pylist(), whole=False)):
+        if text is None:
+            raise BadCell(index, "the start time is missing")
+        value = Decimal(text)
+        if not 0 <= value < _MAX_START_US:
+            raise BadCell(index, f"{text} is not a start time in microseconds")
+        _, digits, exponent = value.as_tuple()
+        if rounded is None and int(exponent) > 0 and len(digits) < _START_DIGITS:
+            rounded = index
+        nanoseconds.append(int(value * 1000))
+    return np.array(nanoseconds, np.int64), rounded
+
+
+def _plain_numbers(cells: list[str | None], whole: bool) -> list[str | None]:
+    """Rewrite a column with decimal commas, grouped thousands or stray spaces as Python reads numbers."""
+    texts = [_tidy(cell) for cell in cells]
+    decimal = _decimal_mark([text for text in texts if text], whole)
+    group = "." if decimal == "," else ","
+    grouped = re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{group}\d{{3}})+(\{decimal}\d*)?")
+    plain: list[str | None] = []
+    for index, text in enumerate(texts):
+        if text is not None:
+            if group in text and not grouped.fullmatch(text):
+                raise BadCell(index, f"{cells[index]!r} mixes decimal marks with the rest of its column")
+            text = text.replace(group, "").replace(decimal, ".")
+            if not _NUMBER.fullmatch(text):
+                raise BadCell(index, f"{cells[index]!r} is not a number")
+        plain.append(text)
+    return plain
+
+
+def _tidy(cell: str | None) -> str | None:
+    if cell is None:
+        return None
+    if not cell.isascii():
+        cell = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
+    text = cell.strip()
+    if " " in text and re.fullmatch(r"[+-]?\d{1,3}( \d{3})+([.,]\d*)?", text):
+        text = text.replace(" ", "")
+    return None if text in MISSING_TEXTS else text
+
+
+def _decimal_mark(texts: list[str], whole: bool) -> str:
+    for text in texts:
+        if "," in text and "." in text:
+            return "," if text.rfind(",") > text.rfind(".") else "."
+        if text.count(",") > 1 or text.count(".") > 1:
+            return "." if "," in text else ","
+    with_comma = [text for text in texts if "," in text]
+    if whole and all(re.search(r",\d{3}$", text) and not text.startswith("0") for text in with_comma):
+        return "."
+    return "," if len(with_comma) > sum("." in text for text in texts) else "."

@@ -1,0 +1,174 @@
+"""Find the runs under a path, and choose one copy of each run's kernels. Opens no file."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.extension_types import CaptureReader
+
+MAX_DEPTH = 32
+_CSV = r"\.(?:csv|tsv)(?:\.gz)?"
+_DETAILS = re.compile(rf"(kernel_details.*?){_CSV}", re.IGNORECASE)
+_SUMMARY = re.compile(rf"op_summary(.*?)(?:_slice_(\d+))?(?:_(\d{{14,17}}))?{_CSV}", re.IGNORECASE)
+_DATABASE = re.compile(r"(ascend_(pytorch|mindspore)_profiler(_\d+)?|msprof_\d+)\.db")
+_OLD_EXPORT = re.compile(r"_(\d+)(?:_\d+)?_(\d+)")  # device, model, iteration
+_OUTPUT_FOLDERS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
+_SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages", "FRAMEWORK"})
+
+
+@dataclass(frozen=True)
+class Source:
+    """The files of one run. It gives one capture for each device in them."""
+
+    id: str
+    root: Path
+    files: tuple[Path, ...]
+    # An op_summary beside a kernel_details: its counters win.
+    counter_files: tuple[Path, ...] = ()
+    reader: CaptureReader | None = None
+
+
+def find_sources(path: Path, readers: Sequence[CaptureReader] = ()) -> list[Source]:
+    path = Path(os.path.abspath(path))
+    if not path.exists():
+        raise FusionscopeError(f"{path}: no such file or folder")
+    if not path.is_dir():
+        return [_named_file(path, readers)]
+    files = list(walk(path))
+    by_root = defaultdict(list)
+    for file in files:
+        if _reader_for(file, readers) or any(p.fullmatch(file.name) for p in (_DETAILS, _SUMMARY, _DATABASE)):
+            by_root[_run_root(file)].append(file)
+    sources = [
+        source
+        for root, found in by_root.items()
+        for source in _choose(root, found, "" if path.is_relative_to(root) else _posix(root, path), readers)
+    ]
+    if not sources:
+        raise FusionscopeError(f"{path}: no capture found; {_why_none(path, files)}")
+    return sorted(sources, key=lambda source: natural_key(source.id))
+
+
+def walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
+    """Every file below `folder`, following links but not loops."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    if len(above) > MAX_DEPTH:
+        raise FusionscopeError(f"{folder}: nested past the limit of {MAX_DEPTH} folders; name a nearer one")
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise FusionscopeError(f"{folder}: cannot list it: {error.strerror}") from error
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name in _SKIPPED_FOLDERS:
+            continue
+        if entry.is_dir():
+            yield from walk(Path(entry.path), (*above, real))
+        else:
+            yield Path(entry.path)
+
+
+def natural_key(text: str) -> list[tuple[int, str]]:
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", text)]
+
+
+def matching_ids(ids: Iterable[str], glob: str) -> list[str]:
+    """Ids that match `glob` or lie in a folder that does."""
+    glob = glob.rstrip("/").removeprefix("./")
+    return [i for i in ids if glob in (".", i) or fnmatchcase(i, glob) or fnmatchcase(i, f"{glob}/*")]
+
+
+def summary_parts(file: Path) -> tuple[int, int | None]:
+    """An op_summary's slice number and, where an old export has a file per iteration, that iteration."""
+    match = _SUMMARY.fullmatch(file.name)
+    old = match and _OLD_EXPORT.fullmatch(match[1])
+    return int(match[2] or 0) if match else 0, int(old[2]) if old else None
+
+
+def _posix(path: Path, base: Path) -> str:
+    return path.relative_to(base).as_posix()
+
+
+def _reader_for(file: Path, readers: Sequence[CaptureReader]) -> CaptureReader | None:
+    return next((reader for reader in readers if fnmatchcase(file.name, reader.glob)), None)
+
+
+def _run_root(file: Path) -> Path:
+    folder = file.parent
+    if folder.name in _OUTPUT_FOLDERS:
+        folder = folder.parent
+    elif folder.name == "summary" and re.fullmatch(r"device_\d+", folder.parent.name):
+        folder = folder.parent.parent
+    in_framework_run = folder.name.startswith("PROF_") and (folder.parent / _OUTPUT_FOLDERS[0]).is_dir()
+    return folder.parent if in_framework_run else folder
+
+
+def _named_file(file: Path, readers: Sequence[CaptureReader]) -> Source:
+    root = _run_root(file)
+    counter_files: tuple[Path, ...] = ()
+    if file.name.lower().startswith("kernel_details.csv"):
+        nearby = [*root.glob("*"), *root.glob("*/op_summary*"), *root.glob("PROF_*/*/op_summary*")]
+        exports = _summary_exports([other for other in nearby if _run_root(other) == root])
+        counter_files = next(iter(exports.values())) if len(exports) == 1 else ()
+    return Source(root.name or file.name, root, (file,), counter_files, _reader_for(file, readers))
+
+
+def _choose(root: Path, files: list[Path], folder_id: str, readers: Sequence[CaptureReader]) -> list[Source]:
+    summaries = _summary_exports(files)
+    details: dict[str, tuple[Path, ...]] = {}
+    for file in files:
+        if match := _DETAILS.fullmatch(file.name):
+            details.setdefault(match[1], (file,))
+    custom = {file.stem: (file,) for file in files if _reader_for(file, readers)}
+    databases = sorted(file for file in files if _DATABASE.fullmatch(file.name))
+    framework = {file.stem: (file,) for file in databases if file.name.startswith("ascend_")}
+    chosen = custom or details or summaries or framework or {"": tuple(databases[-1:])}
+    paired = chosen is details and len(details) == 1 and len(summaries) == 1
+    return [
+        Source(
+            (folder_id or root.name) if len(chosen) == 1 else f"{folder_id}/{label}".lstrip("/"),
+            root,
+            paths,
+            next(iter(summaries.values())) if paired else (),
+            _reader_for(paths[0], readers),
+        )
+        for label, paths in chosen.items()
+    ]
+
+
+def _summary_exports(files: Iterable[Path]) -> dict[str, tuple[Path, ...]]:
+    """The newest export of each op_summary, by label. An old export's iterations are joined per device."""
+    matches = [(file, match) for file in files if (match := _SUMMARY.fullmatch(file.name))]
+    if any(file.parent.name != "summary" for file, _ in matches):
+        matches = [(file, match) for file, match in matches if file.parent.name != "summary"]
+    versions = defaultdict(list)
+    for file, match in matches:
+        versions[match[1]].append((match[3] or "", int(match[2] or 0), file))
+    exports: dict[str, tuple[Path, ...]] = defaultdict(tuple)
+    for infix in sorted(versions, key=natural_key):
+        newest: list[tuple[int, Path]] = []
+        # Slices of one export may carry different stamps, so an export ends where the numbering restarts.
+        for _, number, file in sorted(versions[infix]):
+            newest = [*newest, (number, file)] if newest and number > newest[-1][0] else [(number, file)]
+        old = _OLD_EXPORT.fullmatch(infix)
+        exports[f"device_{old[1]}" if old else f"op_summary{infix}"] += tuple(file for _, file in newest)
+    return dict(exports)
+
+
+def _why_none(path: Path, files: list[Path]) -> str:
+    if any(re.fullmatch(r"op_summary.*\.json", file.name) for file in files):
+        return "the summaries were exported as JSON: run `msprof --export=on --summary-format=csv` on it"
+    if any(path.glob("PROF_*")) or any(path.glob("*/PROF_*")) or path.name.startswith("PROF_"):
+        return (
+            "the raw data is not parsed yet: run `torch_npu.profiler.profiler.analyse(path)` "
+            "or `msprof --export=on --output=<PROF folder>`"
+        )
+    return "expected a kernel_details.csv, an op_summary*.csv or a profiler .db in or below it"

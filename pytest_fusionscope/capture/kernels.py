@@ -1,0 +1,94 @@
+"""A kernel as the analysis sees it: one position of a repeated sequence, with median figures."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from pytest_fusionscope.base.operators import CUBE_FAMILIES, VECTOR_FAMILIES, stem
+from pytest_fusionscope.base.pattern_language import words_for
+from pytest_fusionscope.base.tensors import Tensors
+from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.table import Integers, column_medians
+
+# These run beside the AI cores, so nothing can be fused with them.
+_OFF_CORE = frozenset({"AI_CPU", "DSA_SQE", "DVPP"})
+
+
+class Pipes(NamedTuple):
+    """Microseconds: the core's time, and how long each pipe was active."""
+
+    core: float
+    vec: float
+    mac: float
+    load: float
+    store: float
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    name: str
+    op: str
+    family: str
+    inputs: Tensors | None
+    outputs: Tensors | None
+    duration_us: float
+    pipes: Pipes | None
+    words: frozenset[str]
+
+    @property
+    def is_cube(self) -> bool:
+        return self.family in CUBE_FAMILIES
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether it may be a Vec member of a unit."""
+        return self.family in VECTOR_FAMILIES
+
+
+def typical_repeat(capture: Capture, rows: Integers) -> int:
+    """The repeat whose time is the median. Its shapes stand for the rest where they vary."""
+    return int(np.argsort(capture.duration_us[rows].sum(axis=1), kind="stable")[len(rows) // 2])
+
+
+def median_kernels(capture: Capture, rows: Integers) -> list[Kernel]:
+    """`rows` holds one row of capture positions per repeat."""
+    counters = capture.counters(rows)
+    times = [counters.core_us, *(counters.time_us(pipe) for pipe in Pipes._fields[1:])]
+    medians = np.stack([column_medians(values) for values in (counters.duration_us, *times)], axis=1)
+    name, core = capture.table.text("name"), capture.table.text("core")
+    kernels = []
+    for row, figures in zip(rows[typical_repeat(capture, rows)].tolist(), medians, strict=True):
+        duration_us, *pipe_times = figures.tolist()
+        pipes = None if math.isnan(sum(pipe_times)) else Pipes(*pipe_times)
+        op, family = capture.op[row], capture.family[row]
+        if capture.communication[row]:
+            family = "communication"
+        elif family != "attention" and core[row] in _OFF_CORE:
+            family = "other"
+        elif family in ("unknown", "fused") and pipes and pipes.mac > 0:
+            family = "matmul"
+        inputs, outputs = capture.tensors(row)
+        words = _words(op, family, _operand_word(name[row], op, inputs))
+        kernels.append(Kernel(name[row], op, family, inputs, outputs, duration_us, pipes, words))
+    return kernels
+
+
+@lru_cache(maxsize=4096)
+def _words(op: str, family: str, operand_word: str) -> frozenset[str]:
+    return words_for(op, family, *operand_word.split())
+
+
+def _operand_word(name: str, op: str, inputs: Tensors | None) -> str:
+    shapes = sorted((tensor.shape for tensor in inputs or () if tensor.shape is not None), key=math.prod)
+    if stem(op) == "mul" and ("Muls_" in name or (len(shapes) == 2 and shapes[0] in ((), (1,)))):
+        return "muls"
+    if stem(op) == "add" and len(shapes) == 2 and shapes[0] and len(shapes[1]) > 1:
+        small, large = shapes
+        if math.prod(small) == small[-1] == large[-1] and small != large:
+            return "biasadd"
+    return ""

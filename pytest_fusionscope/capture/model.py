@@ -1,0 +1,117 @@
+"""One profiler run on one device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.findings import Finding
+from pytest_fusionscope.base.operators import is_backward
+from pytest_fusionscope.base.tensors import Tensors, parse_tensors
+from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
+from pytest_fusionscope.capture.counters import Counters, counters_at
+from pytest_fusionscope.capture.qualification import ORDER_LOST
+from pytest_fusionscope.capture.table import Floats, Integers, KernelTable, Labels, Mask
+from pytest_fusionscope.capture.timeline import CriticalStream, critical_stream
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Capture:
+    """Public: `id`, `rows`, `compute_us`, `qualified`, `findings` and `frame`.
+
+    Arrays run over the kernels in start order. `table.row` maps them back to the file.
+    """
+
+    id: str
+    root: Path
+    files: tuple[Path, ...]
+    table: KernelTable
+    op: Labels
+    family: Labels
+    communication: Mask
+    # Communication that another row already states.
+    repeated: Mask
+    impossible: Mask
+    findings: tuple[Finding, ...]
+
+    def __repr__(self) -> str:
+        return f"<Capture {self.id}: {self.rows} rows>"
+
+    @property
+    def rows(self) -> int:
+        return len(self.table)
+
+    @property
+    def compute_us(self) -> float:
+        """Summed duration of the rows that are not communication."""
+        return round(float(self.duration_us[~self.communication].sum()), 3)
+
+    @property
+    def qualified(self) -> bool:
+        return not any(finding.severity == "error" for finding in self.findings)
+
+    @property
+    def file_label(self) -> str:
+        """The first file, from the run's folder down, so that reports hold no machine's path."""
+        return self.files[0].relative_to(self.root.parent).as_posix()
+
+    @property
+    def duration_us(self) -> Floats:
+        return self.table.number("duration_us")
+
+    @cached_property
+    def end_ns(self) -> Integers:
+        return end_times(self.table)
+
+    @cached_property
+    def warm(self) -> Mask:
+        """Where steps are recorded, rows outside every step are left over from warm-up."""
+        in_step = ~np.isnan(self.table.number("step"))
+        return in_step if (in_step & ~self.communication).any() else np.ones(self.rows, bool)
+
+    @cached_property
+    def critical(self) -> CriticalStream:
+        compute = self.warm & ~self.communication
+        return critical_stream(self.table.text("stream"), self.table.start_ns, self.end_ns, compute)
+
+    @cached_property
+    def trains(self) -> bool:
+        return any(is_backward(op) or op.startswith("BNTraining") for op in self.op.values)
+
+    def counters(self, rows: Integers) -> Counters:
+        return counters_at(self.table, self.impossible, rows)
+
+    def tensors(self, row: int) -> tuple[Tensors | None, Tensors | None]:
+        texts = self.table.texts
+        cells = [texts[column][row] if column in texts else "" for column in TENSOR_COLUMNS]
+        return parse_tensors(*cells[:3]), parse_tensors(*cells[3:])
+
+    def require_order(self) -> None:
+        for finding in self.findings:
+            if finding.code == ORDER_LOST:
+                raise FusionscopeError(finding.render(str(self.files[0])))
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        """The kernels in start order, indexed by their 0-based data row in the file."""
+        import pandas as pd
+
+        labels = {"op": self.op, "family": self.family, **self.table.texts}
+        data: dict[str, Any] = {
+            name: pd.Categorical.from_codes(column.codes, pd.Index(column.values)).remove_unused_categories()
+            for name, column in labels.items()
+        }
+        data |= {"start_ns": self.table.start_ns, "communication": self.communication, **self.table.numbers}
+        return pd.DataFrame(data, index=pd.Index(self.table.row, name="row"))
+
+
+def end_times(table: KernelTable) -> Integers:
+    return np.asarray(table.start_ns + np.rint(table.number("duration_us") * 1000).astype(np.int64))

@@ -1,0 +1,105 @@
+"""Kernel rows held by column, with repeated text stored once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.signedinteger[Any]]
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Labels:
+    codes: Integers
+    values: Sequence[str]
+
+    def __getitem__(self, index: int) -> str:
+        return self.values[self.codes[index]]
+
+    def take(self, index: Integers) -> Labels:
+        return Labels(self.codes[index], self.values)
+
+    def where(self, per_value: Iterable[bool]) -> Mask:
+        """Spread one answer per distinct value over the rows."""
+        return np.fromiter(per_value, bool, len(self.values))[self.codes]
+
+    def ranks(self) -> Integers:
+        """Codes that depend on the text alone, not on the order of the file."""
+        order = sorted(range(len(self.values)), key=self.values.__getitem__)
+        return np.argsort(order)[self.codes]
+
+    @staticmethod
+    def of(per_group: Iterable[str], groups: Integers) -> Labels:
+        known: dict[str, int] = {}
+        codes = np.array([known.setdefault(text, len(known)) for text in per_group], np.int32)
+        return Labels(codes[groups], list(known))
+
+
+@dataclass(frozen=True)
+class KernelTable:
+    """`row` is each kernel's 0-based data row in its file. Absent text is "", an absent number NaN."""
+
+    row: Integers
+    start_ns: Integers
+    texts: Mapping[str, Labels]
+    numbers: Mapping[str, Floats]
+    rounded_start_row: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    def text(self, column: str) -> Labels:
+        return self.texts.get(column) or Labels(np.broadcast_to(np.int32(0), len(self)), [""])
+
+    def number(self, *columns: str) -> Floats:
+        """The first of `columns` that the table has."""
+        present = (self.numbers[column] for column in columns if column in self.numbers)
+        return next(present, np.broadcast_to(np.float64("nan"), len(self)))
+
+    def take(self, index: Integers) -> KernelTable:
+        return KernelTable(
+            self.row[index],
+            self.start_ns[index],
+            {name: labels.take(index) for name, labels in self.texts.items()},
+            {name: values[index] for name, values in self.numbers.items()},
+            self.rounded_start_row,
+        )
+
+
+def group_rows(*columns: Labels) -> tuple[Integers, Integers]:
+    """Number the distinct combinations in order of first appearance. Returns groups and first rows."""
+    key = np.zeros(len(columns[0].codes), np.int64)
+    capacity = 1
+    for labels in columns:
+        if capacity * len(labels.values) >= 2**62:
+            distinct, key = np.unique(key, return_inverse=True)
+            capacity = len(distinct)
+        key = key * len(labels.values) + labels.codes
+        capacity *= len(labels.values)
+    distinct = np.unique(key)
+    groups = np.searchsorted(distinct, key)
+    first = np.full(len(distinct), len(key))
+    np.minimum.at(first, groups, np.arange(len(key)))
+    order = np.argsort(first)
+    return np.argsort(order).astype(np.int32)[groups], first[order]
+
+
+def column_medians(values: Floats) -> Floats:
+    """Medians down axis 0, ignoring NaN; NaN where nothing is known."""
+    if len(values) == 1:
+        return np.asarray(values[0])
+    ordered = np.sort(values, axis=0)
+    known = np.maximum((~np.isnan(values)).sum(axis=0, keepdims=True), 1)
+    low, high = (np.take_along_axis(ordered, middle, 0)[0] for middle in ((known - 1) // 2, known // 2))
+    return np.asarray((low + high) / 2)
+
+
+def robust_deviation(values: Floats) -> float:
+    """The median absolute deviation, scaled to equal the standard deviation of normal data."""
+    return float(1.4826 * np.median(np.abs(values - np.median(values))))

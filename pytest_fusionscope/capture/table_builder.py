@@ -1,0 +1,93 @@
+"""Collect batches of cells, from any reader, into a KernelTable."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.capture import columns
+from pytest_fusionscope.capture.cells import BadCell, is_missing, parse_floats, parse_start_ns, to_numpy
+from pytest_fusionscope.capture.table import Floats, Integers, KernelTable, Labels, Mask
+
+MAX_ROWS = 20_000_000
+_MAX_DURATION_US = 1e12  # eleven days
+
+# Names a cell for an error message, from its data row in the file and its column.
+Locator = Callable[[int, str], str]
+
+
+class TableBuilder:
+    def __init__(self) -> None:
+        self.rows = 0
+        self._chunks: dict[str, list[Any]] = defaultdict(list)
+        self._codes: dict[str, dict[str, int]] = defaultdict(dict)
+        self._rounded_start_row: int | None = None
+
+    def add(self, batch: Mapping[str, Any], first_row: int, place: Locator) -> None:
+        """Add pyarrow arrays, keyed by column. Numbers may still be text."""
+        if self._chunks and set(batch) != set(self._chunks):
+            raise FusionscopeError(f"{place(first_row, 'name')}: its columns differ from the first slice's")
+        for column, array in batch.items():
+            try:
+                self._chunks[column].append(self._convert(column, array))
+            except BadCell as bad:
+                raise FusionscopeError(
+                    f"{place(first_row + bad.index, column)}: {bad}; mend the cell or export the capture again"
+                ) from None
+        self.rows += len(batch["name"])
+        if self.rows > MAX_ROWS:
+            raise FusionscopeError(
+                f"{place(first_row, 'name')}: past the limit of {MAX_ROWS:,} rows; profile fewer steps"
+            )
+
+    def _convert(self, column: str, array: Any) -> Integers | Floats:
+        if column in columns.TEXT_COLUMNS:
+            return self._encode(column, array)
+        if column == "start":
+            starts, rounded = parse_start_ns(array)
+            if rounded is not None and self._rounded_start_row is None:
+                self._rounded_start_row = self.rows + rounded
+            return starts
+        values = parse_floats(array, whole=column in columns.WHOLE_NUMBER_COLUMNS)
+        if column == "duration_us":
+            _refuse(np.isnan(values), array, "the duration is missing")
+            _refuse(values < 0, array, "the duration {} is negative")
+            _refuse(values > _MAX_DURATION_US, array, "{} is not a duration in microseconds")
+        elif column in ("step", "device"):
+            _refuse(np.isinf(values), array, "{} is not a number")
+        return values
+
+    def _encode(self, column: str, array: Any) -> Integers:
+        if not pa.types.is_dictionary(array.type):
+            array = pc.dictionary_encode(array)
+        known = self._codes[column]
+        texts = [*array.dictionary.to_pylist(), ""]
+        codes = np.array([known.setdefault(text.strip(), len(known)) for text in texts], np.int32)
+        indices = to_numpy(array.indices, np.int32)
+        if array.null_count:
+            indices = np.where(is_missing(array), len(texts) - 1, indices)
+        encoded: Integers = codes[indices]
+        if column == "name":
+            _refuse(encoded == known[""], array, "the kernel has no name")
+        return encoded
+
+    def finish(self, where: object) -> KernelTable:
+        if not self.rows:
+            raise FusionscopeError(f"{where}: it holds no kernel rows; profile a step that runs on the NPU")
+        # Popping frees each column's chunks as soon as they are joined.
+        joined = {column: np.concatenate(self._chunks.pop(column)) for column in list(self._chunks)}
+        start_ns = joined.pop("start")
+        texts = {column: Labels(joined.pop(column), list(codes)) for column, codes in self._codes.items()}
+        return KernelTable(np.arange(self.rows), start_ns, texts, joined, self._rounded_start_row)
+
+
+def _refuse(bad: Mask, array: Any, cause: str) -> None:
+    if bad.any():
+        index = int(bad.argmax())
+        raise BadCell(index, cause.format(array[index].as_py()))

@@ -1,0 +1,102 @@
+"""What overlaps what: the critical stream, repeated collectives, and communication that compute waits for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pytest_fusionscope.capture.table import Integers, Labels, Mask
+
+# "About nothing": timestamps of back-to-back kernels overlap a little.
+_NEGLIGIBLE_OVERLAP = 0.05
+# Compute that resumes this soon after a collective, or within the collective's own duration, waited for it.
+_RESUME_NS = 50_000
+
+
+class Cover:
+    """The union of intervals, given in start order."""
+
+    def __init__(self, start: Integers, end: Integers) -> None:
+        reach = np.maximum.accumulate(end)
+        self._start = np.maximum(start, np.concatenate((start[:1], reach[:-1])))
+        self._length = reach - self._start
+        self._before = np.cumsum(self._length) - self._length
+        self.total_ns = int(self._length.sum())
+
+    def _until(self, time: Integers) -> Integers:
+        index = np.maximum(np.searchsorted(self._start, time, "right") - 1, 0)
+        return np.asarray(self._before[index] + np.clip(time - self._start[index], 0, self._length[index]))
+
+    def overlap_ns(self, start: Integers, end: Integers) -> Integers:
+        return self._until(end) - self._until(start) if self.total_ns else np.zeros_like(start)
+
+
+@dataclass(frozen=True)
+class CriticalStream:
+    rows: Integers
+    streams: tuple[str, ...]
+    busy_ns: int
+    runner_up: str | None = None
+    runner_up_ns: int = 0
+
+
+def critical_stream(stream: Labels, start: Integers, end: Integers, compute: Mask) -> CriticalStream:
+    rows = np.flatnonzero(compute)
+    codes, start, end = stream.codes[rows], start[rows], end[rows]
+    summed = np.bincount(codes, end - start, len(stream.values))
+    waiting = sorted(np.unique(codes).tolist(), key=lambda code: (-summed[code], stream.values[code]))
+    everything = Cover(start, end)
+    if len(waiting) < 2 or everything.total_ns == summed.sum():
+        return CriticalStream(rows, tuple(sorted(stream.values[c] for c in waiting)), everything.total_ns)
+
+    own = {code: np.flatnonzero(codes == code) for code in waiting}
+    groups: list[CriticalStream] = []
+    # Two passes are enough: only the winner and the runner-up are reported.
+    while waiting and len(groups) < 2:
+        members = [waiting[0]]
+        taken = own[waiting[0]]
+        cover = Cover(start[taken], end[taken])
+        for code in waiting[1:]:
+            if cover.overlap_ns(start[own[code]], end[own[code]]).sum() <= _NEGLIGIBLE_OVERLAP * summed[code]:
+                members.append(code)
+                taken = np.sort(np.concatenate((taken, own[code])), kind="stable")
+                cover = Cover(start[taken], end[taken])
+        waiting = [code for code in waiting if code not in members]
+        groups.append(CriticalStream(rows[taken], tuple(sorted(stream.values[c] for c in members)), cover.total_ns))
+    first, *rest = sorted(groups, key=lambda group: -group.busy_ns)
+    if not rest:
+        return first
+    return CriticalStream(first.rows, first.streams, first.busy_ns, "+".join(rest[0].streams), rest[0].busy_ns)
+
+
+def repeated_collectives(start: Integers, end: Integers, summary: Mask, twin: Mask, fused: Mask) -> Mask:
+    """Communication rows whose time another row already states.
+
+    A collective's `summary` row may have a `twin` on a real stream, and a `fused` kernel that computes
+    and communicates may have both running inside it.
+    """
+    repeated = np.zeros(len(start), bool)
+    for candidates, originals, share in ((twin, summary, 0.0), (summary | twin, fused, 0.5)):
+        rows = np.flatnonzero(candidates)
+        overlap = Cover(start[originals], end[originals]).overlap_ns(start[rows], end[rows])
+        repeated[rows[overlap > share * (end[rows] - start[rows])]] = True
+    rows = np.flatnonzero(summary)
+    repeated[rows[1:][(np.diff(start[rows]) == 0) & (np.diff(end[rows]) == 0)]] = True
+    return repeated
+
+
+def blocking_collectives(
+    start: Integers, end: Integers, compute: Integers, collectives: Integers
+) -> tuple[Integers, Integers]:
+    """Rule 2b. Returns the collectives that compute waits for, and where in `compute` it resumes."""
+    if not len(compute):
+        return collectives[:0], collectives[:0]
+    begin, finish = start[collectives], end[collectives]
+    exposed = Cover(start[compute], end[compute]).overlap_ns(begin, finish) <= _NEGLIGIBLE_OVERLAP * (
+        finish - begin
+    )
+    resumed = np.searchsorted(start[compute], begin, "right")
+    delay = start[compute[np.minimum(resumed, len(compute) - 1)]] - finish
+    waited = exposed & (resumed < len(compute)) & (delay <= np.maximum(finish - begin, _RESUME_NS))
+    return collectives[waited], resumed[waited]
