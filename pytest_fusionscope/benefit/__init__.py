@@ -1,0 +1,1 @@
+"""Price candidates and choose the plan."""

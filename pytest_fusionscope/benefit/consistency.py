@@ -1,0 +1,37 @@
+"""Check a finished plan against the capture's own rows, apart from the code that drew it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pytest_fusionscope.benefit.results import Analysis
+
+_ROUNDING = 1e-6
+
+
+def inconsistencies(analysis: Analysis) -> Iterator[str]:
+    capture = analysis.capture
+    attention = capture.family.where(name == "attention" for name in capture.family.values)
+    on_stream = np.zeros(capture.rows, bool)
+    on_stream[capture.critical.rows] = True
+    anchors_before = np.cumsum(attention & on_stream & ~capture.communication)
+    holders = np.zeros(capture.rows, np.int32)
+    for block in analysis.blocks:
+        for unit in block.units:
+            for site in unit.sites:
+                rows = block.view.positions(site)
+                if unit.table == 1:
+                    np.add.at(holders, rows.ravel(), 1)
+                if attention[rows].any() or (anchors_before[rows[:, 0]] != anchors_before[rows[:, -1]]).any():
+                    yield f"{unit.name} holds or crosses attention"
+                if objection := block.view.graph.objection(site):
+                    yield f"{unit.name} cannot be built: {objection.reason}"
+            for model, (low, high) in unit.saved_us.items():
+                if not 0 <= low <= high <= (unit.duration_us or 0) + _ROUNDING:
+                    yield f"{unit.name}: {model} saves {high:.3f} us of the members' {unit.duration_us} us"
+        if sum(unit.benefit_pct[1] for unit in block.units if unit.benefit_pct) > 100 + _ROUNDING:
+            yield f"the units of {block.name} save more than its whole time"
+    if (holders > 1).any():
+        yield f"data row {capture.table.row[holders.argmax()]} is in two units of table 1"

@@ -1,0 +1,174 @@
+"""The analysis, as frozen values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pytest_fusionscope.base.findings import Finding
+from pytest_fusionscope.base.peaks import Peaks
+from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.capture.kernels import Pipes
+from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.scope.graph import Members
+
+if TYPE_CHECKING:
+    from pytest_fusionscope.benefit.block_view import BlockView
+
+Range = tuple[float, float]
+RULES_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Advice:
+    action: str
+    text: str
+    # Per site: the time of the kernels that would no longer run.
+    removes_us: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """Kernels proposed as one, at every place in a block where that sequence stands.
+
+    With a `code` it is a refusal, and `reason` is the evidence. Times are per site. Percentages are totals
+    in the block, and in table 2 increments. None is unknown.
+    """
+
+    name: str
+    members: tuple[str, ...]
+    table: int
+    rule: str
+    view: BlockView = field(repr=False)
+    sites: tuple[Members, ...] = field(repr=False)
+    # The members as fusion_scope.md lists them: in table 2, an earlier row's name stands for its kernels.
+    parts: tuple[str, ...] = ()
+    code: str | None = None
+    reason: str = ""
+    evidence: tuple[str, ...] = ()
+    pattern: str | None = None
+    operator: str | None = None
+    function: str | None = None
+    modules: tuple[str, ...] = ()
+    hazards: tuple[str, ...] = ()
+    advice: tuple[Advice, ...] = ()
+    duration_us: float | None = None
+    saved_us: Mapping[str, Range] = field(default_factory=dict)
+    benefit_pct: Range | None = None
+    step_pct: Range | None = None
+    unit_class: str | None = None
+    memory_bound: float | None = None
+    pipes: Pipes | None = None
+    idle_gap_us: float | None = None
+    bandwidth_floor_us: float | None = None
+    unanchored_pct: float | None = None
+    # For a rival: who holds the shared kernels, and the ceiling of what is left.
+    rival_of: tuple[str, ...] = ()
+    residual_us: float | None = None
+
+    @property
+    def block(self) -> str:
+        return self.view.block.name
+
+    @property
+    def chain(self) -> str:
+        return "+".join(self.members)
+
+    @property
+    def count(self) -> int:
+        return len(self.sites)
+
+    @property
+    def recommended(self) -> bool:
+        return self.code is None and self.table > 0
+
+    @property
+    def action(self) -> str:
+        return self.advice[0].action if self.advice else "fuse"
+
+    @cached_property
+    def row_matrix(self) -> np.ndarray:
+        positions = np.concatenate([self.view.positions(site) for site in self.sites])
+        return np.asarray(self.view.capture.table.row[positions[np.argsort(positions[:, 0], kind="stable")]])
+
+    @property
+    def rows(self) -> list[list[int]]:
+        """For each site in the capture, its members' 0-based data rows."""
+        return list(self.row_matrix.tolist())
+
+
+@dataclass(frozen=True)
+class Carried:
+    """Rule 6: a kernel that already fuses a stretch."""
+
+    op: str
+    count: int
+    at_every_site: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class BlockPlan:
+    view: BlockView = field(repr=False)
+    units: tuple[Unit, ...]
+    refusals: tuple[Unit, ...]
+    carried: tuple[Carried, ...]
+
+    @property
+    def name(self) -> str:
+        return self.view.block.name
+
+    @property
+    def kernels(self) -> int:
+        return len(self.view.graph)
+
+    @property
+    def count(self) -> int:
+        return len(self.view.block.rows)
+
+    @property
+    def compute_us(self) -> float:
+        """One repeat: the sum of its kernels' medians."""
+        return self.view.compute_us
+
+    @property
+    def kernels_after(self) -> int:
+        return self.kernels - sum(unit.count * (len(unit.parts) - 1) for unit in self.units)
+
+    def rivals_of(self, unit: Unit) -> list[Unit]:
+        return [refusal for refusal in self.refusals if unit.name in refusal.rival_of]
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    capture: Capture
+    settings: Settings
+    peaks: Peaks | None
+    blocks: tuple[BlockPlan, ...]
+    findings: tuple[Finding, ...]
+    # Of the critical stream's compute time; known only with peaks.
+    unanchored_pct: float | None = None
+
+    @property
+    def priced(self) -> bool:
+        return self.capture.qualified and not self.settings.structure_only
+
+    @property
+    def drawn(self) -> bool:
+        """An unqualified capture gets units only when structure alone is asked for."""
+        return self.capture.qualified or self.settings.structure_only
+
+    @property
+    def model(self) -> str | None:
+        return self.settings.model if self.priced else None
+
+    @property
+    def units(self) -> list[Unit]:
+        return [unit for block in self.blocks for unit in block.units]
+
+    @property
+    def refusals(self) -> list[Unit]:
+        return [refusal for block in self.blocks for refusal in block.refusals]

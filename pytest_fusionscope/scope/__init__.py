@@ -1,0 +1,1 @@
+"""Link a block's kernels and draw candidate units."""

@@ -1,0 +1,66 @@
+"""Find a chain that the user names, whether or not the rules drew it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.scope.graph import Graph, Link, Members, connected_parts
+from pytest_fusionscope.scope.links import MAX_LOOKBACK
+
+
+def split_chain(chain: str) -> tuple[str, ...]:
+    ops = tuple(op.strip() for op in chain.split("+"))
+    if not all(ops):
+        raise FusionscopeError(f"{chain!r} has an empty member; join operator names with '+', as in 'Add+RmsNorm'")
+    return ops
+
+
+def is_named(wanted: str, op: str, name: str = "") -> bool:
+    return wanted.lower() in (op.lower(), name.lower())
+
+
+def find_chain(graph: Graph, ops: Sequence[str], block_length: int) -> list[Members]:
+    """Disjoint sites that start in the first repeat. Sites that links support displace merely adjacent ones."""
+    sites: list[Members] = []
+    taken: set[int] = set()
+    for start in range(block_length):
+        site = _site_from(graph, ops, start, block_length)
+        if site and not taken & {member % block_length for member in site}:
+            sites.append(site)
+            taken.update(member % block_length for member in site)
+    linked = [site for site in sites if not bridging_links(graph, site)]
+    return linked or sites
+
+
+def _site_from(graph: Graph, ops: Sequence[str], start: int, block_length: int) -> Members | None:
+    def matches(kernel: Kernel, wanted: str) -> bool:
+        return is_named(wanted, kernel.op, kernel.name)
+
+    if not matches(graph.kernels[start], ops[0]):
+        return None
+    members = [start]
+    end = min(len(graph), start + min(block_length, MAX_LOOKBACK))
+    for wanted in ops[1:]:
+        named = [p for p in range(members[-1] + 1, end) if matches(graph.kernels[p], wanted)]
+        linked = (p for p in named if any(link.firm and link.producer in members for link in graph.inputs[p]))
+        chosen = next(linked, None)
+        # The next kernel may be a second input of a later member, and so have no link yet.
+        if named[:1] == [members[-1] + 1] and (chosen is None or len(members) + 1 < len(ops)):
+            chosen = named[0]
+        if chosen is None:
+            return None
+        members.append(chosen)
+    return tuple(members)
+
+
+def bridging_links(graph: Graph, members: Members) -> list[Link]:
+    """The links that the user's word adds, to make `members` one chain."""
+    links = [link for link in graph.links_within(members) if link.evidence != "order"]
+    added: list[Link] = []
+    for producer, consumer in pairwise(members):
+        if not any(producer in part and consumer in part for part in connected_parts(members, links + added)):
+            added.append(Link(producer, consumer, "declared", True))
+    return added

@@ -1,0 +1,135 @@
+"""The first round: rejoin decomposed operators, then draw all-Vec units (rule 3) and Cube-led ones (rule 4)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from pytest_fusionscope.base.operators import EPILOGUE_FAMILIES, SOFT_ANCHORS
+from pytest_fusionscope.scope.graph import MAX_MEMBERS, Graph, Members, Objection
+from pytest_fusionscope.scope.matching import Candidate, Node, Patterns
+
+_EPILOGUE_WORDS = frozenset(f"@{family}" for family in EPILOGUE_FAMILIES)
+_ANCHOR_WORDS = frozenset(f"@{family}" for family in SOFT_ANCHORS)
+
+
+def draw(patterns: Patterns) -> tuple[list[Candidate], list[Objection]]:
+    """Candidates may share kernels; the plan settles that."""
+    objections: list[Objection] = []
+    candidates = patterns.claim("rejoin") + patterns.claim("vector")
+    closed = {member for candidate in candidates for member in candidate.members}
+    candidates += [patterns.named(members, "3") for members in _vector_groups(patterns, closed, objections)]
+    for position, kernel in enumerate(patterns.graph.kernels):
+        if kernel.is_cube and (candidate := _cube_led(patterns, position, objections)):
+            candidates.append(candidate)
+    return candidates, objections
+
+
+def _vector_groups(patterns: Patterns, closed: set[int], objections: list[Objection]) -> list[Members]:
+    graph = patterns.graph
+    groups: dict[int, Members] = {
+        position: (position,)
+        for position, kernel in enumerate(graph.kernels)
+        if kernel.is_vector and position not in closed
+    }
+    is_anchor = [bool(patterns.node(position).words & _ANCHOR_WORDS) for position in range(len(graph))]
+    anchors_before = [0, *accumulate(is_anchor)]
+    for position, kernel in enumerate(graph.kernels):
+        for link in graph.inputs[position]:
+            pair = (link.producer, position)
+            if link.producer < 0 or link.evidence == "order":
+                continue
+            if link.producer not in groups or position not in groups:
+                objections += _unknown_neighbour(graph, pair) if link.firm else ()
+            elif groups[link.producer] is groups[position]:
+                continue
+            elif not link.firm:
+                if link.producer == position - 1 and not any(other.firm for other in graph.inputs[position]):
+                    reason = f"{kernel.op}'s input matches several outputs, or the two are one loop over tensors"
+                    objections.append(Objection("weak-link", pair, reason))
+            else:
+                merged = tuple(sorted(groups[link.producer] + groups[position]))
+                held = sum(is_anchor[member] for member in merged)
+                spanned = anchors_before[merged[-1] + 1] - anchors_before[merged[0]]
+                # A second norm or rope ends the region; rule 5 may still merge across it.
+                if held > 1 or spanned > held:
+                    continue
+                if objection := graph.objection(merged) or too_long(merged):
+                    objections.append(objection)
+                else:
+                    groups |= dict.fromkeys(merged, merged)
+    return [members for first, members in groups.items() if len(members) > 1 and members[0] == first]
+
+
+def too_long(members: Members) -> Objection | None:
+    if len(members) > MAX_MEMBERS:
+        return Objection("too-long", members, f"a unit holds at most {MAX_MEMBERS} kernels")
+    return None
+
+
+def _unknown_neighbour(graph: Graph, pair: Members) -> Iterator[Objection]:
+    for one, other in (pair, pair[::-1]):
+        if graph.kernels[one].family == "unknown" and (graph.kernels[other].is_vector or graph.kernels[other].is_cube):
+            op = graph.kernels[one].op
+            reason = f"{op} is in no operator family; add it with the fusionscope_operator_families hook"
+            yield Objection("unknown-operator", pair, reason)
+
+
+def _cube_led(patterns: Patterns, cube: int, objections: list[Objection]) -> Candidate | None:
+    graph = patterns.graph
+    following = []
+    for position in range(cube + 1, min(len(graph), cube + 4 * MAX_MEMBERS)):
+        if graph.kernels[position].is_cube or graph.region[position] != graph.region[cube]:
+            break
+        following.append(patterns.node(position))
+    nodes = [node for node in dict.fromkeys(following) if node.members[0] > cube]
+
+    match = patterns.leading([patterns.node(cube), *_downstream(graph, {cube}, nodes, for_pattern=True)], "cube")
+    seed = set(match[1]) if match and not graph.objection(match[1]) else {cube}
+    members = tuple(sorted(seed))
+    for node in _downstream(graph, seed, nodes, for_pattern=False):
+        grown = tuple(sorted(members + node.members))
+        if objection := graph.objection(grown) or too_long(grown):
+            objections.append(objection)
+            break
+        members = grown
+    if len(members) == 1:
+        objections += _why_alone(graph, cube)
+        return None
+    vector_us = sum(graph.kernels[member].duration_us for member in members[1:])
+    return patterns.named(members, "4a" if vector_us <= graph.kernels[cube].duration_us else "4b")
+
+
+def _downstream(graph: Graph, seed: set[int], nodes: list[Node], *, for_pattern: bool) -> Iterator[Node]:
+    """A pattern may rest on order and take any Vec kernel. Without one, only firmly linked epilogues follow."""
+    reached = set(seed)
+    for node in nodes:
+        links = [link for member in node.members for link in graph.inputs[member] if link.producer in reached]
+        if for_pattern:
+            joins = graph.kernels[node.members[0]].is_vector and any(link.usable for link in links)
+        else:
+            joins = bool(node.words & _EPILOGUE_WORDS) and any(link.firm for link in links)
+        if joins and node.members[0] not in reached:
+            reached.update(node.members)
+            yield node
+
+
+def _why_alone(graph: Graph, cube: int) -> Iterator[Objection]:
+    if cube + 1 == len(graph):
+        return
+    pair, after = (cube, cube + 1), graph.kernels[cube + 1]
+    links = [link for link in graph.inputs[cube + 1] if link.producer == cube]
+    if not after.is_vector:
+        if any(link.firm for link in links) and (objection := graph.objection(pair)):
+            yield objection
+    elif not any(link.firm for link in links):
+        why = "no shapes are recorded" if links and links[0].evidence == "order" else "no input firmly matches"
+        yield Objection("no-link", pair, f"nothing shows that {after.op} reads the Cube's output: {why} (rule 4b)")
+    else:
+        reason = f"a Cube's unit stops before {after.op}, which is or begins a {_stopper(graph, cube + 1)} (rule 4c)"
+        yield graph.objection(pair) or Objection("epilogue-stops", pair, reason)
+
+
+def _stopper(graph: Graph, position: int) -> str:
+    family = graph.kernels[position].family
+    return "decomposed operator" if family in EPILOGUE_FAMILIES else f"{family} kernel"
