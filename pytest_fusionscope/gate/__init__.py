@@ -1,0 +1,1 @@
+"""Rules for committed files. Imports neither pandas nor pytest."""
