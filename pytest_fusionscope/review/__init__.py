@@ -1,0 +1,1 @@
+"""Judge fusions that were built."""

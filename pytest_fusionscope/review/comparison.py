@@ -1,0 +1,148 @@
+"""Review every fusion between a before arm and an after arm."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.findings import Finding, warning
+from pytest_fusionscope.base.tensors import describe
+from pytest_fusionscope.benefit.analysis import Method
+from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.review.arms import Arm, Form, Sites, build_arm, paired_forms, step_total
+from pytest_fusionscope.review.drift import Drift, find_drift
+from pytest_fusionscope.review.replacements import Pairs, Replacement, find_replacements, survivors
+from pytest_fusionscope.review.results import Comparison, Review
+from pytest_fusionscope.review.samples import Sample, change
+from pytest_fusionscope.review.sides import cores_seen, measure_side
+from pytest_fusionscope.review.steps import NOT_STEADY, complete_steps, launch_bursts, read_runs, reconciled
+from pytest_fusionscope.review.verdicts import Circumstances, judge
+from pytest_fusionscope.scope.declared import split_chain
+
+
+def compare(
+    before: Sequence[Capture],
+    after: Sequence[Capture],
+    method: Method,
+    replaced: str | None = None,
+    fused: str | None = None,
+) -> Comparison:
+    old_ops, new_ops = (split_chain(chain) if chain else () for chain in (replaced, fused))
+    findings: list[Finding] = []
+    old, new = _arms(before, after, (len(old_ops), len(new_ops) or 1), findings)
+    pairs = paired_forms(old, new, findings)
+    drift = find_drift(pairs)
+    replacements = []
+    if old.runs[0].inferred and len(pairs[0][0].kinds) == 1 and not old_ops:
+        message = (
+            "the before arm repeats one kernel and has no Step Id, so names cannot say how many make one call"
+        )
+        findings.append(warning("needs-names", f"{message}; give replaced (such as Add+Add+Add) and fused"))
+    else:
+        replacements = find_replacements(pairs, old_ops, new_ops, findings)
+
+    totals = [
+        _step_time([pair[0] for pair in pairs], [each.before for each in replacements]),
+        _step_time([pair[1] for pair in pairs], [each.after for each in replacements]).divided(drift.time),
+    ]
+    step = change(totals[0], totals[1], method.settings, method.settings.total_noise_pct)
+    steady = not any(finding.code == NOT_STEADY for finding in findings)
+    mismatch = _mismatch(pairs, replacements)
+    reviews = []
+    for each in replacements:
+        if not each.before or not each.after:
+            reviews.append(_not_engaged(each, new_ops))
+            continue
+        sides = measure_side(each.before), measure_side(each.after, drift.time, drift.cycles)
+        cores = cores_seen([*before, *after], cube=any(kernel.is_cube for kernel in sides[0].kernels))
+        reviews.append(
+            judge(*sides, Circumstances(method, step.outcome, steady, mismatch, survivors(each, new), cores))
+        )
+
+    unnamed = any(finding.code == "needs-names" for finding in findings)
+    void = not steady or unnamed or mismatch or any(review.verdict == "unequal-work" for review in reviews)
+    periods = old.period_us, new.period_us
+    findings += _period_findings(step.outcome, periods, drift, method)
+    return Comparison(
+        old.ids,
+        new.ids,
+        "unknown" if void else step.outcome,
+        step,
+        (totals[0].repeats, totals[1].repeats),
+        periods,
+        drift.time,
+        drift.note,
+        tuple(reviews),
+        (*findings, *([warning("different-workloads", mismatch)] if mismatch else [])),
+        method.settings,
+        pairs,
+    )
+
+
+def _arms(
+    before: Sequence[Capture], after: Sequence[Capture], named: tuple[int, int], findings: list[Finding]
+) -> tuple[Arm, Arm]:
+    for capture in (*before, *after):
+        if not len(capture.critical.rows):
+            raise FusionscopeError(f"{capture.id} holds only communication, so there is nothing to review")
+    runs = read_runs([*before, *after])
+    old, new = runs[: len(before)], runs[len(before) :]
+    findings += [finding for run in new for finding in launch_bursts(old[0], run)]
+    arms = [
+        build_arm([complete_steps(run, findings) for run in side]) for side in reconciled(old, new, named)
+    ]
+    return arms[0], arms[1]
+
+
+def _step_time(forms: Sequence[Form], sides: Sequence[Sites]) -> Sample:
+    counted = {form: form.critical.copy() for form in forms}
+    for form, places in (site for sites in sides for site in sites):
+        counted[form][places] |= form.capture.communication[form.rows[form.capture][0][places]]
+    return step_total(forms, list(counted.values()))
+
+
+def _mismatch(pairs: Pairs, replacements: Sequence[Replacement]) -> str | None:
+    """Kernels that no fusion touches must run as often in a step of either arm."""
+    shared = differing = 0
+    for before, after in pairs:
+        size = int(max(before.kinds.max(), after.kinds.max())) + 1
+        old, new = (np.bincount(form.kinds, minlength=size) for form in (before, after))
+        both = (old > 0) & (new > 0)
+        for form, places in (site for each in replacements for site in (*each.before, *each.after)):
+            if form is before or form is after:
+                both[form.kinds[places]] = False
+        shared, differing = shared + int(both.sum()), differing + int((both & (old != new)).sum())
+    if 2 * differing > shared:
+        return f"{differing} of {shared} untouched kinds of kernel run a different number of times a step"
+    return None
+
+
+def _not_engaged(replacement: Replacement, fused: tuple[str, ...]) -> Review:
+    reason = (
+        f"{'+'.join(fused) or 'no fused kernel'} {'does not run' if fused else 'runs'} in the after arm "
+        "for these members"
+    )
+    if not replacement.before:
+        return Review((), fused, "not-engaged", reason)
+    side = measure_side(replacement.before)
+    shape = describe(side.kernels[0].inputs)
+    return Review(side.ops, fused, "not-engaged", reason, shape, before_us=side.time.centre, before=side)
+
+
+def _period_findings(
+    outcome: str, periods: tuple[float | None, float | None], drift: Drift, method: Method
+) -> Iterator[Finding]:
+    old, new = periods
+    if (
+        outcome == "gain"
+        and old
+        and new
+        and new / (drift.time or 1) > old * (1 + method.settings.total_noise_pct / 100)
+    ):
+        message = (
+            f"the device gained, but the step period rose from {old:,.1f} to {new:,.1f} us; "
+            "look at host dispatch"
+        )
+        yield warning("host-loss", message)
