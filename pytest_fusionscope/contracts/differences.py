@@ -1,0 +1,94 @@
+"""How far one array is from another, in the dtype that they end in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pytest_fusionscope.contracts.references import Array
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One output on one input case. `index` is the element with the worst ULP error."""
+
+    case: str
+    output: int
+    differing_share: float
+    peak_error: float
+    worst_ulp: float
+    index: tuple[int, ...]
+    got: float
+    expected: float
+    inputs: tuple[Array, ...] = field(repr=False)
+    shape: tuple[int, ...] = field(repr=False)
+
+    def __str__(self) -> str:
+        first = self.inputs[0]
+        source = f", from input {float(first[self.index]):.9g}" if first.shape == self.shape else ""
+        return (
+            f"case {self.case!r}, output {self.output}: "
+            f"{self.differing_share:.2%} of elements differ, by up to "
+            f"{self.peak_error:.3g} of the peak; worst {self.worst_ulp:g} ULP at {list(self.index)}: "
+            f"got {self.got:.9g}, expected {self.expected:.9g}{source}"
+        )
+
+
+def _bits(values: Array) -> Array:
+    return np.ascontiguousarray(values).view(f"u{values.dtype.itemsize}")
+
+
+def _ulps_apart(one: Array, other: Array) -> Array:
+    """Floats of one sign are ordered as their bits are."""
+    sign = np.uint64(1 << (8 * one.dtype.itemsize - 1))
+    a, b = (_bits(values).astype(np.uint64) for values in (one, other))
+    size_a, size_b = a & ~sign, b & ~sign
+    apart = np.where((a ^ b) & sign, size_a + size_b, np.maximum(size_a, size_b) - np.minimum(size_a, size_b))
+    return apart.astype(np.float64)
+
+
+def difference(case: str, output: int, got: Array, expected: Array, inputs: tuple[Array, ...]) -> Difference:
+    got, expected = np.atleast_1d(got, expected)
+    wide, wanted = got.astype(np.float64), expected.astype(np.float64)
+    both_nan = np.isnan(wide) & np.isnan(wanted)
+    same = (wide == wanted) | both_nan
+    broken = ~same & ~(np.isfinite(wide) & np.isfinite(wanted))
+    with np.errstate(invalid="ignore"):
+        error = np.where(same, 0.0, np.where(broken, np.inf, np.abs(wide - wanted)))
+    ulps = np.where(same, 0.0, np.where(broken, np.inf, _ulps_apart(got, expected)))
+    differs = (_bits(got) != _bits(expected)) & ~both_nan
+    # The half makes a zero of the wrong sign the worst element when nothing else differs.
+    index = tuple(map(int, np.unravel_index((ulps + differs / 2).argmax(), ulps.shape)))
+    peak = np.abs(wanted[np.isfinite(wanted)]).max(initial=0.0)
+    peak_error = float(error.max() / peak) if peak else float("inf") if error.any() else 0.0
+    figures = float(differs.mean()), peak_error, float(ulps[index])
+    return Difference(
+        case, output, *figures, index, float(wide[index]), float(wanted[index]), inputs, got.shape
+    )
+
+
+@dataclass(frozen=True)
+class NumericsReport:
+    """The worst of each figure over all cases; `cases` has them one by one."""
+
+    cases: tuple[Difference, ...]
+
+    @property
+    def differing_share(self) -> float:
+        return max(each.differing_share for each in self.cases)
+
+    @property
+    def peak_error(self) -> float:
+        return max(each.peak_error for each in self.cases)
+
+    @property
+    def worst(self) -> Difference:
+        return max(self.cases, key=lambda each: (each.worst_ulp, each.differing_share))
+
+    @property
+    def worst_ulp(self) -> float:
+        return self.worst.worst_ulp
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.cases))
