@@ -40,13 +40,16 @@ class Domain:
             is_number = isinstance(node, ast.Constant) and isinstance(node.value, int)
             if not (is_number or isinstance(node, _NODES) or type(node) in _OPERATORS):
                 raise FusionscopeError(
-                    f"the domain {text!r} may hold only names, integers, comparisons, + - * // %, and, or, not"
+                    f"the domain {text!r} may hold only names, integers, comparisons, "
+                    "+ - * // %, and, or, not"
                 )
 
     @property
     def names(self) -> list[str]:
         """In order of first appearance."""
-        nodes = sorted((n for n in ast.walk(self._tree) if isinstance(n, ast.Name)), key=lambda n: n.col_offset)
+        nodes = sorted(
+            (n for n in ast.walk(self._tree) if isinstance(n, ast.Name)), key=lambda n: n.col_offset
+        )
         return list(dict.fromkeys(node.id for node in nodes))
 
     def boundaries(self) -> Iterator[tuple[str, int]]:
@@ -61,13 +64,17 @@ class Domain:
                     else:
                         value = self._value(operand, {})
                         values = list(value) if isinstance(value, tuple) else [value]
-                    yield from ((name, int(str(value))) for name in names for value in values if type(value) is int)
+                    yield from (
+                        (name, int(str(value))) for name in names for value in values if type(value) is int
+                    )
 
     def __call__(self, sizes: Mapping[str, Any]) -> bool:
         try:
             return bool(self._value(self._tree, sizes))
         except KeyError as error:
-            raise FusionscopeError(f"the domain {self.text!r} uses {error}, but the sizes are {', '.join(sizes)}") from None
+            raise FusionscopeError(
+                f"the domain {self.text!r} uses {error}, but the sizes are {', '.join(sizes)}"
+            ) from None
         except (ArithmeticError, TypeError) as error:
             raise FusionscopeError(f"the domain {self.text!r} fails at {dict(sizes)}: {error}") from None
 
@@ -78,12 +85,16 @@ class Domain:
             case ast.Tuple(elements):
                 return tuple(self._value(element, sizes) for element in elements)
             case ast.BoolOp(kind, operands):
-                return (all if isinstance(kind, ast.And) else any)(self._value(each, sizes) for each in operands)
+                return (all if isinstance(kind, ast.And) else any)(
+                    self._value(each, sizes) for each in operands
+                )
             case ast.UnaryOp(kind, operand):
                 return _OPERATORS[type(kind)](self._value(operand, sizes))
             case ast.BinOp(left, kind, right):
                 return _OPERATORS[type(kind)](self._value(left, sizes), self._value(right, sizes))
             case ast.Compare(left, kinds, others):
                 values = [self._value(each, sizes) for each in (left, *others)]
-                return all(_OPERATORS[type(k)](*pair) for k, *pair in zip(kinds, values, values[1:], strict=False))
+                return all(
+                    _OPERATORS[type(k)](*pair) for k, *pair in zip(kinds, values, values[1:], strict=False)
+                )
         return ast.literal_eval(node)

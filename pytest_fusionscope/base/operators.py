@@ -69,14 +69,14 @@ _FAMILY_HINTS = tuple(
     (family, re.compile(expression))
     for family, expression in (
         ("communication", r"^hcom|^hccl|aicpukernel$|aivkernel$"),
-        ("other", r"attention_?(update|mask)|attn_?(mask|states)|^moe|^dsa|^foreach|genmask|memset"),
+        ("other", r"attention_?(update|mask)|attn_?(mask|states)|^moe|^dsa|genmask|memset"),
         ("attention", r"attention|(^|_|flash|paged)attn|gated_?delta_?rule|^ringmla|(^|_)(fmha|sdpa)(_|$)"),
         ("fused-communication", r"(matmul|gemm).*(all_?reduce|reduce_?scatter|all_?to_?all)"),
         ("fused-communication", r"(all_?gather|all_?to_?all).*(matmul|gemm)"),
         ("matmul", r"matmul|gemm(?!a)|mmad"),
         ("conv", r"conv[23]d"),
         ("pool", r"(max|avg)pool"),
-        ("fused", r"fused|triton|_kernel(_\d+)?$|^mla_preprocess"),
+        ("fused", r"fused|triton|^foreach|_kernel(_\d+)?$|^mla_preprocess"),
     )
 )
 _VERSION = re.compile(r"(?<=[a-z0-9])(?:V\d+)?(?:(?<![123])D|(?<=V\d)D)?$")
@@ -135,7 +135,7 @@ def operator_of(name: str, recorded_type: str = "") -> str:
         return match[0]
     if name.startswith("atomic_memset"):
         return "MemSet"
-    if recorded_type == name or _listed_family(name) and not re.search(r"V\d\d+$", name):
+    if recorded_type == name or (_listed_family(name) and not re.search(r"V\d\d+$", name)):
         return _TILING_KEY.sub("", name)
     return _without_counter(name) or _TILING_KEY.sub("", name)
 

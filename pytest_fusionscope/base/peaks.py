@@ -13,7 +13,8 @@ from pytest_fusionscope.base.settings import Settings
 
 PEAKS_SCHEMA = 1
 HOW_TO_GET_PEAKS = (
-    "there are no default peaks: give --peak-bw-gbps and --peak-tflops, or --peaks FILE from `fusionscope probe` "
+    "there are no default peaks: give --peak-bw-gbps and --peak-tflops, "
+    "or --peaks FILE from `fusionscope probe` "
     "(under pytest, --fusion-peak-bw-gbps, --fusion-peak-tflops and --fusion-peaks)"
 )
 
@@ -51,7 +52,9 @@ def _read(path: Path) -> dict[str, Any]:
     if stored.get("schema", PEAKS_SCHEMA) != PEAKS_SCHEMA:
         raise FusionscopeError(f"{path}: schema {stored['schema']!r} is from a later release; upgrade")
     if stored.get("plausible", True) is not True:
-        raise FusionscopeError(f"{path}: the probe marked these peaks implausible; run it again on an idle device")
+        raise FusionscopeError(
+            f"{path}: the probe marked these peaks implausible; run it again on an idle device"
+        )
     for key in ("bw_gbps", "tflops_bf16", "fixed_overhead_us", "noise_floor_pct"):
         value, is_peak = stored.get(key), key in ("bw_gbps", "tflops_bf16")
         if value is None and not is_peak:

@@ -77,7 +77,9 @@ def analyze(capture: Capture, method: Method, progress: Progress = silent) -> An
 def _plan(view: BlockView, names: Names, overruled: Sequence[Objection]) -> BlockPlan:
     patterns = Patterns(view.graph, view.matcher)
     candidates, objections = draw(patterns)
-    entries = frozenset(c.members[0] for c in candidates if c.rejoined and "@norm" in patterns.node(c.members[0]).words)
+    entries = frozenset(
+        c.members[0] for c in candidates if c.rejoined and "@norm" in patterns.node(c.members[0]).words
+    )
     if entries:
         view = replace(view, graph=replace(view.graph, norm_entries=entries))
     first = first_round(view, patterns, candidates, names)
@@ -95,14 +97,20 @@ def _plan(view: BlockView, names: Names, overruled: Sequence[Objection]) -> Bloc
 
 def _with_coverage(plans: list[BlockPlan]) -> tuple[BlockPlan, ...]:
     """Rule 6: a fused kernel does not run at every site if the capture also holds what it replaces."""
-    unfused = {stem(u.operator.split()[0]) for plan in plans for u in (*plan.units, *plan.refusals) if u.operator}
+    unfused = {
+        stem(u.operator.split()[0]) for plan in plans for u in (*plan.units, *plan.refusals) if u.operator
+    }
     return tuple(
-        replace(plan, carried=tuple(replace(c, at_every_site=stem(c.op) not in unfused) for c in plan.carried))
+        replace(
+            plan, carried=tuple(replace(c, at_every_site=stem(c.op) not in unfused) for c in plan.carried)
+        )
         for plan in plans
     )
 
 
-def _origins(capture: Capture, blocks: list[Block], findings: list[Finding], progress: Progress) -> dict[int, Origin]:
+def _origins(
+    capture: Capture, blocks: list[Block], findings: list[Finding], progress: Progress
+) -> dict[int, Origin]:
     try:
         return read_origins(capture, (row for block in blocks for row in block.rows[0].tolist()), progress)
     except FusionscopeError as error:
@@ -116,14 +124,19 @@ def _stream_findings(capture: Capture, settings: Settings) -> Iterator[Finding]:
     if (waiting_us := capture.duration_us[waiting].sum()) > capture.compute_us / 2:
         yield warning(
             "peer-wait",
-            f"{100 * waiting_us / capture.compute_us:.0f}% of the compute time is in kernels that also wait for "
+            f"{100 * waiting_us / capture.compute_us:.0f}% of the compute time is in kernels "
+            "that also wait for "
             "peers, which shrinks every percentage; read the microseconds, or profile a balanced step",
         )
-    if critical.runner_up is not None and 100 * critical.runner_up_ns >= settings.runner_up_pct * critical.busy_ns:
+    if (
+        critical.runner_up is not None
+        and 100 * critical.runner_up_ns >= settings.runner_up_pct * critical.busy_ns
+    ):
         yield warning(
             "critical-stream-close",
             f"only stream {'+'.join(critical.streams)} is priced, but stream {critical.runner_up} covers "
-            f"{100 * critical.runner_up_ns / (critical.busy_ns or 1):.0f}% as much time; review which one the step waits for",
+            f"{100 * critical.runner_up_ns / (critical.busy_ns or 1):.0f}% as much time; "
+            "review which one the step waits for",
         )
 
 
@@ -135,7 +148,10 @@ def _source_findings(traced: Sequence[Traced], alignments: Sequence[Alignment]) 
     if unaligned := list(dict.fromkeys(each.function for each in traced if each.function not in placed)):
         yield warning(
             "source-unaligned",
-            f"these functions do not align with any block, so their kernels rest on shapes: {', '.join(unaligned)}",
+            "these functions do not align with any block, so their kernels rest on shapes: "
+            f"{', '.join(unaligned)}",
         )
     elif not traced:
-        yield warning("source-unaligned", "the source has no function with two or more tensor operations to align")
+        yield warning(
+            "source-unaligned", "the source has no function with two or more tensor operations to align"
+        )

@@ -24,13 +24,17 @@ from pytest_fusionscope.scope.matching import Candidate
 from pytest_fusionscope.scope.opening import best_opening, opened_at
 
 
-def block_graph(capture: Capture, block: Block, origins: Mapping[int, Origin], matcher: Matcher) -> tuple[Graph, int]:
+def block_graph(
+    capture: Capture, block: Block, origins: Mapping[int, Origin], matcher: Matcher
+) -> tuple[Graph, int]:
     """The block's graph, and the block position at which it starts."""
     kernels = median_kernels(capture, block.rows)
     cyclic = bool(block.continues.any())
     known = [origins.get(row) for row in block.rows[0].tolist()]
     links = infer_links(kernels, cyclic=cyclic)
-    graph = Graph(kernels, confirmed_by_stacks(links, known) if origins else links, block.waits.tolist(), known)
+    graph = Graph(
+        kernels, confirmed_by_stacks(links, known) if origins else links, block.waits.tolist(), known
+    )
     shift = best_opening(graph, matcher) if cyclic else 0
     return (opened_at(graph, shift) if shift else graph), shift
 
@@ -64,7 +68,9 @@ class BlockView:
             return None if known_pct is None else known_pct / 100 * self.compute_us
         times = self.capture.duration_us[self.block.rows].sum(axis=1)
         # A growing length is a trend, not noise; neighbouring repeats still differ by noise alone.
-        deviation = robust_deviation(np.diff(times)) / 2**0.5 if self.block.shapes_vary else robust_deviation(times)
+        deviation = (
+            robust_deviation(np.diff(times)) / 2**0.5 if self.block.shapes_vary else robust_deviation(times)
+        )
         return self.settings.noise_sigmas * deviation
 
     @cached_property

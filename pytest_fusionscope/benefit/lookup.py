@@ -21,7 +21,8 @@ def select_blocks(analysis: Analysis, block: str | int | None) -> list[BlockPlan
     chosen = [
         plan
         for plan in analysis.blocks
-        if block is None or (plan.kernels == block if isinstance(block, int) else fnmatchcase(plan.name, block))
+        if block is None
+        or (plan.kernels == block if isinstance(block, int) else fnmatchcase(plan.name, block))
     ]
     if block is not None and not chosen:
         known = ", ".join(f"{plan.name} ({plan.kernels} kernels)" for plan in analysis.blocks[:30])
@@ -56,11 +57,20 @@ def declared_unit(plan: BlockPlan, ops: Sequence[str]) -> Unit | None:
     if len(objections) == len(sites):
         return refusals_from(view, objections.values(), NOT_IN_PLAN)[0]
     patterns = Patterns(view.unrolled, view.matcher)
-    checked = [(c, site_objection(view, c)) for c in (patterns.named(s, "declared") for s in sites if s not in objections)]
+    checked = [
+        (c, site_objection(view, c))
+        for c in (patterns.named(s, "declared") for s in sites if s not in objections)
+    ]
     if viable := [candidate for candidate, objection in checked if not objection]:
         unit = judged(build_unit(view, viable, NOT_IN_PLAN))
-        return unit if unit.code else replace(unit, reason="priced on its own, as you declared it; the plan does not hold it")
-    return refused_sites(view, [(candidate, objection) for candidate, objection in checked if objection], NOT_IN_PLAN)[0]
+        return (
+            unit
+            if unit.code
+            else replace(unit, reason="priced on its own, as you declared it; the plan does not hold it")
+        )
+    return refused_sites(
+        view, [(candidate, objection) for candidate, objection in checked if objection], NOT_IN_PLAN
+    )[0]
 
 
 def kernels_of(unit: Unit) -> set[int]:
@@ -72,5 +82,7 @@ def nearest(blocks: Sequence[BlockPlan], chain: str, most: int = 3) -> list[Unit
     def likeness(unit: Unit) -> float:
         return SequenceMatcher(None, chain.lower(), unit.chain.lower()).ratio()
 
-    units = [unit for plan in blocks for unit in plan.units] or [r for plan in blocks for r in plan.refusals[:200]]
+    units = [unit for plan in blocks for unit in plan.units] or [
+        r for plan in blocks for r in plan.refusals[:200]
+    ]
     return sorted(units, key=likeness, reverse=True)[:most]

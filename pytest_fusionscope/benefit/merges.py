@@ -25,7 +25,9 @@ class _Piece(NamedTuple):
 _Merge = tuple[_Piece, _Piece]
 
 
-def later_rounds(view: BlockView, patterns: Patterns, first: FirstRound, names: Names) -> tuple[list[Unit], list[Unit]]:
+def later_rounds(
+    view: BlockView, patterns: Patterns, first: FirstRound, names: Names
+) -> tuple[list[Unit], list[Unit]]:
     """Table 2, and the merges that were turned down."""
     graph = view.graph
     piece = {p: _Piece((p,), None) for p, kernel in enumerate(graph.kernels) if kernel.is_vector}
@@ -62,7 +64,9 @@ def _members(merge: _Merge) -> Members:
 
 def _parts(view: BlockView, merge: _Merge) -> tuple[str, ...]:
     listed = [(each.members[0], each.name) for each in merge if each.name]
-    loose = [(member, view.graph.kernels[member].op) for each in merge if not each.name for member in each.members]
+    loose = [
+        (member, view.graph.kernels[member].op) for each in merge if not each.name for member in each.members
+    ]
     return tuple(name for _, name in sorted(listed + loose))
 
 
@@ -93,7 +97,9 @@ def _possible_merges(
                 held[key].update(members)
     refusals += refusals_from(view, unbuildable, table=2)
     # Their figures would be the whole merge's, where table 2 speaks of increments.
-    refusals += [replace(u, saved_us={}, benefit_pct=None, step_pct=None) for u in refused_sites(view, unprofitable, 2)]
+    refusals += [
+        replace(u, saved_us={}, benefit_pct=None, step_pct=None) for u in refused_sites(view, unprofitable, 2)
+    ]
     return [list(group.values()) for group in groups.values()]
 
 

@@ -15,7 +15,10 @@ def hazards(view: BlockView, candidate: Candidate) -> Iterator[str]:
     kernels = _kernels(view, candidate)
     yield from candidate.pattern.hazards if candidate.pattern else ()
     for kernel in kernels:
-        if "add" in kernel.words and len({tensor.dtype for tensor in kernel.inputs or () if tensor.shape}) > 1:
+        if (
+            "add" in kernel.words
+            and len({tensor.dtype for tensor in kernel.inputs or () if tensor.shape}) > 1
+        ):
             yield patterns.MIXED_ADD
     if any("cast" in kernel.words for kernel in kernels):
         yield patterns.ROUNDING_CAST
@@ -35,11 +38,18 @@ def advice(view: BlockView, sites: Sequence[Candidate]) -> Iterator[Advice]:
     text = view.matcher.spell(kernel.words for kernel in _kernels(view, sites[0]))
     for pattern, expression in view.matcher.expressions("advice"):
         stretches = [
-            _kernels(view, site)[match.start() : match.end()] for match in expression.finditer(text) for site in sites
+            _kernels(view, site)[match.start() : match.end()]
+            for match in expression.finditer(text)
+            for site in sites
         ]
         stretches = [stretch for stretch in stretches if _applies(view, pattern.action, stretch)]
         if stretches:
-            removed = [k for stretch in stretches for k in stretch if pattern.action != "delete" or k.family == "layout"]
+            removed = [
+                k
+                for stretch in stretches
+                for k in stretch
+                if pattern.action != "delete" or k.family == "layout"
+            ]
             removes_us = sum(kernel.duration_us for kernel in removed) / len(sites) if view.priced else None
             yield Advice(pattern.action, pattern.advice or pattern.name, removes_us)
 

@@ -38,16 +38,22 @@ class FirstRound:
     winners: dict[Candidate, str | None]
 
 
-def first_round(view: BlockView, patterns: Patterns, candidates: Sequence[Candidate], names: Names) -> FirstRound:
+def first_round(
+    view: BlockView, patterns: Patterns, candidates: Sequence[Candidate], names: Names
+) -> FirstRound:
     checked = [(candidate, site_objection(view, candidate)) for candidate in candidates]
     refusals = refused_sites(view, [(candidate, objection) for candidate, objection in checked if objection])
     pool = [candidate for candidate, objection in checked if not objection]
     for attempt in range(_MAX_RESELECTIONS + 1):
         owner, losers = _select(view, patterns, pool)
-        outcomes = [(sites, judged(build_unit(view, sites, 1))) for sites in grouped(view, set(owner.values()))]
+        outcomes = [
+            (sites, judged(build_unit(view, sites, 1))) for sites in grouped(view, set(owner.values()))
+        ]
         # A winner that is then refused must not keep its rivals out of the table.
         contested = {owner[member] for loser in losers for member in loser.members if member in owner}
-        blocking = [(sites, unit) for sites, unit in outcomes if unit.code and not contested.isdisjoint(sites)]
+        blocking = [
+            (sites, unit) for sites, unit in outcomes if unit.code and not contested.isdisjoint(sites)
+        ]
         withdrawn = {site for sites, _ in blocking for site in sites} & set(pool)
         if not withdrawn or attempt == _MAX_RESELECTIONS:
             break
@@ -66,7 +72,9 @@ def first_round(view: BlockView, patterns: Patterns, candidates: Sequence[Candid
     return FirstRound(units, rivals + refusals, winners)
 
 
-def _select(view: BlockView, patterns: Patterns, pool: Iterable[Candidate]) -> tuple[dict[int, Candidate], list[Candidate]]:
+def _select(
+    view: BlockView, patterns: Patterns, pool: Iterable[Candidate]
+) -> tuple[dict[int, Candidate], list[Candidate]]:
     """Greedily: a rejoined operator, then a ready-made one, then the larger ceiling."""
     serial = count()
 
@@ -107,18 +115,29 @@ def residual_us(view: BlockView, candidate: Candidate, lost: set[int]) -> float:
 
 
 def _rival(
-    view: BlockView, sites: Sequence[Candidate], owner: dict[int, Candidate], winners: dict[Candidate, str | None]
+    view: BlockView,
+    sites: Sequence[Candidate],
+    owner: dict[int, Candidate],
+    winners: dict[Candidate, str | None],
 ) -> Unit:
     holders: dict[Candidate, None] = {}
     residuals = []
     for site in sites:
         # What is left of the site may itself have become a unit; that is its residual, not its rival.
-        others = {owner[m] for m in site.members if m in owner and not set(owner[m].members) < set(site.members)}
-        others = others or {max((owner[m] for m in site.members if m in owner), key=lambda c: (bool(c.ready_made), c.members))}
+        others = {
+            owner[m] for m in site.members if m in owner and not set(owner[m].members) < set(site.members)
+        }
+        others = others or {
+            max((owner[m] for m in site.members if m in owner), key=lambda c: (bool(c.ready_made), c.members))
+        }
         holders |= dict.fromkeys(sorted(others, key=lambda other: other.members))
         residuals.append(residual_us(view, site, {member for other in others for member in other.members}))
     chains = " and ".join(dict.fromkeys("+".join(view.graph.ops(holder.members)) for holder in holders))
-    why = "has a ready-made operator" if any(holder.ready_made for holder in holders) else "has the larger ceiling"
+    why = (
+        "has a ready-made operator"
+        if any(holder.ready_made for holder in holders)
+        else "has the larger ceiling"
+    )
     residual = fmean(residuals) if view.priced else None
     left = "" if residual is None else f"; without them its residual is {residual:.1f} us a site (predicted)"
     return replace(

@@ -41,7 +41,9 @@ class _Traffic:
     external_bytes: float | None
 
 
-def price(graph: Graph, members: Members, settings: Settings, peaks: Peaks | None, *, declared: bool = False) -> Price:
+def price(
+    graph: Graph, members: Members, settings: Settings, peaks: Peaks | None, *, declared: bool = False
+) -> Price:
     kernels = [graph.kernels[member] for member in members]
     links = graph.links_within(members) + (bridging_links(graph, members) if declared else [])
     traffic = [_traffic(graph, member, members, links) for member in members]

@@ -100,6 +100,12 @@ class Unit:
         """For each site in the capture, its members' 0-based data rows."""
         return list(self.row_matrix.tolist())
 
+    @property
+    def first_rows(self) -> list[list[int]]:
+        """The same, for the first occurrence of each site in the block."""
+        rows = self.view.capture.table.row
+        return [rows[self.view.positions(site)[0]].tolist() for site in self.sites]
+
 
 @dataclass(frozen=True)
 class Carried:

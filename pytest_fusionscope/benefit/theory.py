@@ -62,14 +62,18 @@ class CaptureTheory:
         if outside_attention:
             counted &= self.capture.family.where(name != "attention" for name in self.capture.family.values)
         total = self.capture.duration_us[counted].sum()
-        return float(100 * self.capture.duration_us[counted & self.supported].sum() / total) if total else None
+        return (
+            float(100 * self.capture.duration_us[counted & self.supported].sum() / total) if total else None
+        )
 
 
 def capture_theory(capture: Capture, peaks: Peaks) -> CaptureTheory:
     table, duration = capture.table, capture.duration_us
     groups, first = group_rows(capture.op, *(table.text(column) for column in ("core", *TENSOR_COLUMNS)))
     theories = [theory_of(kernel, peaks) for kernel in median_kernels(capture, first[None, :])]
-    times = np.array([(t.memory_us, t.compute_us) if isinstance(t, Theory) else (np.nan, np.nan) for t in theories])
+    times = np.array(
+        [(t.memory_us, t.compute_us) if isinstance(t, Theory) else (np.nan, np.nan) for t in theories]
+    )
     memory_us, compute_us = times[groups].T
     supported = duration >= np.maximum(memory_us, compute_us)
 

@@ -60,7 +60,9 @@ def build_unit(
         evidence=tuple(sorted({*evidence, *(["declared"] if first.rule == "declared" else [])})),
         pattern=first.pattern.name if first.pattern else None,
         operator=first.ready_made,
-        function=next(filter(None, (shared_function([graph.origins[m] for m in s.members]) for s in sites)), None),
+        function=next(
+            filter(None, (shared_function([graph.origins[m] for m in s.members]) for s in sites)), None
+        ),
         modules=tuple(dict.fromkeys(origin.module for origin in origins if origin and origin.module)),
         hazards=tuple(dict.fromkeys(hazard for site in sites for hazard in notes.hazards(view, site))),
         advice=tuple(notes.advice(view, sites)),
@@ -73,7 +75,10 @@ def _with_figures(unit: Unit, sites: Sequence[Candidate], already: Sequence[Sequ
     prices = [view.price(site) for site in sites]
     ceilings = {
         name: [
-            max(0.0, price.ceilings_us[name] - sum(view.price(part).ceilings_us.get(name, 0.0) for part in parts))
+            max(
+                0.0,
+                price.ceilings_us[name] - sum(view.price(part).ceilings_us.get(name, 0.0) for part in parts),
+            )
             for price, parts in zip(prices, already, strict=True)
         ]
         for name in MODELS
@@ -87,7 +92,9 @@ def _with_figures(unit: Unit, sites: Sequence[Candidate], already: Sequence[Sequ
     benefit_pct = step_pct = None
     if model in ceilings and view.compute_us:
         benefit_pct = _range(100 * sum(ceilings[model]) / view.compute_us)
-        in_capture_us = sum(ceiling * len(rows) for ceiling, rows in zip(ceilings[model], positions, strict=True))
+        in_capture_us = sum(
+            ceiling * len(rows) for ceiling, rows in zip(ceilings[model], positions, strict=True)
+        )
         step_pct = _range(100 * in_capture_us / view.elapsed_us)
     slack_us = fmean(price.cube_slack_us for price in prices) if model == "L1" else 0.0
     slack = [f"{slack_us:.1f} us of L1 is the Cube's own distance from theory, which fusing alone leaves"]
@@ -102,7 +109,9 @@ def _with_figures(unit: Unit, sites: Sequence[Candidate], already: Sequence[Sequ
         memory_bound=memory_bound(pipes) if pipes else None,
         idle_gap_us=_idle_gap_us(view, np.concatenate(positions)),
         bandwidth_floor_us=fmean(floors) if len(floors) == len(prices) else None,
-        unanchored_pct=100 * sum(p.unanchored_us or 0 for p in prices) / (duration_us or 1) if view.peaks else None,
+        unanchored_pct=100 * sum(p.unanchored_us or 0 for p in prices) / (duration_us or 1)
+        if view.peaks
+        else None,
         hazards=(*unit.hazards, *(slack if slack_us else [])),
     )
 
@@ -130,13 +139,18 @@ def site_objection(view: BlockView, candidate: Candidate) -> Objection | None:
         return Objection("at-bandwidth-floor", members, f"unreachable: {reason}")
     if view.settings.model not in price.ceilings_us:
         if view.settings.model == "L1":
-            reason = "unanchored: every member has unknown shapes or beats theory (cache); use L0+, or larger sizes"
+            reason = (
+                "unanchored: every member has unknown shapes or beats theory (cache); use L0+, "
+                "or larger sizes"
+            )
             return Objection("unanchored", members, reason)
         blind = ", ".join(view.unrolled.kernels[m].op for m in members if not view.unrolled.kernels[m].pipes)
         return Objection("no-counters", members, f"{blind} has no usable pipe counters; collect again")
     if price.pipes and classify(price.pipes) == "vector-saturated":
         vec, load = price.pipes.vec / price.pipes.core, price.pipes.load / price.pipes.core
-        return Objection("vector-saturated", members, f"vec {vec:.2f} and mte2 {load:.2f} leave no traffic to remove")
+        return Objection(
+            "vector-saturated", members, f"vec {vec:.2f} and mte2 {load:.2f} leave no traffic to remove"
+        )
     return None
 
 
@@ -147,15 +161,24 @@ def judged(unit: Unit) -> Unit:
         return unit
     ceiling_pct = unit.benefit_pct[1] if unit.benefit_pct else 0.0
     ceiling_us = ceiling_pct / 100 * view.compute_us
-    what = f"its {'increment' if unit.table == 2 else 'ceiling'} of {ceiling_us:.1f} us ({ceiling_pct:.2f}% of the block)"
+    what = (
+        f"its {'increment' if unit.table == 2 else 'ceiling'} of {ceiling_us:.1f} us "
+        f"({ceiling_pct:.2f}% of the block)"
+    )
     if ceiling_pct < settings.min_share_pct or not ceiling_pct:
         code, reason = "below-share", f"{what} is under {settings.min_share_pct:g}%"
     elif view.noise_us is not None and ceiling_us < view.noise_us:
-        code, reason = "indistinguishable", f"{what} is indistinguishable from the block's noise of {view.noise_us:.1f} us"
+        code, reason = (
+            "indistinguishable",
+            f"{what} is indistinguishable from the block's noise of {view.noise_us:.1f} us",
+        )
     else:
         return unit
     if settings.model == "L1" and unit.unanchored_pct:
-        reason = f"unanchored: {unit.unanchored_pct:.0f}% of its time has no theory, so L1 cannot rule it out; use L0+"
+        reason = (
+            f"unanchored: {unit.unanchored_pct:.0f}% of its time has no theory, "
+            "so L1 cannot rule it out; use L0+"
+        )
         return replace(unit, code="unanchored", reason=reason, benefit_pct=None, step_pct=None)
     return replace(unit, code=code, reason=reason)
 
@@ -166,12 +189,24 @@ def refusals_from(view: BlockView, objections: Iterable[Objection], table: int =
     for code, members, reason in objections:
         groups[code, view.unrolled.ops(members)][members] = reason
     return [
-        Unit(unit_name(ops, Candidate((), "")), ops, table, "", view, tuple(sites), ops, code, next(iter(sites.values())))
+        Unit(
+            unit_name(ops, Candidate((), "")),
+            ops,
+            table,
+            "",
+            view,
+            tuple(sites),
+            ops,
+            code,
+            next(iter(sites.values())),
+        )
         for (code, ops), sites in groups.items()
     ]
 
 
-def refused_sites(view: BlockView, refused: Sequence[tuple[Candidate, Objection]], table: int = 1) -> list[Unit]:
+def refused_sites(
+    view: BlockView, refused: Sequence[tuple[Candidate, Objection]], table: int = 1
+) -> list[Unit]:
     """Refusals for what can be built but cannot pay, with whatever figures are known."""
     reasons = {candidate.members: objection for candidate, objection in refused}
     return [

@@ -29,7 +29,9 @@ def touched_bytes(kernel: Kernel) -> tuple[list[float], list[float]] | None:
     elif kernel.family == "scatter":
         # Each output is an input updated in place, so only the update moves.
         for slot, output in enumerate(kernel.outputs):
-            targets = [i for i, tensor in enumerate(kernel.inputs) if tensor.shape == output.shape and read[i]]
+            targets = [
+                i for i, tensor in enumerate(kernel.inputs) if tensor.shape == output.shape and read[i]
+            ]
             if targets:
                 read[targets[0]], written[slot] = 0.0, -1.0
         written = [max(read) if size < 0 else size for size in written]
@@ -38,7 +40,11 @@ def touched_bytes(kernel: Kernel) -> tuple[list[float], list[float]] | None:
 
 def macs(kernel: Kernel) -> int | None:
     operands = [tensor for tensor in kernel.inputs or () if tensor.shape is None or len(tensor.shape) > 1]
-    if len(operands) < 2 or not kernel.outputs or not all(t.elements for t in (*operands[:2], kernel.outputs[0])):
+    if (
+        len(operands) < 2
+        or not kernel.outputs
+        or not all(t.elements for t in (*operands[:2], kernel.outputs[0]))
+    ):
         return None
     if kernel.family == "conv":
         return _conv_macs(stem(kernel.op), operands[0], operands[1], kernel.outputs[0])

@@ -43,7 +43,9 @@ def find_blocks(capture: Capture) -> list[Block]:
     step_starts = np.flatnonzero(np.diff(step)) + 1
     free = np.ones(len(rows), bool)
     repeating = _tile(_layer_runs(tokens), tokens, step_starts, free)
-    pools = _pool_shape_variants([*repeating, *_remainders(tokens, step_starts, free)], capture.op.codes[rows])
+    pools = _pool_shape_variants(
+        [*repeating, *_remainders(tokens, step_starts, free)], capture.op.codes[rows]
+    )
 
     collectives = np.flatnonzero(capture.communication & ~capture.repeated)
     waits = np.zeros(len(rows), bool)
@@ -59,7 +61,9 @@ def find_blocks(capture: Capture) -> list[Block]:
         waited[0] = continues.any() and waits[starts[continues] + length].mean() >= 0.5
         kind = "block" if len(starts) >= MIN_REPEATS and length > 1 else "rest"
         names[kind] += 1
-        varies = len(starts) > 1 and (growing[positions[0]].any() or (tokens[positions] != tokens[positions[0]]).any())
+        varies = len(starts) > 1 and (
+            growing[positions[0]].any() or (tokens[positions] != tokens[positions[0]]).any()
+        )
         blocks.append(Block(f"{kind}{names[kind]}", rows[positions], continues, waited, bool(varies)))
     return blocks
 
@@ -127,7 +131,9 @@ def _tile(runs: list[Run], tokens: Integers, step_starts: Integers, free: Mask) 
 
 def _least_rotation(window: Integers) -> tuple[bytes, int]:
     doubled = np.concatenate((window, window))
-    return min((doubled[at : at + len(window)].tobytes(), int(at)) for at in np.flatnonzero(window == window.min()))
+    return min(
+        (doubled[at : at + len(window)].tobytes(), int(at)) for at in np.flatnonzero(window == window.min())
+    )
 
 
 def _stretches(free: Mask, start: int, end: int, step_starts: Integers) -> list[tuple[int, int]]:

@@ -65,6 +65,10 @@ def _folded(title: str) -> str:
 _KNOWN = frozenset(_folded(title) for titles in _SPELLINGS.values() for title in titles)
 
 
+def title(column: str) -> str:
+    return _SPELLINGS[column][0]
+
+
 def looks_like_header(cells: Sequence[str]) -> bool:
     return len({_folded(cell) for cell in cells} & _KNOWN) >= 3
 

@@ -83,7 +83,8 @@ def data_rows(dialect: Dialect) -> Iterator[tuple[int, list[str], bool]]:
         for number, line in enumerate(lines, dialect.header_line + 1):
             if len(line) >= MAX_LINE_CHARACTERS:
                 raise FusionscopeError(
-                    f"{dialect.path}:{number}: the line is past the limit of {MAX_LINE_CHARACTERS:,} characters"
+                    f"{dialect.path}:{number}: the line is past the limit of "
+                    f"{MAX_LINE_CHARACTERS:,} characters"
                 )
             if not is_blank(line, dialect.delimiter):
                 cells = next(csv.reader([line.replace("\0", "?")], delimiter=dialect.delimiter))

@@ -43,7 +43,9 @@ def read_csv(paths: Sequence[Path], progress: Progress) -> tuple[KernelTable, li
     try:
         return _read(dialects, progress)
     except _NotUtf8:
-        return _read([replace(d, encoding="gb18030") if d.encoding == "utf-8" else d for d in dialects], progress)
+        return _read(
+            [replace(d, encoding="gb18030") if d.encoding == "utf-8" else d for d in dialects], progress
+        )
 
 
 def _read(dialects: Sequence[Dialect], progress: Progress) -> tuple[KernelTable, list[int]]:
@@ -115,7 +117,9 @@ def _parse(dialect: Dialect, chunk: bytes) -> Any:
         return parse(pa.BufferReader(chunk))
     except pa.ArrowInvalid:
         # A line of spaces or stray separators has the wrong width, but holds no data.
-        kept = [line for line in chunk.splitlines() if not is_blank(line.decode("latin-1"), dialect.delimiter)]
+        kept = [
+            line for line in chunk.splitlines() if not is_blank(line.decode("latin-1"), dialect.delimiter)
+        ]
         return parse(pa.BufferReader(b"\n".join(kept) + b"\n"))
 
 
@@ -127,4 +131,6 @@ def _without_blank_rows(batch: Any) -> Any:
 
 def _cell_place(dialect: Dialect, row: int, column: str) -> str:
     line = next((f":{number}" for number, _, _ in islice(data_rows(dialect), row, None)), "")
-    return f"{dialect.path}{line}: data row {row}, column {dialect.header[dialect.positions[column]].strip()!r}"
+    return (
+        f"{dialect.path}{line}: data row {row}, column {dialect.header[dialect.positions[column]].strip()!r}"
+    )

@@ -59,7 +59,8 @@ def open_database(path: Path) -> Iterator[Database]:
             yield Database(connection)
     except (sqlite3.Error, TypeError, ValueError, OverflowError) as error:
         raise FusionscopeError(
-            f"{path}: not a readable profiler database ({error}); use ascend_pytorch_profiler*.db or msprof_*.db"
+            f"{path}: not a readable profiler database ({error}); "
+            "use ascend_pytorch_profiler*.db or msprof_*.db"
         ) from error
 
 
@@ -154,7 +155,9 @@ def _steps(db: Database, connections: tuple[int, ...], start_ns: Integers) -> Fl
     if not db.fields("STEP_TIME"):
         return steps
     launches = dict(db.query("SELECT connectionId, startNs FROM CANN_API")) if db.fields("CANN_API") else {}
-    launched = np.array([int(launches.get(c, s)) for c, s in zip(connections, start_ns.tolist(), strict=True)])
+    launched = np.array(
+        [int(launches.get(c, s)) for c, s in zip(connections, start_ns.tolist(), strict=True)]
+    )
     for step, begin, end in db.query("SELECT id, startNs, endNs FROM STEP_TIME"):
         steps[(launched >= int(begin)) & (launched <= int(end))] = step
     return steps

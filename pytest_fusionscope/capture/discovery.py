@@ -86,6 +86,13 @@ def matching_ids(ids: Iterable[str], glob: str) -> list[str]:
     return [i for i in ids if glob in (".", i) or fnmatchcase(i, glob) or fnmatchcase(i, f"{glob}/*")]
 
 
+def is_listed(capture_id: str, root: Path, globs: Iterable[str]) -> bool:
+    """An id depends on the path that a command was given, so the end of the run's own path counts too."""
+    return any(
+        matching_ids([capture_id], glob) or fnmatchcase(root.as_posix(), f"*/{glob}") for glob in globs
+    )
+
+
 def summary_parts(file: Path) -> tuple[int, int | None]:
     """An op_summary's slice number and, where an old export has a file per iteration, that iteration."""
     match = _SUMMARY.fullmatch(file.name)

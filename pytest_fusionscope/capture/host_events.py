@@ -90,7 +90,9 @@ def from_trace(path: Path, starts: set[int], progress: Progress) -> HostEvents:
             if moment in wanted and (stack := event.get("args", {}).get("Call stack")):
                 events.stacks[moment] = stack.split(";")
             if moment in forward_of:
-                events.backward[moment.thread].append((moment.ns, moment.ns + _ns(event["dur"]), forward_of[moment]))
+                events.backward[moment.thread].append(
+                    (moment.ns, moment.ns + _ns(event["dur"]), forward_of[moment])
+                )
     except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise FusionscopeError(f"{path.name} holds a malformed event ({error!r})") from error
     return events

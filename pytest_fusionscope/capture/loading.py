@@ -57,11 +57,18 @@ def load_source(source: Source, catalogue: Catalogue, progress: Progress = silen
         return [_capture(source.id, source, table, catalogue, findings)]
     if (device < 0).any():
         raise FusionscopeError(
-            f"{source.files[0]}: data row {table.row[device.argmin()]}, column 'Device_id': the cell is empty "
+            f"{source.files[0]}: data row {table.row[device.argmin()]}, column 'Device_id': "
+            "the cell is empty "
             "in a file of several devices; mend it or export the capture again"
         )
     return [
-        _capture(f"{source.id}/device_{d:.0f}", source, table.take(np.flatnonzero(device == d)), catalogue, findings)
+        _capture(
+            f"{source.id}/device_{d:.0f}",
+            source,
+            table.take(np.flatnonzero(device == d)),
+            catalogue,
+            findings,
+        )
         for d in devices
     ]
 
@@ -77,10 +84,14 @@ def _read_slices(files: Sequence[Path], findings: list[Finding], progress: Progr
         if number > earlier + 1:
             raise FusionscopeError(f"{file}: slice {earlier + 1} of this export is missing; copy every slice")
     if slices[0]:
-        findings.append(warning("slice-missing", f"reading starts at slice {slices[0]}; earlier ones are absent"))
+        findings.append(
+            warning("slice-missing", f"reading starts at slice {slices[0]}; earlier ones are absent")
+        )
     table, counts = read_csv(files, progress)
     if len(set(iterations)) > 1 and np.isnan(table.number("step")).all():
-        return replace(table, numbers={**table.numbers, "step": np.repeat(np.array(iterations, float), counts)})
+        return replace(
+            table, numbers={**table.numbers, "step": np.repeat(np.array(iterations, float), counts)}
+        )
     return table
 
 
@@ -127,7 +138,11 @@ def _capture(
     communication = core_is(*_COMMUNICATION_CORES) | (core_is("") & family_is("communication"))
     communication |= core_is("AI_CPU") & twin_name
     summary, twin = communication & ~twin_name, communication & twin_name
-    repeated = repeated_collectives(table.start_ns, end_times(table), summary, twin, family_is("fused-communication"))
+    repeated = repeated_collectives(
+        table.start_ns, end_times(table), summary, twin, family_is("fused-communication")
+    )
     impossible = impossible_rows(table) & ~communication
     found = (*qualify(table, ~communication, impossible), *findings)
-    return Capture(capture_id, source.root, source.files, table, op, family, communication, repeated, impossible, found)
+    return Capture(
+        capture_id, source.root, source.files, table, op, family, communication, repeated, impossible, found
+    )

@@ -61,7 +61,9 @@ class Capture:
     @property
     def file_label(self) -> str:
         """The first file, from the run's folder down, so that reports hold no machine's path."""
-        return self.files[0].relative_to(self.root.parent).as_posix()
+        label = self.files[0].relative_to(self.root.parent).as_posix()
+        device = self.id.rsplit("/", 1)[-1]
+        return f"{label} {device}" if device.startswith("device_") and device not in label else label
 
     @property
     def duration_us(self) -> Floats:

@@ -29,7 +29,9 @@ def qualify(table: KernelTable, compute: Mask, impossible: Mask) -> Iterator[Fin
             missing.append(pipe)
     if missing:
         names = ", ".join(f"{pipe}_ratio" for pipe in missing)
-        yield Finding("no-pipe-ratios", f"no row has a usable {names}, so no benefit is estimated. {RECOLLECT}")
+        yield Finding(
+            "no-pipe-ratios", f"no row has a usable {names}, so no benefit is estimated. {RECOLLECT}"
+        )
     elif not active:
         yield Finding("zero-pipe-ratios", f"every pipe ratio is 0, so no benefit is estimated. {RECOLLECT}")
     if impossible.any():
@@ -42,14 +44,17 @@ def qualify(table: KernelTable, compute: Mask, impossible: Mask) -> Iterator[Fin
     if not shapes.where(map(bool, shapes.values)).any():
         yield warning(
             "no-shapes",
-            "no tensor shapes are recorded, so only catalogue patterns and chains that you name become units; "
+            "no tensor shapes are recorded, "
+            "so only catalogue patterns and chains that you name become units; "
             "collect at Level1 or above",
         )
 
 
 def _some(rows: Integers) -> str:
     shown = ", ".join(map(str, np.sort(rows)[:5]))
-    return f"data row{'s' * (len(rows) > 1)} {shown}" + (f" and {len(rows) - 5:,} more" if len(rows) > 5 else "")
+    return f"data row{'s' * (len(rows) > 1)} {shown}" + (
+        f" and {len(rows) - 5:,} more" if len(rows) > 5 else ""
+    )
 
 
 def _rounded_starts(table: KernelTable, compute: Mask) -> Iterator[Finding]:
@@ -69,7 +74,8 @@ def _rounded_starts(table: KernelTable, compute: Mask) -> Iterator[Finding]:
     if row is not None:
         yield Finding(
             ORDER_LOST,
-            f"data row {row}: the start times were rounded, as a spreadsheet does on saving, so the order and "
+            f"data row {row}: the start times were rounded, as a spreadsheet does on saving, "
+            "so the order and "
             "overlap of kernels are lost. Use the profiler's original file, or import that column as text.",
             column="Start Time(us)",
         )

@@ -69,4 +69,6 @@ def _extended(tokens: Integers, start: int, end: int, period: int) -> Run | None
     before, after = differs[differs < start], differs[differs >= start]
     if len(after) and after[0] < end - period:
         return None  # a hash collision
-    return Run(int(before[-1]) + 1 if len(before) else low, int(after[0]) + period if len(after) else high, period)
+    return Run(
+        int(before[-1]) + 1 if len(before) else low, int(after[0]) + period if len(after) else high, period
+    )

@@ -24,7 +24,10 @@ def signatures(capture: Capture) -> Labels:
     parts = [capture.op, *(capture.table.text(column) for column in _SHAPE_COLUMNS)]
     groups, first = group_rows(*parts)
     cells = [[labels.values[code] for code in labels.codes[first].tolist()] for labels in parts]
-    shapes = ["|".join(row).replace('"', "").replace("{", "(").replace("}", ")") for row in zip(*cells[1:], strict=True)]
+    shapes = [
+        "|".join(row).replace('"', "").replace("{", "(").replace("}", ")")
+        for row in zip(*cells[1:], strict=True)
+    ]
     alike = defaultdict(list)
     for index, (op, text) in enumerate(zip(cells[0], shapes, strict=True)):
         alike[op, _DIMENSION.sub("{}", text)].append(index)
@@ -33,7 +36,9 @@ def signatures(capture: Capture) -> Labels:
             sizes = np.array([_DIMENSION.findall(shapes[index]) for index in indices], np.int64)
             growing = _growing_dimensions(sizes)
             for at in np.flatnonzero(growing.any(axis=1)).tolist():
-                masked = (GROWING if g else s for g, s in zip(growing[at].tolist(), sizes[at].tolist(), strict=True))
+                masked = (
+                    GROWING if g else s for g, s in zip(growing[at].tolist(), sizes[at].tolist(), strict=True)
+                )
                 shapes[indices[at]] = skeleton.format(*masked)
     return Labels.of((f"{op}|{text}" for op, text in zip(cells[0], shapes, strict=True)), groups)
 

@@ -26,14 +26,17 @@ def read_origins(capture: Capture, rows: Iterable[int], progress: Progress) -> d
         return {}
     starts = {row: int(capture.table.start_ns[row]) for row in rows}
     folder = capture.files[0].parent
-    databases = capture.files if capture.files[0].suffix == ".db" else sorted(folder.glob("ascend_pytorch*.db"))
+    databases = (
+        capture.files if capture.files[0].suffix == ".db" else sorted(folder.glob("ascend_pytorch*.db"))
+    )
     if databases:
         events = from_database(databases[0], set(starts.values()))
     elif trace := next(iter(sorted(folder.glob("trace_view.json*"))), None):
         events = from_trace(trace, set(starts.values()), progress)
     else:
         return {}
-    for spans in (*events.modules.values(), *events.backward.values()):
+    by_thread: list[list[Any]] = [*events.modules.values(), *events.backward.values()]
+    for spans in by_thread:
         spans.sort(key=lambda span: (span[0], -span[1]))
     origins = {row: _origin(events, events.launches[s]) for row, s in starts.items() if s in events.launches}
     return {row: origin for row, origin in origins.items() if origin.frames or origin.module}
@@ -50,7 +53,9 @@ def _may_have_stacks(root: Path) -> bool:
     return True
 
 
-def _enclosing(spans: Mapping[object, list[tuple[int, int, Any]]], moment: Moment) -> tuple[int, int, Any] | None:
+def _enclosing(
+    spans: Mapping[object, list[tuple[int, int, Any]]], moment: Moment
+) -> tuple[int, int, Any] | None:
     own = spans.get(moment.thread, [])
     latest = bisect_right(own, moment.ns, key=lambda span: span[0])
     return next((own[at] for at in range(latest - 1, -1, -1) if own[at][1] >= moment.ns), None)
@@ -69,5 +74,3 @@ def _origin(events: HostEvents, launch: Moment) -> Origin:
     module = _enclosing(events.modules, moment)
     direct = own and not backward and not _NOT_THE_MODEL.search(frames[0].file)
     return Origin(own, module[2] if module else None, (own[:-1], own[-1][:2], module) if direct else None)
-
-

@@ -24,7 +24,9 @@ def with_summary_counters(
                 numbers[column] = np.where(matched, summary.numbers[column][partner], details.number(column))
     for column, labels in summary.texts.items():
         if matched.any() and not any(details.text(column).values):
-            texts[column] = Labels(np.where(matched, labels.codes[partner], labels.values.index("")), labels.values)
+            texts[column] = Labels(
+                np.where(matched, labels.codes[partner], labels.values.index("")), labels.values
+            )
     finding = None
     if not matched.all():
         finding = warning(

@@ -20,7 +20,7 @@ class Labels:
     values: Sequence[str]
 
     def __getitem__(self, index: int) -> str:
-        return self.values[self.codes[index]]
+        return self.values[int(self.codes[index])]
 
     def take(self, index: Integers) -> Labels:
         return Labels(self.codes[index], self.values)

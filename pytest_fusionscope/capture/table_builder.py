@@ -38,7 +38,8 @@ class TableBuilder:
                 self._chunks[column].append(self._convert(column, array))
             except BadCell as bad:
                 raise FusionscopeError(
-                    f"{place(first_row + bad.index, column)}: {bad}; mend the cell or export the capture again"
+                    f"{place(first_row + bad.index, column)}: {bad}; "
+                    "mend the cell or export the capture again"
                 ) from None
         self.rows += len(batch["name"])
         if self.rows > MAX_ROWS:

@@ -63,11 +63,15 @@ def critical_stream(stream: Labels, start: Integers, end: Integers, compute: Mas
                 taken = np.sort(np.concatenate((taken, own[code])), kind="stable")
                 cover = Cover(start[taken], end[taken])
         waiting = [code for code in waiting if code not in members]
-        groups.append(CriticalStream(rows[taken], tuple(sorted(stream.values[c] for c in members)), cover.total_ns))
+        groups.append(
+            CriticalStream(rows[taken], tuple(sorted(stream.values[c] for c in members)), cover.total_ns)
+        )
     first, *rest = sorted(groups, key=lambda group: -group.busy_ns)
     if not rest:
         return first
-    return CriticalStream(first.rows, first.streams, first.busy_ns, "+".join(rest[0].streams), rest[0].busy_ns)
+    return CriticalStream(
+        first.rows, first.streams, first.busy_ns, "+".join(rest[0].streams), rest[0].busy_ns
+    )
 
 
 def repeated_collectives(start: Integers, end: Integers, summary: Mask, twin: Mask, fused: Mask) -> Mask:

@@ -24,7 +24,9 @@ def _cells(document: Document, column: str) -> Iterator[tuple[int, Cell]]:
 def _data_cells(document: Document) -> Iterator[tuple[int, str, Cell]]:
     """Every cell that a machine reads: all but the note."""
     rows = [*((line, cells) for _, line, cells in document.unit_rows()), *document.summary_rows()]
-    return ((line, column, cell) for line, cells in rows for column, cell in cells.items() if column != g.NOTE)
+    return (
+        (line, column, cell) for line, cells in rows for column, cell in cells.items() if column != g.NOTE
+    )
 
 
 def shown(text: str) -> str:
@@ -35,7 +37,12 @@ def serials(document: Document) -> Iterator[Finding]:
     intact = is_intact(document)
     for expected, (line, cell) in enumerate(_cells(document, g.SERIAL), 1):
         if not g.POSITIVE_INTEGER.fullmatch(cell.text):
-            yield Finding("FS101", f"{shown(cell.text)} is not a row number; write {expected}", line=line, column=g.SERIAL)
+            yield Finding(
+                "FS101",
+                f"{shown(cell.text)} is not a row number; write {expected}",
+                line=line,
+                column=g.SERIAL,
+            )
         elif intact and int(cell.text) != expected:
             message = f"{cell.text} breaks the numbering, which runs on across both tables; write {expected}"
             yield Finding("FS102", message, line=line, column=g.SERIAL)
@@ -44,7 +51,10 @@ def serials(document: Document) -> Iterator[Finding]:
 def names(document: Document) -> Iterator[Finding]:
     for line, cell in _cells(document, g.NAME):
         if not g.IDENTIFIER.fullmatch(cell.text):
-            message = f"{shown(cell.text)} is not one identifier; write a name such as `Fused_Add`, and remarks in {g.NOTE}"
+            message = (
+                f"{shown(cell.text)} is not one identifier; write a name such as `Fused_Add`, "
+                f"and remarks in {g.NOTE}"
+            )
             yield Finding("FS103", message, line=line, column=g.NAME)
 
 
@@ -58,11 +68,20 @@ def members(document: Document) -> Iterator[Finding]:
                 code, message = "FS104", "a member is empty; write operator names joined by one `+`"
             elif not quoted and not g.BARE_MEMBER.fullmatch(name):
                 code = "FS105"
-                message = f"{shown(name)} is not an operator name; put an odd name in backticks, and remarks in {g.NOTE}"
+                message = (
+                    f"{shown(name)} is not an operator name; put an odd name in backticks, "
+                    f"and remarks in {g.NOTE}"
+                )
             elif family_of(operator_of(unicodedata.normalize("NFKC", name))) == "attention":
-                code, message = "FS108", f"{shown(name)} is attention, which no unit may hold; end the unit before it"
+                code, message = (
+                    "FS108",
+                    f"{shown(name)} is attention, which no unit may hold; end the unit before it",
+                )
             elif match := FULL_ACLNN_NAME.fullmatch(name):
-                code, message = "FS106", f"{shown(name)} is a full aclnn name; write its last part, {match[1]}"
+                code, message = (
+                    "FS106",
+                    f"{shown(name)} is a full aclnn name; write its last part, {match[1]}",
+                )
             else:
                 continue
             yield Finding(code, message, line=line, column=g.DETAIL)
@@ -89,9 +108,15 @@ def benefits(document: Document) -> Iterator[Finding]:
             continue
         ends = g.percent_range(cell.text)
         if ends is None:
-            code, message = "FS110", f"{shown(cell.text)} is not a range; write `0%` or low%-high%, as in 1.2%-2.4%"
+            code, message = (
+                "FS110",
+                f"{shown(cell.text)} is not a range; write `0%` or low%-high%, as in 1.2%-2.4%",
+            )
         elif max(end.value for end in ends) > 100:
-            code, message = "FS111", f"{cell.text} is over 100%; write the share of the block's time that is saved"
+            code, message = (
+                "FS111",
+                f"{cell.text} is over 100%; write the share of the block's time that is saved",
+            )
         else:
             code, message = "FS111", f"{cell.text} is reversed; write the low end first"
         yield Finding(code, message, line=line, column=column)
@@ -100,7 +125,10 @@ def benefits(document: Document) -> Iterator[Finding]:
 def recommendations(document: Document) -> Iterator[Finding]:
     for line, cell in _cells(document, g.ADVICE):
         if cell.text != g.RECOMMENDED:
-            message = f"{shown(cell.text)} is not {g.RECOMMENDED}; write just that, or delete the row of a refused unit"
+            message = (
+                f"{shown(cell.text)} is not {g.RECOMMENDED}; write just that, "
+                "or delete the row of a refused unit"
+            )
             yield Finding("FS112", message, line=line, column=g.ADVICE)
 
 
@@ -108,7 +136,12 @@ def notes(document: Document) -> Iterator[Finding]:
     for _, line, cells in document.unit_rows():
         note = cells[g.NOTE].text
         if all(character.isspace() or g.is_invisible(character) for character in note):
-            yield Finding("FS113", "the note is empty; write the rule, the model and the evidence", line=line, column=g.NOTE)
+            yield Finding(
+                "FS113",
+                "the note is empty; write the rule, the model and the evidence",
+                line=line,
+                column=g.NOTE,
+            )
         size = sum(bool(member.name) for member in members_of(cells[g.DETAIL]))
         if size > g.MEMBERS_PER_LINE and g.STAGED not in note:
             yield Finding("FS114", f"the unit has {size} members; add {g.STAGED}", line=line, column=g.NOTE)
@@ -119,7 +152,11 @@ def markup(document: Document) -> Iterator[Finding]:
         for token in cell.tokens:
             quotable = token.type == "code_inline" and column in (g.NAME, g.DETAIL, g.BLOCK)
             if not (token.type == "text" or quotable or (column == g.DETAIL and is_line_break(token))):
-                kind = "a comment" if token.content.startswith("<!--") else f"markup ({token.type.split('_')[0]})"
+                kind = (
+                    "a comment"
+                    if token.content.startswith("<!--")
+                    else f"markup ({token.type.split('_')[0]})"
+                )
                 message = f"{kind} inside a data cell; write the bare value, and the rest in {g.NOTE}"
                 yield Finding("FS115", message, line=line, column=column)
                 break
@@ -130,7 +167,11 @@ def characters(document: Document) -> Iterator[Finding]:
         unquoted = "".join(token.content for token in cell.tokens if token.type == "text")
         spelled = cell.text if column == g.NAME else "" if column in (g.ADVICE, g.BLOCK) else unquoted
         hidden = [character for character in cell.raw + unquoted if g.is_invisible(character)]
-        alike = [c for c in spelled if _LOOK_ALIKE.match(c) or (c not in "（），：；" and unicodedata.normalize("NFKC", c) != c)]
+        alike = [
+            c
+            for c in spelled
+            if _LOOK_ALIKE.match(c) or (c not in "（），：；" and unicodedata.normalize("NFKC", c) != c)
+        ]
         for found, what in ((hidden, "is invisible; delete it"), (alike, "only looks like ASCII; retype it")):
             if found:
                 message = f"U+{ord(found[0]):04X} {unicodedata.name(found[0], 'CONTROL')} {what}"

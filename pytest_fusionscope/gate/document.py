@@ -60,7 +60,11 @@ class Table:
         """The rows whose cells can be trusted to stand under `columns`."""
         if self.titles != list(columns):
             return []
-        return [(row.line, dict(zip(columns, row.cells, strict=True))) for row in self.rows if len(row.cells) == len(columns)]
+        return [
+            (row.line, dict(zip(columns, row.cells, strict=True)))
+            for row in self.rows
+            if len(row.cells) == len(columns)
+        ]
 
 
 @dataclass
@@ -141,7 +145,9 @@ def _file_table(document: Document, table: Table) -> None:
     elif len(set(table.titles) & set(SUMMARY_COLUMNS)) >= 3:
         document.summaries.append(table)
     else:  # a declaration may be laid out as a table of two columns
-        document.prose += [(row.line, "：".join(c.text for c in row.cells)) for row in (table.header, *table.rows)]
+        document.prose += [
+            (row.line, "：".join(c.text for c in row.cells)) for row in (table.header, *table.rows)
+        ]
         # A second delimiter row makes a table of rows that a blank line cut off.
         if len(table.titles) == len(UNIT_COLUMNS) and table.titles[0].isdigit():
             document.loose_lines.append(table.header.line)
@@ -158,7 +164,9 @@ def _rows(tokens: Iterator[Token], lines: list[str], lengths: dict[int, int]) ->
         elif token.type == "tr_close":
             spans = _cell_spans(lines[index], len(lines[index]) - lengths[index])
             inlines += [()] * len(spans)
-            yield Row(index + 1, [Cell(*span, children) for span, children in zip(spans, inlines, strict=False)])
+            yield Row(
+                index + 1, [Cell(*span, children) for span, children in zip(spans, inlines, strict=False)]
+            )
         elif token.type == "table_close":
             return
 
@@ -202,4 +210,6 @@ def _check_budget(text: str, lines: list[str], path: str) -> None:
         (sum(map(text.count, "*_`<>&~\\!]")), MAX_MARKUP, "markup characters"),
     ):
         if amount > limit:
-            raise FusionscopeError(f"{path}: {amount:,} {what} is past the budget of {limit:,}; split the file")
+            raise FusionscopeError(
+                f"{path}: {amount:,} {what} is past the budget of {limit:,}; split the file"
+            )

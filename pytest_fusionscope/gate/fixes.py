@@ -15,7 +15,13 @@ from pytest_fusionscope.gate.structure_rules import is_intact
 _ASCII = str.maketrans("０１２３４５６７８９．％", "0123456789.%")
 _RANGE_MARK = re.compile(r"(?<=%)\s*[-~～〜－–—]\s*")
 _RAW_MEMBER = re.compile(r"(`+).+?\1|[^+\s`<>]+|</?br\s*/?>", re.IGNORECASE)
-_FIGURE_RULES = {g.COUNT: "FS109", g.BEFORE: "FS201", g.AFTER: "FS201", g.REDUCTION: "FS202", g.SERIAL: "FS101"}
+_FIGURE_RULES = {
+    g.COUNT: "FS109",
+    g.BEFORE: "FS201",
+    g.AFTER: "FS201",
+    g.REDUCTION: "FS202",
+    g.SERIAL: "FS101",
+}
 
 
 def fix_file(path: Path, ignore: Collection[str]) -> bool:
@@ -29,7 +35,9 @@ def fix_file(path: Path, ignore: Collection[str]) -> bool:
 
 def fixed(text: str, path: str, ignore: Collection[str] = ()) -> str:
     document = parse(text, path)
-    edits = {(line, cell.offset): (cell, new) for line, cell, code, new in _edits(document) if code not in ignore}
+    edits = {
+        (line, cell.offset): (cell, new) for line, cell, code, new in _edits(document) if code not in ignore
+    }
     lines = list(document.lines)
     for (line, offset), (cell, new) in sorted(edits.items(), key=lambda edit: edit[0], reverse=True):
         lines[line - 1] = lines[line - 1][:offset] + new + lines[line - 1][offset + len(cell.raw) :]
@@ -54,9 +62,13 @@ def _edits(document: Document) -> Iterator[tuple[int, Cell, str, str]]:
     for line, cells in rows:
         detail, note = cells[g.DETAIL], cells[g.NOTE]
         members = members_of(detail)
-        if not all(member.name and (member.quoted or g.BARE_MEMBER.fullmatch(member.name)) for member in members):
+        if not all(
+            member.name and (member.quoted or g.BARE_MEMBER.fullmatch(member.name)) for member in members
+        ):
             continue
-        typed = [match[0] for match in _RAW_MEMBER.finditer(detail.raw) if not g.LINE_BREAK.fullmatch(match[0])]
+        typed = [
+            match[0] for match in _RAW_MEMBER.finditer(detail.raw) if not g.LINE_BREAK.fullmatch(match[0])
+        ]
         if max(map(len, member_lines(detail))) > g.MEMBERS_PER_LINE and len(typed) == len(members):
             yield line, detail, "FS107", g.wrapped(typed)
         if len(members) > g.MEMBERS_PER_LINE and note.text and g.STAGED not in note.text:

@@ -15,11 +15,19 @@ SERIAL, NAME, DETAIL, COUNT, BENEFIT, ADVICE, NOTE = UNIT_COLUMNS = (
     "是否建议融合",
     "说明",
 )
-BLOCK, BEFORE, AFTER, REDUCTION, TOTAL = SUMMARY_COLUMNS = ("block", "融合前算子数", "融合后算子数", "降幅", "块内收益合计")
+BLOCK, BEFORE, AFTER, REDUCTION, TOTAL = SUMMARY_COLUMNS = (
+    "block",
+    "融合前算子数",
+    "融合后算子数",
+    "降幅",
+    "块内收益合计",
+)
 DECLARED_FIELDS = ("数据", "规则版本", "收益模型")
 EXPLORATORY, ACCEPTED = "[探索]", "验收态"
 RECOMMENDED = "建议"
 STAGED = "建议分阶段融合"
+# The column allows only a range, and this is the one that claims nothing.
+NOT_ESTIMATED = "0%-100%"
 MEMBERS_PER_LINE = 5
 
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

@@ -34,7 +34,10 @@ def member_lines(cell: Cell) -> list[list[Member]]:
             line.pop()
         elif len(following) > 1 and not following[0]:
             following.pop(0)
-    return [[parts[0] if len(parts) == 1 else Member(" ".join(p.name for p in parts), False) for parts in line] for line in lines]
+    return [
+        [parts[0] if len(parts) == 1 else Member(" ".join(p.name for p in parts), False) for parts in line]
+        for line in lines
+    ]
 
 
 def members_of(cell: Cell) -> list[Member]:

@@ -24,7 +24,9 @@ _FIGURES = ("before_us", "after_us", "noise_us", "busy_ratio", "actionable_us")
 def read_record(path: Path) -> Any:
     record = read_json(path)
     if isinstance(record, dict) and is_figure(record.get("schema")) and record["schema"] > RECORD_SCHEMA:
-        raise FusionscopeError(f"{path}: schema {record['schema']} is from a later release; upgrade pytest-fusionscope")
+        raise FusionscopeError(
+            f"{path}: schema {record['schema']} is from a later release; upgrade pytest-fusionscope"
+        )
     return record
 
 
@@ -34,7 +36,9 @@ def is_figure(value: Any) -> bool:
 
 def malformed(record: Any) -> Iterator[Finding]:
     def finding(field: str, expected: str) -> Finding:
-        return Finding("FR001", f"it must be {expected}; rewrite the record with `pytest --fusion-update`", column=field)
+        return Finding(
+            "FR001", f"it must be {expected}; rewrite the record with `pytest --fusion-update`", column=field
+        )
 
     if not isinstance(record, dict) or record.get("schema") != RECORD_SCHEMA:
         yield finding("schema", str(RECORD_SCHEMA))
@@ -57,7 +61,9 @@ def malformed(record: Any) -> Iterator[Finding]:
             if review.get(field) is not None and not is_figure(review[field]):
                 yield finding(f"reviews[{index}].{field}", "a number that is not negative, or null")
         for field in ("replaced", "fused"):
-            if not isinstance(review.get(field), list) or not all(isinstance(op, str) for op in review[field]):
+            if not isinstance(review.get(field), list) or not all(
+                isinstance(op, str) for op in review[field]
+            ):
                 yield finding(f"reviews[{index}].{field}", "a list of operator names")
 
 
@@ -71,9 +77,17 @@ def check_record(record: Any) -> list[Finding]:
 
 def _unsupported(review: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
     verdict, outcome = review["verdict"], review["outcome"]
-    if verdict in CLOSING and outcome != "gain" and (review["work"] != "equal" or review.get("busy_ratio") is None):
+    if (
+        verdict in CLOSING
+        and outcome != "gain"
+        and (review["work"] != "equal" or review.get("busy_ratio") is None)
+    ):
         message = f"{verdict} closes a result that is no gain without an equal-work comparison of busy counts"
-        yield "FR002", "work", f"{message}; profile both arms with shapes and PipeUtilization, and review again"
+        yield (
+            "FR002",
+            "work",
+            f"{message}; profile both arms with shapes and PipeUtilization, and review again",
+        )
     if verdict in ESCALATING and review.get("actionable_us") is None:
         yield "FR003", "actionable_us", f"{verdict} escalates without a bound; review again to get one"
     repeats = [review.get(side) for side in ("repeats_before", "repeats_after")]
@@ -82,4 +96,8 @@ def _unsupported(review: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
         message = f"{ACCEPTED} needs {ACCEPTANCE_REPEATS} warm repeats an arm and a result clear of the noise"
         yield "FR004", "state", f"{message}; profile more steps, or write {EXPLORATORY}"
     if (verdict == "confirmed" and outcome != "gain") or (verdict in CLOSING and review["work"] == "unequal"):
-        yield "FR005", "verdict", f"{verdict} contradicts outcome {outcome} with {review['work']} work; review again"
+        yield (
+            "FR005",
+            "verdict",
+            f"{verdict} contradicts outcome {outcome} with {review['work']} work; review again",
+        )

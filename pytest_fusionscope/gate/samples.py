@@ -11,12 +11,15 @@ _SUMMARY = """| block | 融合前算子数 | 融合后算子数 | 降幅 | 块�
 |---|---|---|---|---|
 | layer | 20 | 13 | 35.0% | 6.0%-12.0% |
 """
-_TABLE_2 = f"## 表 2\n\n{_HEADER}{_DELIMITER}| 3 | `Fused_Tail` | Fused_Gate+Neg | 1 | 1.0%-2.0% | 建议 | 规则 5 |\n"
+_TABLE_2 = (
+    f"## 表 2\n\n{_HEADER}{_DELIMITER}| 3 | `Fused_Tail` | Fused_Gate+Neg | 1 | 1.0%-2.0% | 建议 | 规则 5 |\n"
+)
 MODEL = f"""{_DECLARATION}
 {_SUMMARY}
 ## 表 1
 
-{_HEADER}{_DELIMITER}| 1 | `Fused_Gate` | Cast+Cast+Sigmoid+Mul+Mul<br>Cast | 1 | 3.0%-6.0% | 建议 | 规则 1；建议分阶段融合 |
+{_HEADER}{_DELIMITER}\
+| 1 | `Fused_Gate` | Cast+Cast+Sigmoid+Mul+Mul<br>Cast | 1 | 3.0%-6.0% | 建议 | 规则 1；建议分阶段融合 |
 | 2 | `Fused_Linear` | MatMulV2+Relu | 1 | 2.0%-4.0% | 建议 | 规则 4a |
 
 {_TABLE_2}"""

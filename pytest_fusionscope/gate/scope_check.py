@@ -33,7 +33,9 @@ def reported(findings: Iterable[Finding], ignore: Collection[str]) -> list[Findi
 def ignored_codes(codes: Iterable[str]) -> frozenset[str]:
     chosen = frozenset(code.strip().upper() for listed in codes for code in listed.split(",") if code.strip())
     if unknown := sorted(chosen - CODES):
-        raise FusionscopeError(f"cannot ignore {', '.join(unknown)}: the rule codes are {', '.join(sorted(CODES))}")
+        raise FusionscopeError(
+            f"cannot ignore {', '.join(unknown)}: the rule codes are {', '.join(sorted(CODES))}"
+        )
     return chosen
 
 
@@ -42,7 +44,10 @@ def required(document: Document, wanted: Iterable[str]) -> Iterator[Finding]:
     line = document.unit_tables[0][1].header.line if document.unit_tables else 1
     for name in wanted:
         if name not in listed:
-            message = f"{name} is not registered; add its row before building it (listed: {', '.join(listed[:20]) or 'none'})"
+            message = (
+                f"{name} is not registered; add its row before building it (listed: "
+                f"{', '.join(listed[:20]) or 'none'})"
+            )
             yield Finding("FS305", message, line=line, column=NAME)
 
 

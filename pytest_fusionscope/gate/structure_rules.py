@@ -16,18 +16,28 @@ _CONFLICT_MARKER = re.compile(r"(<{7}|>{7}|\|{7})( |$)")
 def declared(document: Document, name: str) -> tuple[int, str] | None:
     """The line and value of a field of the declaration."""
     expression = re.compile(rf"{name}(?:来源|源)?\s*[:：]\s*([^\s;；].*)")
-    return next(((line, match[1]) for line, text in document.prose if (match := expression.search(text))), None)
+    return next(
+        ((line, match[1]) for line, text in document.prose if (match := expression.search(text))), None
+    )
 
 
 def declaration(document: Document) -> Iterator[Finding]:
     for name in g.DECLARED_FIELDS:
         if not declared(document, name):
-            yield Finding("FS001", f"the declaration lacks it; write a line `- {name}：…` before the summary", line=1, column=name)
+            yield Finding(
+                "FS001",
+                f"the declaration lacks it; write a line `- {name}：…` before the summary",
+                line=1,
+                column=name,
+            )
 
 
 def state(document: Document) -> Iterator[Finding]:
     if not any(g.EXPLORATORY in text or g.ACCEPTED in text for _, text in document.prose):
-        message = f"no state is visible; write `- 状态：{g.EXPLORATORY}` for an estimate, or `{g.ACCEPTED}` once measured"
+        message = (
+            f"no state is visible; write `- 状态：{g.EXPLORATORY}` for an estimate, "
+            f"or `{g.ACCEPTED}` once measured"
+        )
         yield Finding("FS002", message, line=1, column="状态")
 
 
@@ -48,7 +58,9 @@ def tables_present(document: Document) -> Iterator[Finding]:
             )
             yield Finding("FS003", message, line=max(1, len(document.lines) - 1))
         for table in tables[1:]:
-            yield Finding("FS004", f"{name} stands twice; move these rows into the first one", line=table.header.line)
+            yield Finding(
+                "FS004", f"{name} stands twice; move these rows into the first one", line=table.header.line
+            )
 
 
 def section_order(document: Document) -> Iterator[Finding]:
@@ -57,7 +69,9 @@ def section_order(document: Document) -> Iterator[Finding]:
     places += [(name, tables[0].header.line) for name, (tables, _) in _sections(document).items() if tables]
     for (earlier, earlier_line), (later, later_line) in pairwise(places):
         if earlier_line > later_line:
-            message = f"{earlier} comes after {later}; write the declaration, the summary, table 1, then table 2"
+            message = (
+                f"{earlier} comes after {later}; write the declaration, the summary, table 1, then table 2"
+            )
             yield Finding("FS005", message, line=earlier_line)
 
 
@@ -65,15 +79,21 @@ def columns_and_cells(document: Document) -> Iterator[Finding]:
     for tables, columns in _sections(document).values():
         for table in tables:
             if table.titles != list(columns):
-                wrong = (c for c, title in zip(columns, [*table.titles, *[""] * len(columns)], strict=False) if c != title)
+                wrong = (
+                    c
+                    for c, title in zip(columns, [*table.titles, *[""] * len(columns)], strict=False)
+                    if c != title
+                )
                 message = f"the columns are {' | '.join(table.titles)}; write exactly {' | '.join(columns)}"
                 yield Finding("FS006", message, line=table.header.line, column=next(wrong, table.titles[-1]))
             width = len(table.titles)
             for row in table.rows:
-                if len(row.cells) != width:
+                if len(row.cells) != width and not re.match(r"<{7}|={7}", document.lines[row.line - 1]):
                     remedy = "fill in every cell" if len(row.cells) < width else r"write a literal pipe as \|"
                     message = f"the row has {len(row.cells)} cells and the header {width}; {remedy}"
-                    yield Finding("FS007", message, line=row.line, column=table.titles[min(len(row.cells), width - 1)])
+                    yield Finding(
+                        "FS007", message, line=row.line, column=table.titles[min(len(row.cells), width - 1)]
+                    )
 
 
 def stray_rows(document: Document) -> Iterator[Finding]:
@@ -82,7 +102,10 @@ def stray_rows(document: Document) -> Iterator[Finding]:
         line = document.lines[number - 1].strip()
         pipes = len(PIPE.findall(line))
         if pipes >= 3 and sum(column in line for column in (*g.UNIT_COLUMNS, *g.SUMMARY_COLUMNS)) >= 4:
-            message = "this header has no matching delimiter row, so no table renders; put one `---` per column under it"
+            message = (
+                "this header has no matching delimiter row, so no table renders; "
+                "put one `---` per column under it"
+            )
             yield Finding("FS008", message, line=number)
             headless_until = number + 1
         elif number == headless_until:
@@ -103,4 +126,6 @@ RULES = (declaration, state, tables_present, section_order, columns_and_cells, s
 
 def is_intact(document: Document) -> bool:
     """Whether every row was read, so that numbering and sums across rows mean something."""
-    return not any(any(rule(document)) for rule in (tables_present, columns_and_cells, stray_rows, conflict_markers))
+    return not any(
+        any(rule(document)) for rule in (tables_present, columns_and_cells, stray_rows, conflict_markers)
+    )

@@ -24,21 +24,29 @@ def block_of(note: str, blocks: Sequence[str]) -> str | None:
     if not note.startswith("block="):
         return blocks[0] if len(blocks) == 1 else None
     rest = note.removeprefix("block=")
-    fitting = [b for b in blocks if b and rest.startswith(b) and not re.match(r"[A-Za-z0-9_-]", rest[len(b) :])]
+    fitting = [
+        b for b in blocks if b and rest.startswith(b) and not re.match(r"[A-Za-z0-9_-]", rest[len(b) :])
+    ]
     return max(fitting, key=len, default=None)
 
 
 def summary_cells(document: Document) -> Iterator[Finding]:
     for table in document.summaries:
         if not table.rows:
-            yield Finding("FS201", "the summary has no row; write one per block", line=table.header.line, column=g.BLOCK)
+            yield Finding(
+                "FS201", "the summary has no row; write one per block", line=table.header.line, column=g.BLOCK
+            )
     seen = set()
     for line, cells in document.summary_rows():
         name, before, after = (cells[column].text for column in (g.BLOCK, g.BEFORE, g.AFTER))
         if not name or name in seen:
-            yield Finding("FS201", f"{shown(name)} names no new block; write each block once", line=line, column=g.BLOCK)
+            yield Finding(
+                "FS201", f"{shown(name)} names no new block; write each block once", line=line, column=g.BLOCK
+            )
         seen.add(name)
-        malformed = [column for column in (g.BEFORE, g.AFTER) if not g.POSITIVE_INTEGER.fullmatch(cells[column].text)]
+        malformed = [
+            column for column in (g.BEFORE, g.AFTER) if not g.POSITIVE_INTEGER.fullmatch(cells[column].text)
+        ]
         for column in malformed:
             message = f"{shown(cells[column].text)} is not a positive integer; write the number of kernels"
             yield Finding("FS201", message, line=line, column=column)
@@ -50,7 +58,10 @@ def summary_cells(document: Document) -> Iterator[Finding]:
             continue
         exact, written = 100 * (1 - int(after) / int(before)), g.percent(cells[g.REDUCTION].text)
         if written is None or abs(written.value - exact) > written.rounding + _EPSILON:
-            message = f"{shown(cells[g.REDUCTION].text)} does not follow from {before} and {after}; write {exact:.1f}%"
+            message = (
+                f"{shown(cells[g.REDUCTION].text)} does not follow from {before} and {after}; "
+                f"write {exact:.1f}%"
+            )
             yield Finding("FS202", message, line=line, column=g.REDUCTION)
 
 
@@ -58,7 +69,10 @@ def block_prefix(document: Document) -> Iterator[Finding]:
     blocks = block_names(document)
     for _, line, cells in document.unit_rows():
         if blocks and block_of(cells[g.NOTE].text, blocks) is None:
-            message = f"the row names no block of the summary; start the note with block=NAME, as in block={blocks[0]}"
+            message = (
+                "the row names no block of the summary; start the note with block=NAME, "
+                f"as in block={blocks[0]}"
+            )
             yield Finding("FS203", message, line=line, column=g.NOTE)
 
 
@@ -78,7 +92,10 @@ def totals(document: Document) -> Iterator[Finding]:
         sums = [sum(row[end].value for row in rows) for end in (0, 1)]
         for end, total in enumerate(g.valid_range(cells[g.TOTAL].text) or ()):
             if total.value > sums[end] + total.rounding + sum(row[end].rounding for row in rows) + _EPSILON:
-                message = f"{cells[g.TOTAL].text} is more than the block's rows add up to; write at most {sums[0]:g}%-{sums[1]:g}%"
+                message = (
+                    f"{cells[g.TOTAL].text} is more than the block's rows add up to; "
+                    f"write at most {sums[0]:g}%-{sums[1]:g}%"
+                )
                 yield Finding("FS204", message, line=line, column=g.TOTAL)
                 break
 

@@ -14,7 +14,9 @@ from pytest_fusionscope.scope.links import MAX_LOOKBACK
 def split_chain(chain: str) -> tuple[str, ...]:
     ops = tuple(op.strip() for op in chain.split("+"))
     if not all(ops):
-        raise FusionscopeError(f"{chain!r} has an empty member; join operator names with '+', as in 'Add+RmsNorm'")
+        raise FusionscopeError(
+            f"{chain!r} has an empty member; join operator names with '+', as in 'Add+RmsNorm'"
+        )
     return ops
 
 
@@ -23,7 +25,9 @@ def is_named(wanted: str, op: str, name: str = "") -> bool:
 
 
 def find_chain(graph: Graph, ops: Sequence[str], block_length: int) -> list[Members]:
-    """Disjoint sites that start in the first repeat. Sites that links support displace merely adjacent ones."""
+    """Disjoint sites that start in the first repeat. Sites that links support displace merely adjacent
+    ones.
+    """
     sites: list[Members] = []
     taken: set[int] = set()
     for start in range(block_length):

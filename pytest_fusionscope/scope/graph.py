@@ -72,7 +72,9 @@ class Graph:
     def region(self) -> list[int]:
         """Kernels with equal numbers have neither attention nor awaited communication between them."""
         hard = [kernel.family in ("attention", "fused-communication") for kernel in self.kernels]
-        return list(accumulate(int(hard[i] or (i > 0 and hard[i - 1]) or self.waits[i]) for i in range(len(self))))
+        return list(
+            accumulate(int(hard[i] or (i > 0 and hard[i - 1]) or self.waits[i]) for i in range(len(self)))
+        )
 
     def ops(self, members: Iterable[int]) -> tuple[str, ...]:
         return tuple(self.kernels[member].op for member in members)
@@ -83,7 +85,8 @@ class Graph:
     def keeps_store(self, member: int) -> bool:
         """An Add that feeds a norm is the residual, which the next layer reads again."""
         return "add" in self.kernels[member].words and any(
-            self.kernels[link.consumer % len(self)].family == "norm" or link.consumer % len(self) in self.norm_entries
+            self.kernels[link.consumer % len(self)].family == "norm"
+            or link.consumer % len(self) in self.norm_entries
             for link in self.outputs[member]
         )
 
@@ -95,7 +98,9 @@ class Graph:
             for kernel in self.kernels[first : last + 1]:
                 if kernel.family == "attention":
                     return Objection("crosses-attention", members, f"{kernel.op} is a hard anchor (rule 2)")
-            return Objection("crosses-communication", members, "compute waits for communication between them (rule 2b)")
+            return Objection(
+                "crosses-communication", members, "compute waits for communication between them (rule 2b)"
+            )
         cubes = [self.kernels[member].op for member in members if self.kernels[member].is_cube]
         if len(cubes) > 1:
             return Objection("two-cubes", members, f"{cubes[0]} and {cubes[1]} are both Cubes (rule 4c)")
@@ -106,7 +111,9 @@ class Graph:
             for link in self.inputs[position]:
                 if position in inside and link.producer in downstream:
                     outsider = self.kernels[link.producer].op
-                    return Objection("not-convex", members, f"{outsider} both depends on the unit and feeds it")
+                    return Objection(
+                        "not-convex", members, f"{outsider} both depends on the unit and feeds it"
+                    )
                 if position not in inside and (link.producer in inside or link.producer in downstream):
                     downstream.add(position)
         return None

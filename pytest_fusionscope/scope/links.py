@@ -63,7 +63,10 @@ def infer_links(kernels: Sequence[Kernel], *, cyclic: bool) -> list[tuple[Link, 
 
 def _only_order_is_known(previous: Kernel, kernel: Kernel) -> bool:
     # A MemSet or a random-number kernel records no inputs because it has none.
-    return (kernel.inputs is None or previous.outputs is None) and "other" not in (previous.family, kernel.family)
+    return (kernel.inputs is None or previous.outputs is None) and "other" not in (
+        previous.family,
+        kernel.family,
+    )
 
 
 def _reachable(outputs: list[_Output], earliest: int, taken: list[_Output]) -> list[_Output]:
@@ -86,7 +89,9 @@ def _data_inputs(kernel: Kernel) -> Iterator[tuple[int, tuple[str, int], Tensor]
 
 
 def _likeliest(nearest_first: list[_Output], tensor: Tensor, position: int) -> _Output:
-    """The kernel just before, else the nearest with the same shape (k and v differ only so), else the nearest."""
+    """The kernel just before, else the nearest with the same shape (k and v differ only so), else the
+    nearest.
+    """
     if len(nearest_first) == 1 or nearest_first[0].position == position - 1:
         return nearest_first[0]
     wanted = _squeezed(tensor.shape)
@@ -100,9 +105,9 @@ def _squeezed(shape: tuple[int, ...] | None) -> list[int]:
 def _is_loop_over_tensors(producer: Kernel, consumer: Kernel) -> bool:
     """The same scalar operation twice is an optimiser walking its parameters: nobody writes x * a * b so."""
     return (
-        producer.name == consumer.name
+        producer.op == consumer.op
         and producer.inputs == consumer.inputs
-        and any(tensor.shape == () for tensor in consumer.inputs or ())
+        and any(tensor.elements == 1 for tensor in consumer.inputs or ())
     )
 
 
@@ -113,7 +118,9 @@ def confirmed_by_stacks(
 
     def confirmed(link: Link) -> Link:
         producer, consumer = origins[link.producer], origins[link.consumer]
-        same_call = link.producer >= 0 and producer and consumer and consumer.call and producer.call == consumer.call
+        same_call = (
+            link.producer >= 0 and producer and consumer and consumer.call and producer.call == consumer.call
+        )
         return link._replace(evidence="code", firm=True) if same_call else link
 
     return [tuple(map(confirmed, links)) for links in inputs]

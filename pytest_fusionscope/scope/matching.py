@@ -120,7 +120,10 @@ class Patterns:
     def named(self, members: Members, rule: str) -> Candidate:
         kernels = [self.graph.kernels[member] for member in members]
         plain = [Node((member,), kernel.words) for member, kernel in zip(members, kernels, strict=True)]
-        grouped = (self.node(m) if set(self.node(m).members) <= set(members) else p for m, p in zip(members, plain, strict=True))
+        grouped = (
+            self.node(m) if set(self.node(m).members) <= set(members) else p
+            for m, p in zip(members, plain, strict=True)
+        )
         nodes = list(dict.fromkeys(grouped))
         if kernels[0].is_cube:
             match = self.leading(nodes, "cube")

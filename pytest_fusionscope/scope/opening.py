@@ -44,7 +44,9 @@ def opened_at(graph: Graph, shift: int) -> Graph:
     return replace(
         graph,
         kernels=[graph.kernels[old] for old in order],
-        inputs=[tuple(link.shifted(new - old) for link in graph.inputs[old]) for new, old in enumerate(order)],
+        inputs=[
+            tuple(link.shifted(new - old) for link in graph.inputs[old]) for new, old in enumerate(order)
+        ],
         waits=[graph.waits[old] for old in order],
         origins=[graph.origins[old] for old in order],
     )

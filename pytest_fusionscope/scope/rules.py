@@ -1,4 +1,6 @@
-"""The first round: rejoin decomposed operators, then draw all-Vec units (rule 3) and Cube-led ones (rule 4)."""
+"""The first round: rejoin decomposed operators, then draw all-Vec units (rule 3) and Cube-led ones (rule
+4).
+"""
 
 from __future__ import annotations
 
@@ -45,7 +47,9 @@ def _vector_groups(patterns: Patterns, closed: set[int], objections: list[Object
                 continue
             elif not link.firm:
                 if link.producer == position - 1 and not any(other.firm for other in graph.inputs[position]):
-                    reason = f"{kernel.op}'s input matches several outputs, or the two are one loop over tensors"
+                    reason = (
+                        f"{kernel.op}'s input matches several outputs, or the two are one loop over tensors"
+                    )
                     objections.append(Objection("weak-link", pair, reason))
             else:
                 merged = tuple(sorted(groups[link.producer] + groups[position]))
@@ -69,7 +73,9 @@ def too_long(members: Members) -> Objection | None:
 
 def _unknown_neighbour(graph: Graph, pair: Members) -> Iterator[Objection]:
     for one, other in (pair, pair[::-1]):
-        if graph.kernels[one].family == "unknown" and (graph.kernels[other].is_vector or graph.kernels[other].is_cube):
+        if graph.kernels[one].family == "unknown" and (
+            graph.kernels[other].is_vector or graph.kernels[other].is_cube
+        ):
             op = graph.kernels[one].op
             reason = f"{op} is in no operator family; add it with the fusionscope_operator_families hook"
             yield Objection("unknown-operator", pair, reason)
@@ -84,7 +90,9 @@ def _cube_led(patterns: Patterns, cube: int, objections: list[Objection]) -> Can
         following.append(patterns.node(position))
     nodes = [node for node in dict.fromkeys(following) if node.members[0] > cube]
 
-    match = patterns.leading([patterns.node(cube), *_downstream(graph, {cube}, nodes, for_pattern=True)], "cube")
+    match = patterns.leading(
+        [patterns.node(cube), *_downstream(graph, {cube}, nodes, for_pattern=True)], "cube"
+    )
     seed = set(match[1]) if match and not graph.objection(match[1]) else {cube}
     members = tuple(sorted(seed))
     for node in _downstream(graph, seed, nodes, for_pattern=False):
@@ -101,7 +109,9 @@ def _cube_led(patterns: Patterns, cube: int, objections: list[Objection]) -> Can
 
 
 def _downstream(graph: Graph, seed: set[int], nodes: list[Node], *, for_pattern: bool) -> Iterator[Node]:
-    """A pattern may rest on order and take any Vec kernel. Without one, only firmly linked epilogues follow."""
+    """A pattern may rest on order and take any Vec kernel. Without one, only firmly linked epilogues
+    follow.
+    """
     reached = set(seed)
     for node in nodes:
         links = [link for member in node.members for link in graph.inputs[member] if link.producer in reached]
@@ -123,10 +133,17 @@ def _why_alone(graph: Graph, cube: int) -> Iterator[Objection]:
         if any(link.firm for link in links) and (objection := graph.objection(pair)):
             yield objection
     elif not any(link.firm for link in links):
-        why = "no shapes are recorded" if links and links[0].evidence == "order" else "no input firmly matches"
-        yield Objection("no-link", pair, f"nothing shows that {after.op} reads the Cube's output: {why} (rule 4b)")
+        why = (
+            "no shapes are recorded" if links and links[0].evidence == "order" else "no input firmly matches"
+        )
+        yield Objection(
+            "no-link", pair, f"nothing shows that {after.op} reads the Cube's output: {why} (rule 4b)"
+        )
     else:
-        reason = f"a Cube's unit stops before {after.op}, which is or begins a {_stopper(graph, cube + 1)} (rule 4c)"
+        reason = (
+            f"a Cube's unit stops before {after.op}, "
+            f"which is or begins a {_stopper(graph, cube + 1)} (rule 4c)"
+        )
         yield graph.objection(pair) or Objection("epilogue-stops", pair, reason)
 
 

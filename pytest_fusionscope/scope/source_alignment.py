@@ -49,7 +49,9 @@ def align(graph: Graph, traced: Sequence[Traced]) -> Alignment:
             continue
         taken.update(span)
         # A caller that adds no kernel of its own fits too; the innermost lines tell real rivals apart.
-        by_lines = {tuple(f.steps[p.step].frames[-1] for p in placed): (f, placed) for f, placed in fits[positions]}
+        by_lines = {
+            tuple(f.steps[p.step].frames[-1] for p in placed): (f, placed) for f, placed in fits[positions]
+        }
         owners = sorted({lines[0].function for lines in by_lines})
         if len(owners) > 1:
             ambiguous.add(tuple(owners))
@@ -61,7 +63,12 @@ def align(graph: Graph, traced: Sequence[Traced]) -> Alignment:
             for position in (*each.copies, each.position):
                 origins[position] = origins[position] or Origin(frames)
             overruled += _correct_links(graph, inputs, each, set(positions), function.function)
-    return Alignment(replace(graph, inputs=inputs, origins=origins), frozenset(aligned), frozenset(ambiguous), tuple(overruled))
+    return Alignment(
+        replace(graph, inputs=inputs, origins=origins),
+        frozenset(aligned),
+        frozenset(ambiguous),
+        tuple(overruled),
+    )
 
 
 def _fit(kernels: Sequence[Kernel], function: Traced, start: int) -> list[_Placed] | None:
@@ -72,8 +79,12 @@ def _fit(kernels: Sequence[Kernel], function: Traced, start: int) -> list[_Place
     for index, step in enumerate(function.steps):
         producers = frozenset().union(*(made_by[read] for read in step.reads))
         ahead = position
-        while ahead < len(kernels) and not _is_step(kernels, step.words, ahead, producers, [*copies, *range(position, ahead)]):
-            skippable = placed and kernels[ahead].words & _COPY_WORDS and ahead - position < _MAX_COPIES_IN_A_ROW
+        while ahead < len(kernels) and not _is_step(
+            kernels, step.words, ahead, producers, [*copies, *range(position, ahead)]
+        ):
+            skippable = (
+                placed and kernels[ahead].words & _COPY_WORDS and ahead - position < _MAX_COPIES_IN_A_ROW
+            )
             ahead = ahead + 1 if skippable else len(kernels)
         if ahead < len(kernels):
             placed.append(_Placed(index, ahead, producers, tuple(range(position, ahead))))
@@ -90,7 +101,11 @@ def _fit(kernels: Sequence[Kernel], function: Traced, start: int) -> list[_Place
 
 
 def _is_step(
-    kernels: Sequence[Kernel], words: frozenset[str], position: int, producers: frozenset[int], copies: list[int]
+    kernels: Sequence[Kernel],
+    words: frozenset[str],
+    position: int,
+    producers: frozenset[int],
+    copies: list[int],
 ) -> bool:
     """The operator fits, and each result that the code passes to it has the size of something it reads."""
     if not kernels[position].words & words:
@@ -123,7 +138,10 @@ def _correct_links(
     linked = {link.producer for position in (*placed.copies, placed.position) for link in inputs[position]}
     for producer in sorted(placed.producers - linked):
         link = _code_link(graph.kernels, producer, placed.position, inputs[placed.position])
-        inputs[placed.position] = (*(k for k in inputs[placed.position] if k.input_slot is None or k.input_slot != link.input_slot), link)
+        inputs[placed.position] = (
+            *(k for k in inputs[placed.position] if k.input_slot is None or k.input_slot != link.input_slot),
+            link,
+        )
     return overruled
 
 

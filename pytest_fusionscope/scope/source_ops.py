@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 
-_SAME_NAME = """add sub mul neg abs sqrt rsqrt reciprocal exp expm1 log log1p erf sin cos tanh sigmoid relu gelu
-    silu softplus mish elu maximum minimum tril triu floor ceil round sign"""
+_SAME_NAME = """add sub mul neg abs sqrt rsqrt reciprocal exp expm1 log log1p erf sin cos tanh sigmoid
+    relu gelu silu softplus mish elu maximum minimum tril triu floor ceil round sign"""
 # Method and function names, and nn module classes in lower case without underscores.
 KERNEL_WORDS: dict[str, frozenset[str]] = {
     name: frozenset(words.split())
@@ -41,15 +41,19 @@ KERNEL_WORDS: dict[str, frozenset[str]] = {
 }
 # These launch a kernel only for some arguments: a cast to the same dtype, or dropout at inference, does not.
 OPTIONAL_WORDS = {
-    **dict.fromkeys(("to", "float", "half", "bfloat16", "type", "typeas", "long", "int", "bool"), frozenset({"cast"})),
+    **dict.fromkeys(
+        ("to", "float", "half", "bfloat16", "type", "typeas", "long", "int", "bool"), frozenset({"cast"})
+    ),
     "dropout": frozenset({"dropoutdomask"}),
 }
-# The callee is not in the file. Most often it is a configured activation.
+# The callee is not in the file. If it is not a configured activation, its caller does not align.
 UNKNOWN_CALL_WORDS = frozenset({"@activation"})
 _VIEWS = """view reshape transpose permute squeeze unsqueeze expand expandas viewas flatten unflatten narrow
-    contiguous detach clone t chunk split unbind identity npu"""
+    contiguous values detach clone t chunk split unbind identity npu"""
 VIEWS = frozenset(_VIEWS.split())
-PLAIN_VALUES = frozenset({"shape", "dtype", "device", "ndim", "size", "dim", "numel", "item", "len", "isinstance"})
+PLAIN_VALUES = frozenset(
+    {"shape", "dtype", "device", "ndim", "size", "dim", "numel", "item", "len", "isinstance"}
+)
 OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add",
     ast.Sub: "sub",

@@ -74,7 +74,9 @@ class _Module:
         # "Class.attribute" to the name of the class that it is an instance of.
         self.submodules: dict[str, str] = {}
         for owner in (node for node in tree.body if isinstance(node, ast.ClassDef)):
-            self.functions |= {f"{owner.name}.{f.name}": f for f in owner.body if isinstance(f, ast.FunctionDef)}
+            self.functions |= {
+                f"{owner.name}.{f.name}": f for f in owner.body if isinstance(f, ast.FunctionDef)
+            }
             for node in ast.walk(owner):
                 match node:
                     case ast.Assign([ast.Attribute(ast.Name("self"), attribute)], ast.Call(callee)):
@@ -93,7 +95,9 @@ class _Tracer:
         self.function = ""
         self.names: dict[str, _Value] = {}
 
-    def call(self, name: str, positional: Sequence[_Value], named: dict[str, _Value], line: int = 0) -> _Value:
+    def call(
+        self, name: str, positional: Sequence[_Value], named: dict[str, _Value], line: int = 0
+    ) -> _Value:
         saved = self.callers, self.function, self.names
         definition = self.module.functions[name]
         if self.function:
@@ -119,7 +123,9 @@ class _Tracer:
                 case ast.AugAssign(target, operator, value):
                     operands = [self._value(target), self._value(value)]
                     self._bind(target, self._apply(ops.OPERATORS.get(type(operator)), operands, statement))
-                case ast.Expr(ast.Call(ast.Attribute(ast.Name() as target, method)) as call) if method.endswith("_"):
+                case ast.Expr(ast.Call(ast.Attribute(ast.Name() as target, method)) as call) if (
+                    method.endswith("_")
+                ):
                     self._bind(target, self._value(call))
                 case ast.Expr(value):
                     self._value(value)
@@ -152,12 +158,18 @@ class _Tracer:
             case ast.Subscript(value, index):
                 whole = self._value(value)
                 position = index.value if isinstance(index, ast.Constant) else None
-                return whole.items[position] if isinstance(position, int) and position < len(whole.items) else whole
+                return (
+                    whole.items[position]
+                    if isinstance(position, int) and position < len(whole.items)
+                    else whole
+                )
             case ast.Tuple(elements) | ast.List(elements):
                 items = tuple(map(self._value, elements))
                 return _merged(items)._replace(items=items)
             case ast.BinOp(left, operator, right):
-                return self._apply(ops.OPERATORS.get(type(operator)), [self._value(left), self._value(right)], node)
+                return self._apply(
+                    ops.OPERATORS.get(type(operator)), [self._value(left), self._value(right)], node
+                )
             case ast.UnaryOp(operator, operand):
                 return self._apply(ops.OPERATORS.get(type(operator)), [self._value(operand)], node)
             case ast.IfExp(_, body, otherwise):
@@ -201,7 +213,7 @@ class _Tracer:
         if key is None or merged.is_tensor is False:
             return merged
         words = ops.KERNEL_WORDS.get(key) or ops.OPTIONAL_WORDS.get(key) or ops.UNKNOWN_CALL_WORDS
-        optional = key not in ops.KERNEL_WORDS or merged.is_tensor is None
+        optional = key in ops.OPTIONAL_WORDS or merged.is_tensor is None
         frames = (*self.callers, Frame(self.function, self.module.file, node.lineno))
         self.steps.append(Step(words, optional, merged.made_by, frames))
         return _Value(merged.is_tensor, frozenset({len(self.steps) - 1}))
@@ -213,11 +225,17 @@ def _merged(values: Sequence[_Value]) -> _Value:
     return _Value(is_tensor, frozenset().union(*(value.made_by for value in values)))
 
 
-def _parameters(function: ast.FunctionDef, positional: Sequence[_Value], named: dict[str, _Value]) -> dict[str, _Value]:
+def _parameters(
+    function: ast.FunctionDef, positional: Sequence[_Value], named: dict[str, _Value]
+) -> dict[str, _Value]:
     """Parameters that the caller leaves open are tensors, unless their type or default says otherwise."""
     signature = function.args
     ordered = [*signature.posonlyargs, *signature.args]
-    defaults = [*[None] * (len(ordered) - len(signature.defaults)), *signature.defaults, *signature.kw_defaults]
+    defaults = [
+        *[None] * (len(ordered) - len(signature.defaults)),
+        *signature.defaults,
+        *signature.kw_defaults,
+    ]
     values = {}
     for parameter, default in zip([*ordered, *signature.kwonlyargs], defaults, strict=True):
         plain_type = parameter.annotation and ast.unparse(parameter.annotation).startswith(_PLAIN_TYPES)

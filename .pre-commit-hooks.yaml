@@ -1,0 +1,25 @@
+- id: check-fusion-scope
+  name: check fusion_scope.md
+  description: Reject a malformed fusion_scope.md, with the line, the column and the fix.
+  entry: check-fusion-scope
+  language: python
+  files: (^|/)fusion_scope\.md$
+- id: check-fusion-capture
+  name: check profiler captures
+  description: A committed capture must be qualified.
+  entry: check-fusion-capture
+  language: python
+  files: (^|/)(kernel_details|op_summary)[^/]*\.csv(\.gz)?$
+- id: check-fusion-review
+  name: check verdict records
+  description: Reject a verdict that its evidence does not carry.
+  entry: check-fusion-review
+  language: python
+  files: (^|/)fusion_records/.*\.json$
+- id: check-fusion-abi
+  name: check tiling ABI
+  description: Generated tiling functions take every shape symbol of the graph in their folder, in order.
+  entry: check-fusion-abi
+  language: python
+  files: (?i)(^|/)[^/]*(graph[^/]*\.(py|json|c|cc|cpp|cxx|h|hpp)|tiling[^/]*\.(c|cc|cpp|cxx|h|hpp))$
+  require_serial: true

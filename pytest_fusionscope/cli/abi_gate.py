@@ -1,0 +1,78 @@
+"""`check-fusion-abi`."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.files import read_text
+from pytest_fusionscope.base.findings import Finding
+from pytest_fusionscope.cli.file_checks import add_output_flags, check_files
+from pytest_fusionscope.cli.running import run
+from pytest_fusionscope.contracts.abi import check_abi
+from pytest_fusionscope.contracts.abi_graph import MAX_BYTES
+
+_CPP = r"(c|cc|cpp|cxx|h|hpp)"
+# A file's name, then what it must hold: other files of a project have "graph" or "tiling" in their names too.
+_GRAPH = (
+    rf".*graph.*\.(py|json|{_CPP})",
+    r'create_(size|axis)\b|Create(SizeVar|Axis)\b|"(symbols|axes|implementation)"',
+)
+_TILING = (rf".*tiling.*\.{_CPP}", r"\bAutofuseTiling\s*\(")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="check-fusion-abi", description="Check a tiling function's shape parameters."
+    )
+    parser.add_argument(
+        "files", nargs="*", type=Path, metavar="FILE", help="graph and tiling files, paired by folder"
+    )
+    parser.add_argument("--graph", type=Path, metavar="FILE", help="the graph, in Python, C++ or JSON")
+    parser.add_argument("--tiling", type=Path, metavar="FILE", help="the generated C++")
+    add_output_flags(parser)
+    return run(_check, parser.parse_args(argv))
+
+
+def _check(args: argparse.Namespace) -> int:
+    if bool(args.graph) != bool(args.tiling) or not (args.graph or args.files):
+        raise FusionscopeError("give --graph and --tiling together, or files to pair by folder")
+    if missing := [path for path in args.files if not path.is_file()]:
+        raise FusionscopeError(f"{missing[0]}: no such file")
+    # Only one of a pair may have changed, so its folder is searched for the other.
+    tilings = [
+        tiling
+        for folder in dict.fromkeys(path.parent for path in args.files)
+        for tiling in _files(folder, *_TILING)
+    ]
+
+    def check(tiling: Path) -> list[Finding]:
+        return check_abi(args.graph if tiling == args.tiling else _graph_for(tiling), tiling)
+
+    return check_files([*filter(None, [args.tiling]), *tilings], check, args)
+
+
+def _files(folder: Path, name: str, content: str) -> list[Path]:
+    named = (
+        path
+        for path in sorted(folder.iterdir())
+        if path.is_file() and re.fullmatch(name, path.name, re.IGNORECASE)
+    )
+    return [path for path in named if re.search(content, read_text(path, MAX_BYTES))]
+
+
+def _graph_for(tiling: Path) -> Path:
+    def subject(path: Path) -> str:
+        return re.sub(r"graph|tiling|func|[_.-]", "", path.stem.lower())
+
+    graphs = _files(tiling.parent, *_GRAPH)
+    fitting = graphs if len(graphs) == 1 else [graph for graph in graphs if subject(graph) == subject(tiling)]
+    if len(fitting) != 1:
+        raise FusionscopeError(
+            f"{tiling}: its folder holds {len(graphs)} graph files and none is clearly its own; "
+            "keep one file with 'graph' in its name beside it, or name them X_graph and X_tiling"
+        )
+    return fitting[0]

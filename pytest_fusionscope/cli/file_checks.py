@@ -1,0 +1,63 @@
+"""Run a gate over several files, and print its findings as text, JSON or GitHub annotations."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.findings import Finding
+from pytest_fusionscope.cli.running import CANNOT_RUN, FAILS, HOLDS, add_json_flag, print_json
+
+
+def add_output_flags(parser: argparse.ArgumentParser) -> None:
+    add_json_flag(parser)
+    parser.add_argument(
+        "--format", choices=("text", "github"), default="text", help="github prints annotations"
+    )
+
+
+def check_files(
+    paths: Iterable[Path], check: Callable[[Path], list[Finding]], args: argparse.Namespace
+) -> int:
+    """An unreadable file does not stop the others from being checked."""
+    names = list(dict.fromkeys(map(str, paths)))
+    findings: list[tuple[str, Finding]] = []
+    unreadable: list[tuple[str, str]] = []
+    for name in names:
+        try:
+            findings += [(name, finding) for finding in check(Path(name))]
+        except FusionscopeError as error:
+            unreadable.append((name, str(error)))
+            print(f"error: {error}", file=sys.stderr)
+    errors = [finding.render(name) for name, finding in findings if finding.severity == "error"]
+    if args.json:
+        print_json(
+            {
+                "file": names[0] if len(names) == 1 else None,
+                "files": names,
+                "errors": [*(message for _, message in unreadable), *errors],
+                "findings": [finding.as_json() | {"file": name} for name, finding in findings],
+            }
+        )
+    elif args.format == "github":
+        for name, finding in (
+            *((name, Finding("unreadable", message)) for name, message in unreadable),
+            *findings,
+        ):
+            print(_annotation(name, finding))
+    else:
+        for name, finding in findings:
+            print(finding.render(name))
+    return CANNOT_RUN if unreadable else FAILS if errors else HOLDS
+
+
+def _annotation(name: str, finding: Finding) -> str:
+    def escaped(text: str, special: str) -> str:
+        return "".join(f"%{ord(character):02X}" if character in special else character for character in text)
+
+    message = escaped(f"{finding.column}: {finding.message}" if finding.column else finding.message, "%\r\n")
+    file = escaped(name, "%\r\n:,")
+    return f"::{finding.severity} file={file},line={finding.line or 1},title={finding.code}::{message}"

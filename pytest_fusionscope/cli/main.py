@@ -1,0 +1,116 @@
+"""`fusionscope`: the arguments. Each command's module is imported only when it runs."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from pytest_fusionscope.base.settings import MODELS
+from pytest_fusionscope.cli.running import add_json_flag, run
+
+_PATH_HELP = "a capture's CSV or database, or any folder above one"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    module, function = args.handler.split(":")
+    return run(getattr(import_module(f"pytest_fusionscope.cli.{module}"), function), args)
+
+
+def _add_peak_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--peaks", metavar="FILE", help="a peak file from `fusionscope probe`")
+    parser.add_argument("--peak-bw-gbps", type=float, metavar="N", help="memory bandwidth, in GB/s")
+    parser.add_argument("--peak-tflops", type=float, metavar="N", help="bf16 matrix peak, in TFLOP/s")
+
+
+def _add_analysis_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=Path, help=_PATH_HELP)
+    parser.add_argument("--model", choices=MODELS, help="the benefit model (default L0+; L1 needs peaks)")
+    parser.add_argument("--structure-only", action="store_true", default=None, help="units without numbers")
+    parser.add_argument(
+        "--source", action="append", metavar="FILE", help="the model's Python file; never run"
+    )
+    parser.add_argument(
+        "--no-stacks", dest="stacks", action="store_false", default=None, help="skip call stacks"
+    )
+    _add_peak_flags(parser)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fusionscope", description="Plan and review kernel fusions on Ascend NPUs."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, handler: str, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.set_defaults(handler=handler)
+        add_json_flag(sub)
+        return sub
+
+    sub = command(
+        "check-capture", "capture_gate:check_captures", "say whether captures can carry an estimate"
+    )
+    sub.add_argument("paths", nargs="+", type=Path, metavar="PATH", help=_PATH_HELP)
+
+    sub = command("analyze", "planning:analyze_captures", "draw fusion units and bound their benefit")
+    _add_analysis_flags(sub)
+    sub.add_argument("--out", type=Path, metavar="DIR", help="write fusion_scope.md, .json and .html here")
+
+    sub = command("init", "planning:init", "write a test file with one claim per unit")
+    _add_analysis_flags(sub)
+    sub.add_argument("-o", "--out", type=Path, default=Path("test_fusion_claims.py"), metavar="FILE")
+    sub.add_argument("--force", action="store_true", help="overwrite the file if it exists")
+
+    sub = command("review", "reviewing:review", "judge the fusions between two arms")
+    sub.add_argument("before", type=Path, help="a capture, or a folder of repeats")
+    sub.add_argument("after", type=Path, help="a capture, or a folder of repeats")
+    for arm in ("before", "after"):
+        sub.add_argument(
+            f"--{arm}",
+            dest=f"more_{arm}",
+            action="append",
+            type=Path,
+            default=[],
+            metavar="PATH",
+            help="a further repeat",
+        )
+    sub.add_argument("--replaced", metavar="A+B", help="the operators that one call replaces")
+    sub.add_argument("--fused", metavar="NAME", help="the kernel that replaces them")
+    sub.add_argument(
+        "--only-in", metavar="DOMAIN", help="fail if a shape outside it changed, as in '1 <= T <= 8'"
+    )
+    sub.add_argument("--dims", metavar="T,H", help="names for the first input's axes (default: as in DOMAIN)")
+    sub.add_argument("--kernel", default="*", metavar="GLOB", help="check --only-in on these kernels alone")
+    sub.add_argument(
+        "--size",
+        nargs=2,
+        action="append",
+        type=Path,
+        default=[],
+        metavar=("BEFORE", "AFTER"),
+        help="the same change at another size, for the Amdahl check",
+    )
+    sub.add_argument("--out", type=Path, metavar="DIR", help="write the JSON, HTML and escalation note here")
+
+    sub = command("combine", "reviewing:combine", "measure whether the gains of several fusions add up")
+    sub.add_argument("base", type=Path, help="the baseline")
+    sub.add_argument("--arm", action="append", required=True, metavar="NAME=PATH", help="one candidate alone")
+    sub.add_argument("--combined", type=Path, required=True, metavar="PATH", help="all of them together")
+    sub.add_argument(
+        "--claim-us", type=float, metavar="N", help="fail if this saving a step is more than measured"
+    )
+
+    sub = command("theory", "hardware:theory", "add each kernel's theoretical time to its CSV")
+    sub.add_argument("path", type=Path, help=_PATH_HELP)
+    _add_peak_flags(sub)
+    sub.add_argument("-o", "--out", type=Path, metavar="CSV", help="without it, only the summary is printed")
+
+    sub = command("probe", "hardware:measure_peaks", "measure a device's peaks with torch")
+    sub.add_argument(
+        "--device", help="npu, cuda or cpu, with an optional :index (default: the first accelerator)"
+    )
+    sub.add_argument("--out", type=Path, required=True, metavar="FILE")
+    return parser

@@ -1,0 +1,84 @@
+"""`fusionscope analyze` and `fusionscope init`."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import shutil
+from collections.abc import Iterator
+
+from pytest_fusionscope.base.catalogue import load_catalogue
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.files import write_atomically
+from pytest_fusionscope.benefit.analysis import Method, analyze
+from pytest_fusionscope.benefit.results import Analysis
+from pytest_fusionscope.capture.discovery import is_listed
+from pytest_fusionscope.cli.inputs import captures_at, settings_from
+from pytest_fusionscope.cli.running import FAILS, HOLDS, print_json
+from pytest_fusionscope.report.digest import digest_of, reports_of, write_reports
+from pytest_fusionscope.report.scope_json import analysis_json
+from pytest_fusionscope.report.starter_tests import starter_tests
+from pytest_fusionscope.report.terminal import finding_lines, plan_lines, reading_progress
+
+
+def _analyses(args: argparse.Namespace) -> Iterator[Analysis]:
+    method = Method.of(settings_from(args), load_catalogue())
+    for capture in captures_at(args.path, method.catalogue):
+        with reading_progress() as progress:
+            analysis = analyze(capture, method, progress)
+        yield analysis
+
+
+def analyze_captures(args: argparse.Namespace) -> int:
+    digests, entries, reports, failed = [], [], {}, False
+    for analysis in _analyses(args):
+        capture = analysis.capture
+        digests.append(digest_of(analysis))
+        as_json = analysis_json(analysis) if args.json else None
+        entries.append(as_json)
+        if args.out:
+            reports[capture.id] = reports_of(analysis, as_json)
+        accepted = analysis.drawn or is_listed(capture.id, capture.root, analysis.settings.allow_unqualified)
+        failed = failed or not accepted or bool(digests[-1]["problems"])
+    written = write_reports(args.out, digests, reports) if args.out else []
+    if args.json:
+        print_json({"captures": entries})
+        return FAILS if failed else HOLDS
+    print("\n".join(plan_lines(digests, shutil.get_terminal_size().columns)).rstrip())
+    if not all(digest["drawn"] for digest in digests):
+        print("--structure-only gives units without numbers, where the order of kernels is intact")
+    if written:
+        print(f"wrote {len(written)} files in {args.out}; open {written[-1]}")
+    elif any(digest["drawn"] for digest in digests):
+        print("--out DIR writes the full report, with each refusal's reason")
+    return FAILS if failed else HOLDS
+
+
+def init(args: argparse.Namespace) -> int:
+    if args.out.exists() and not args.force:
+        raise FusionscopeError(
+            f"{args.out} exists; give another file with --out, or overwrite it with --force"
+        )
+    digests = [digest_of(analysis) for analysis in _analyses(args)]
+    claims = sum(len(digest["units"]) for digest in digests)
+    flags = {name: getattr(args, name) for name in ("model", "peaks", "peak_bw_gbps", "peak_tflops")}
+    words = ["pytest", str(args.out), f"--fusion-profile={args.path}"]
+    words += [f"--fusion-{name.replace('_', '-')}={value}" for name, value in flags.items() if value]
+    words += [f"--fusion-source={source}" for source in args.source or ()]
+    command = shlex.join(words + ["--fusion-structure-only"] * bool(args.structure_only))
+    if claims:
+        write_atomically(args.out, starter_tests(digests, command))
+    if args.json:
+        print_json({"file": str(args.out) if claims else None, "claims": claims})
+    elif claims:
+        print(f"wrote {claims} claims to {args.out}; run them with\n  {command}")
+    else:
+        print(
+            "\n".join(
+                [
+                    "no unit to claim, so no file was written",
+                    *(line for d in digests for line in finding_lines(d)),
+                ]
+            )
+        )
+    return HOLDS if claims else FAILS

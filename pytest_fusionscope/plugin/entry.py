@@ -1,0 +1,152 @@
+"""The pytest entry point. It imports only pytest: the rest loads when a profile or a fixture asks for it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.settings import MODELS
+from pytest_fusionscope.plugin import markers
+from pytest_fusionscope.plugin.failures import as_failure
+
+if TYPE_CHECKING:
+    from pytest_fusionscope.contracts.abi import AbiChecks
+    from pytest_fusionscope.contracts.numerics import NumericsChecks
+    from pytest_fusionscope.contracts.tiling import TilingChecks
+    from pytest_fusionscope.plugin.combination_claim import CombinationClaim
+    from pytest_fusionscope.plugin.profile import Profile
+    from pytest_fusionscope.plugin.review_claim import ReviewClaim
+    from pytest_fusionscope.plugin.unit_claim import Scope, UnitClaim
+
+_SESSION: pytest.StashKey[FusionSession] = pytest.StashKey()
+_NO_PROFILE = "no profile to check this claim against: pass --fusion-profile=<dir>"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("fusionscope", "kernel-fusion claims").addoption
+    add("--fusion-profile", metavar="DIR", help="a capture, or a folder of them; write it with '='")
+    add("--fusion-out", metavar="DIR", help="write fusion_scope.md, .json and .html here")
+    add("--fusion-update", action="store_true", help="write verdict records instead of checking them")
+    add("--fusion-model", choices=MODELS, help="the benefit model (default L0+; L1 needs peaks)")
+    add("--fusion-structure-only", action="store_true", default=None, help="units without numbers")
+    add("--fusion-source", action="append", metavar="FILE", help="the model's Python file; never run")
+    add("--fusion-peaks", metavar="FILE", help="a peak file from `fusionscope probe`")
+    add("--fusion-peak-bw-gbps", type=float, metavar="N", help="memory bandwidth, in GB/s")
+    add("--fusion-peak-tflops", type=float, metavar="N", help="bf16 matrix peak, in TFLOP/s")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for line in markers.HELP:
+        config.addinivalue_line("markers", line)
+    if config.getoption("fusion_profile") is None:
+        for flag in ("out", "update"):
+            if config.getoption(f"fusion_{flag}"):
+                raise pytest.UsageError(f"--fusion-{flag} needs --fusion-profile=<dir>")
+        return
+    from pytest_fusionscope.plugin import session
+
+    config.stash[_SESSION] = session.FusionSession(config)
+    config.pluginmanager.register(config.stash[_SESSION], "fusionscope-session")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    markers.validate(metafunc.definition)
+    session = metafunc.config.stash.get(_SESSION, None)
+    if session and "_fusion_capture" in metafunc.fixturenames:
+        # A glob that matches nothing is that test's error, and the fixture raises it again.
+        with suppress(FusionscopeError):
+            if len(ids := session.profile.ids_for(metafunc.definition)) > 1:
+                metafunc.parametrize("_fusion_capture", ids, indirect=True)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if _SESSION not in item.config.stash and any(map(item.get_closest_marker, markers.CLAIMS)):
+        pytest.skip(_NO_PROFILE)
+
+
+@pytest.fixture(scope="session")
+def fusion_profile(pytestconfig: pytest.Config) -> Profile:
+    """The captures under --fusion-profile, by index or id. Each has a pandas `frame`."""
+    if _SESSION not in pytestconfig.stash:
+        pytest.skip(_NO_PROFILE)
+    return pytestconfig.stash[_SESSION].profile
+
+
+@pytest.fixture
+def _fusion_capture(request: pytest.FixtureRequest, fusion_profile: Profile) -> str | None:
+    """The id of the one capture that this test is about; None for a measured combination."""
+    if hasattr(request, "param"):
+        return str(request.param)
+    with as_failure():
+        return next(iter(fusion_profile.ids_for(request.node)), None)
+
+
+@pytest.fixture
+def fusion_scope(fusion_profile: Profile, _fusion_capture: str) -> Scope:
+    """The analysis: blocks, units and refusals. Several captures give one test each."""
+    from pytest_fusionscope.plugin.unit_claim import Scope
+
+    with as_failure():
+        return Scope(fusion_profile.drawn_analysis(_fusion_capture))
+
+
+@pytest.fixture
+def fusion_unit(request: pytest.FixtureRequest, fusion_scope: Scope) -> UnitClaim:
+    """The unit that the test's `fusion_unit` marker names."""
+    with as_failure():
+        arguments = markers.required(request.node, "fusion_unit")
+        claim = fusion_scope.unit(arguments["chain"], block=arguments.get("block"))
+    request.node.user_properties += claim.properties
+    return claim
+
+
+@pytest.fixture
+def fusion_review(request: pytest.FixtureRequest, fusion_profile: Profile) -> ReviewClaim:
+    """The review of the arms that the test's `fusion_review` marker names."""
+    from pytest_fusionscope.plugin.review_claim import ReviewClaim
+
+    with as_failure():
+        return ReviewClaim(request.node, fusion_profile, markers.required(request.node, "fusion_review"))
+
+
+@pytest.fixture
+def fusion_combination(
+    request: pytest.FixtureRequest, fusion_profile: Profile, _fusion_capture: str | None
+) -> CombinationClaim:
+    """Whether the candidates in the test's `fusion_combination` marker add up."""
+    from pytest_fusionscope.plugin.combination_claim import CombinationClaim
+
+    with as_failure():
+        return CombinationClaim(
+            request.node,
+            fusion_profile,
+            _fusion_capture,
+            markers.required(request.node, "fusion_combination"),
+        )
+
+
+@pytest.fixture
+def fusion_numerics() -> NumericsChecks:
+    """Check a fused kernel's values against its unfused reference."""
+    from pytest_fusionscope.contracts.numerics import NumericsChecks
+
+    return NumericsChecks()
+
+
+@pytest.fixture
+def fusion_tiling() -> TilingChecks:
+    """Check a tiling plan over a sweep of shapes."""
+    from pytest_fusionscope.contracts.tiling import TilingChecks
+
+    return TilingChecks()
+
+
+@pytest.fixture
+def fusion_abi() -> AbiChecks:
+    """Check that generated tiling functions take every shape symbol of their graph, in order."""
+    from pytest_fusionscope.contracts.abi import AbiChecks
+
+    return AbiChecks()

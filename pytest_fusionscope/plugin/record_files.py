@@ -1,0 +1,58 @@
+"""Where a test's verdict record lives, and which records no test reads any more."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import pytest
+
+FOLDER = "fusion_records"
+_MAX_NAME = 100
+_WAS_READ = pytest.StashKey[bool]()
+
+
+def file_stem(item: pytest.Item) -> str:
+    name = ".".join(item.nodeid.split("::")[1:]) or item.name
+    safe = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-.")
+    if safe == name and len(name) <= _MAX_NAME:
+        return name
+    # Two parameter ids may differ only in what a file name cannot hold.
+    return f"{safe[:_MAX_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def record_path(item: pytest.Item) -> Path:
+    """One file per test, so that workers never write the same one."""
+    return item.path.parent / FOLDER / item.path.stem / f"{file_stem(item)}.json"
+
+
+def mark_read(item: pytest.Item) -> None:
+    item.stash[_WAS_READ] = True
+
+
+def left_unread(item: pytest.Item) -> str | None:
+    """The record of a review test that passed without checking it."""
+    if (
+        item.get_closest_marker("fusion_review")
+        and _WAS_READ not in item.stash
+        and record_path(item).exists()
+    ):
+        return str(record_path(item))
+    return None
+
+
+def without_a_test(config: pytest.Config, items: Sequence[pytest.Item]) -> list[str]:
+    """Records of deleted tests and modules. Call it before any test is deselected."""
+    if config.getoption("lf", False) or any("::" in argument for argument in config.args):
+        return []  # the other tests of a module were never collected
+    expected = {record_path(item) for item in items if item.get_closest_marker("fusion_review")}
+    collected = {item.path for item in items}
+    stale = []
+    for folder in {config.invocation_params.dir, *(path.parent for path in collected)}:
+        for record in folder.glob(f"{FOLDER}/*/*.json"):
+            module = folder / f"{record.parent.name}.py"
+            if record not in expected and (module in collected or not module.exists()):
+                stale.append(str(record))
+    return sorted(stale)

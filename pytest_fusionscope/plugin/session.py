@@ -1,0 +1,173 @@
+"""The plugin's state and hooks for a run that has a profile."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_fusionscope.base.catalogue import is_extension, load_catalogue
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.settings import Settings, load_settings
+from pytest_fusionscope.benefit.analysis import Method
+from pytest_fusionscope.plugin import markers, record_files
+from pytest_fusionscope.plugin.builtin import ROOT_ID, BuiltinChecks, Check
+from pytest_fusionscope.plugin.distribution import Controller, Findings, Worker
+from pytest_fusionscope.plugin.profile import Profile
+from pytest_fusionscope.report.digest import write_reports
+from pytest_fusionscope.report.scope_json import Json
+from pytest_fusionscope.report.terminal import plan_lines, reading_progress
+
+
+@contextmanager
+def _as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except FusionscopeError as error:
+        raise pytest.UsageError(f"fusionscope: {error}") from None
+
+
+class FusionSession:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._found = Findings()
+        self._closing_lines: list[str] = []
+        self._worker = Worker.of(config)
+        if not self._worker and config.pluginmanager.hasplugin("xdist"):
+            config.pluginmanager.register(Controller(self._found), "fusionscope-controller")
+        folder = config.invocation_params.dir
+        self._out = folder / config.getoption("fusion_out") if config.getoption("fusion_out") else None
+        if not config.getoption("fusion_profile"):
+            raise pytest.UsageError("fusionscope: --fusion-profile is empty; give it a capture's folder")
+        self._path = folder / Path(config.getoption("fusion_profile")).expanduser()
+        if "--fusion-profile" in config.invocation_params.args:
+            message = (
+                "write --fusion-profile=<dir>: after a space, "
+                "pytest may take the folder for rootdir and lose your config"
+            )
+            config.issue_config_time_warning(pytest.PytestWarning(message), 2)
+        with _as_usage_error():
+            flags = {field.name: config.getoption(f"fusion_{field.name}", None) for field in fields(Settings)}
+            self._settings = load_settings(config.inipath.parent if config.inipath else folder).overridden(
+                **flags
+            )
+
+    def _new_profile(self) -> Profile:
+        extensions = [
+            plugin
+            for _, plugin in self._config.pluginmanager.list_name_plugin()
+            if plugin and is_extension(plugin)
+        ]
+        with _as_usage_error():
+            return Profile(self._path, Method.of(self._settings, load_catalogue(extensions)), self._survey)
+
+    @cached_property
+    def profile(self) -> Profile:
+        """Built as late as it can be, so that conftests in subfolders have registered their extensions."""
+        return self._new_profile()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        self._new_profile()  # refuse a missing profile or missing peaks before any worker starts
+
+    def pytest_plugin_registered(self, plugin: object) -> None:
+        if "profile" in vars(self) and is_extension(plugin):
+            raise pytest.UsageError(
+                f"fusionscope: {plugin} adds hooks after the captures were read; "
+                "move them to the top conftest.py"
+            )
+
+    def _survey(self, profile: Profile) -> list[Json]:
+        everything = range(len(profile.sources))
+        if not self._worker:
+            self._found.add(self._read(profile, everything))
+            return self._found.digests
+        digests = self._worker.exchange(self._read(profile, filter(self._worker.owns, everything)))
+        # A worker that died leaves its share unread.
+        unread = sorted(set(everything) - {digest["source"] for digest in digests})
+        if late := self._read(profile, unread):
+            self._worker.share(late)
+        return sorted([*digests, *(digest for digest, _ in late)], key=lambda digest: digest["source"])
+
+    def _read(self, profile: Profile, indices: Iterable[int]) -> list[Any]:
+        capturing = self._config.pluginmanager.getplugin("capturemanager")
+        with (
+            capturing.global_and_fixture_disabled() if capturing else nullcontext(),
+            reading_progress() as progress,
+        ):
+            return [
+                each for index in indices for each in profile.read(index, progress, render=bool(self._out))
+            ]
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None]:
+        stale = record_files.without_a_test(self._config, items)
+        _ = self.profile.digests  # here, where a usage error is not taken for a collection error
+        items[:0] = session.genitems(
+            BuiltinChecks.from_parent(session, name=ROOT_ID, nodeid=ROOT_ID, profile=self.profile)
+        )
+        yield
+        if self._worker:
+            self._worker.announce(
+                {item.nodeid: source for item in items if (source := self._source_of(item)) is not None},
+                stale,
+            )
+        else:
+            self._found.stale.update(stale)
+
+    def _source_of(self, item: pytest.Item) -> int | None:
+        """The run that a test reads first."""
+        if isinstance(item, Check):
+            return item.source
+        ids = []
+        with suppress(FusionscopeError):
+            if chosen := getattr(getattr(item, "callspec", None), "params", {}).get("_fusion_capture"):
+                ids = [chosen]
+            elif review := markers.arguments(item, "fusion_review"):
+                ids = self.profile.matching(review["before"])
+            elif "fusion_profile" in getattr(item, "fixturenames", ()):
+                ids = self.profile.ids_for(item)
+        return int(self.profile.digests[ids[0]]["source"]) if ids else None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        report = yield
+        if report.when == "call" and report.passed:
+            report.fusion_stale_record = record_files.left_unread(item)
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if stale := getattr(report, "fusion_stale_record", None):
+            self._found.stale.add(stale)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._worker:
+            self._worker.close()
+        elif self._out and self._found.digests and not self._config.getoption("collectonly"):
+            try:
+                if written := write_reports(self._out, self._found.digests, self._found.reports):
+                    self._closing_lines.append(
+                        f"wrote {len(written)} files in {self._out}; open {written[-1]}"
+                    )
+            except FusionscopeError as error:
+                self._closing_lines.append(f"error: {error}")
+                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._worker or not self._found.digests or self._config.getoption("collectonly"):
+            return
+        terminalreporter.section("fusion units")
+        stale = [
+            f"stale record, which no test reads; delete it: {path}" for path in sorted(self._found.stale)
+        ]
+        width = self._config.get_terminal_writer().fullwidth
+        terminalreporter.line(
+            "\n".join([*plan_lines(self._found.digests, width), *stale, *self._closing_lines]).rstrip()
+        )

@@ -1,0 +1,1 @@
+"""Render results as Markdown, JSON, HTML and terminal text."""
