@@ -62,8 +62,17 @@ def check_pattern(pattern: Pattern) -> str | None:
 class Matcher:
     def __init__(self, patterns: Iterable[Pattern]) -> None:
         self._patterns = tuple(patterns)
+        self._leading: dict[object, tuple[Pattern, int] | None] = {}
         self._letters: dict[frozenset[str], str] = {}
         self._compiled: dict[str, list[tuple[Pattern, re.Pattern[str]]]] = {}
+
+    def leading(self, kernels: tuple[frozenset[str], ...], kind: str) -> tuple[Pattern, int] | None:
+        """The first pattern that matches two or more kernels from the first, and how many."""
+        if (kernels, kind) not in self._leading:
+            text = self.spell(kernels)
+            matches = ((pattern, expression.match(text)) for pattern, expression in self.expressions(kind))
+            self._leading[kernels, kind] = next(((p, m.end()) for p, m in matches if m and m.end() > 1), None)
+        return self._leading[kernels, kind]
 
     def spell(self, kernels: Iterable[frozenset[str]]) -> str:
         """One character per kernel, so that a match's span is a range of kernels."""

@@ -25,23 +25,14 @@ NOT_RECORDED = frozenset({"", "N/A", "NULL"})
 
 
 class Tensor(NamedTuple):
-    """One slot. An empty shape is a scalar or an omitted input; None is a shape that is not known."""
+    """One slot. An empty shape is a scalar or an omitted input; None is not known."""
 
     shape: tuple[int, ...] | None
     dtype: str
     layout: str
     elements: int | None
-
-    @property
-    def omitted(self) -> bool:
-        return self.shape == () and self.dtype in ("", "UNDEFINED")
-
-    @property
-    def bytes(self) -> float | None:
-        if self.omitted:
-            return 0.0
-        size = _BYTES.get(self.dtype)
-        return None if size is None or self.elements is None else size * self.elements
+    # 0 for an input that was omitted.
+    bytes: float | None
 
     def __str__(self) -> str:
         return f"{self.dtype.lower()}[{'?' if self.shape is None else ','.join(map(str, self.shape))}]"
@@ -50,20 +41,27 @@ class Tensor(NamedTuple):
 Tensors = tuple[Tensor, ...]
 
 
-@lru_cache(maxsize=2**16)
-def _tensor(shape_text: str, dtype: str, layout: str) -> Tensor:
+@lru_cache(maxsize=1024)
+def _plain_names(dtype: str, layout: str) -> tuple[str, str]:
     dtype = dtype.strip().upper().removeprefix("DT_")
     if dtype != "FLOAT_":  # which states no width, unlike FLOAT
         dtype = dtype.removesuffix("_")
-    shape: tuple[int, ...] | None
+    return _SYNONYMS.get(dtype, dtype), layout.strip().upper().split(":")[0].removeprefix("FORMAT_")
+
+
+@lru_cache(maxsize=2**16)
+def _tensor(shape_text: str, dtype: str, layout: str) -> Tensor:
+    dtype, layout = _plain_names(dtype, layout)
+    if not shape_text.strip():
+        return Tensor((), dtype, layout, 1, 0.0 if dtype in ("", "UNDEFINED") else _BYTES.get(dtype))
     try:
-        shape = tuple(map(int, shape_text.split(","))) if shape_text.strip() else ()
+        shape = tuple(map(int, shape_text.split(",")))
     except ValueError:
-        shape = None
-    if shape and not all(0 <= size < _UNKNOWN_DIMENSION for size in shape):
-        shape = None
-    layout = layout.strip().upper().split(":")[0].removeprefix("FORMAT_")
-    return Tensor(shape, _SYNONYMS.get(dtype, dtype), layout, None if shape is None else math.prod(shape))
+        return Tensor(None, dtype, layout, None, None)
+    if min(shape) < 0 or max(shape) >= _UNKNOWN_DIMENSION:
+        return Tensor(None, dtype, layout, None, None)
+    elements = math.prod(shape)
+    return Tensor(shape, dtype, layout, elements, elements * _BYTES[dtype] if dtype in _BYTES else None)
 
 
 @lru_cache(maxsize=2**16)
@@ -77,7 +75,7 @@ def parse_tensors(shapes: str, dtypes: str, layouts: str) -> Tensors | None:
 
 
 def largest(tensors: Tensors | None) -> Tensor | None:
-    sized = [tensor for tensor in tensors or () if tensor.elements is not None and not tensor.omitted]
+    sized = [tensor for tensor in tensors or () if tensor.elements is not None]
     return max(sized, key=lambda tensor: tensor.elements or 0, default=None)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -48,6 +50,21 @@ class Method:
         return Method(settings, catalogue, peaks, traced)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A long remainder makes millions of small objects with no cycles, which the collector would keep
+    walking.
+    """
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def analyze(capture: Capture, method: Method, progress: Progress = silent) -> Analysis:
     settings, peaks = method.settings, method.peaks
     if not (capture.qualified or settings.structure_only):

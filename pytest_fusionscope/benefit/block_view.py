@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -92,9 +92,16 @@ class BlockView:
     def block_positions(self, members: Members) -> list[int]:
         return [(member + self.shift) % len(self.graph) for member in members]
 
-    def positions(self, members: Members) -> Integers:
-        """Capture positions, one row per site. A site that wraps exists only where another repeat follows."""
-        repeat, column = np.divmod(np.array(members) + self.shift, len(self.graph))
-        repeat -= repeat[0]
-        starts = np.flatnonzero(self.block.continues) if repeat[-1] else np.arange(len(self.block.rows))
-        return np.asarray(self.block.rows[starts[:, None] + repeat, column])
+    def positions(self, sites: Sequence[Members]) -> Integers:
+        """Capture positions, a row per occurrence. A site that wraps occurs only where another repeat
+        follows.
+        """
+        repeat, column = np.divmod(np.array(sites) + self.shift, len(self.graph))
+        repeat -= repeat[:, :1]
+        starts, site = np.nonzero((repeat[:, -1] == 0) | self.block.continues[:, None])
+        return np.asarray(self.block.rows[starts[:, None] + repeat[site], column[site]])
+
+    def occurrences(self, members: Members) -> int:
+        count = len(self.graph)
+        wraps = (members[0] + self.shift) // count != (members[-1] + self.shift) // count
+        return int(self.block.continues.sum()) if wraps else len(self.block.rows)

@@ -20,14 +20,13 @@ def inconsistencies(analysis: Analysis) -> Iterator[str]:
     holders = np.zeros(capture.rows, np.int32)
     for block in analysis.blocks:
         for unit in block.units:
-            for site in unit.sites:
-                rows = block.view.positions(site)
-                if unit.table == 1:
-                    np.add.at(holders, rows.ravel(), 1)
-                if attention[rows].any() or (anchors_before[rows[:, 0]] != anchors_before[rows[:, -1]]).any():
-                    yield f"{unit.name} holds or crosses attention"
-                if objection := block.view.graph.objection(site):
-                    yield f"{unit.name} cannot be built: {objection.reason}"
+            rows = block.view.positions(unit.sites)
+            if unit.table == 1:
+                np.add.at(holders, rows.ravel(), 1)
+            if attention[rows].any() or (anchors_before[rows[:, 0]] != anchors_before[rows[:, -1]]).any():
+                yield f"{unit.name} holds or crosses attention"
+            for objection in filter(None, map(block.view.graph.objection, unit.sites)):
+                yield f"{unit.name} cannot be built: {objection.reason}"
             for model, (low, high) in unit.saved_us.items():
                 if not 0 <= low <= high <= (unit.duration_us or 0) + _ROUNDING:
                     yield f"{unit.name}: {model} saves {high:.3f} us of the members' {unit.duration_us} us"

@@ -9,7 +9,14 @@ from typing import NamedTuple
 from pytest_fusionscope.benefit.block_view import BlockView
 from pytest_fusionscope.benefit.plan import FirstRound, Names
 from pytest_fusionscope.benefit.results import Unit
-from pytest_fusionscope.benefit.units import build_unit, judged, refusals_from, refused_sites, site_objection
+from pytest_fusionscope.benefit.units import (
+    build_unit,
+    judged,
+    refusals_from,
+    refused_sites,
+    site_objection,
+    too_brief,
+)
 from pytest_fusionscope.scope.graph import Members
 from pytest_fusionscope.scope.matching import Candidate, Patterns
 from pytest_fusionscope.scope.rules import too_long
@@ -77,7 +84,7 @@ def _possible_merges(
     graph = view.graph
     groups: dict[tuple[tuple[str, ...], ...], dict[Members, _Merge]] = defaultdict(dict)
     held: dict[tuple[tuple[str, ...], ...], set[int]] = defaultdict(set)
-    unbuildable, unprofitable = [], []
+    unpriced = []
     for position in piece:
         for link in graph.inputs[position]:
             if not link.firm or link.producer not in piece or piece[link.producer] == piece[position]:
@@ -87,20 +94,28 @@ def _possible_merges(
             if members in seen:
                 continue
             if objection := graph.objection(members) or too_long(members):
-                unbuildable.append(objection)
-                seen.add(members)
-            elif objection := site_objection(view, Candidate(members, "5")):
-                unprofitable.append((Candidate(members, "5"), objection))
+                unpriced.append(objection)
                 seen.add(members)
             elif held[key := (graph.ops(members), _parts(view, merge))].isdisjoint(members):
                 groups[key][members] = merge
                 held[key].update(members)
-    refusals += refusals_from(view, unbuildable, table=2)
+    unprofitable = []
+    for group in groups.values():
+        brief = too_brief(view, list(group))
+        ruled_out = (
+            [] if brief else [o for site in group if (o := site_objection(view, Candidate(site, "5")))]
+        )
+        unpriced += brief
+        unprofitable += [(Candidate(objection.members, "5"), objection) for objection in ruled_out]
+        for objection in (*brief, *ruled_out):
+            seen.add(objection.members)
+            del group[objection.members]
+    refusals += refusals_from(view, unpriced, table=2)
     # Their figures would be the whole merge's, where table 2 speaks of increments.
     refusals += [
         replace(u, saved_us={}, benefit_pct=None, step_pct=None) for u in refused_sites(view, unprofitable, 2)
     ]
-    return [list(group.values()) for group in groups.values()]
+    return [list(group.values()) for group in groups.values() if group]
 
 
 def _merged_unit(view: BlockView, patterns: Patterns, group: list[_Merge]) -> Unit:

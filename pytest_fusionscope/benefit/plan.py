@@ -10,7 +10,15 @@ from statistics import fmean
 
 from pytest_fusionscope.benefit.block_view import BlockView
 from pytest_fusionscope.benefit.results import Unit
-from pytest_fusionscope.benefit.units import build_unit, grouped, judged, refused_sites, site_objection
+from pytest_fusionscope.benefit.units import (
+    build_unit,
+    grouped,
+    judged,
+    refusals_from,
+    refused_sites,
+    site_objection,
+    too_brief,
+)
 from pytest_fusionscope.scope.graph import Members, connected_parts
 from pytest_fusionscope.scope.matching import Candidate, Patterns
 
@@ -41,8 +49,15 @@ class FirstRound:
 def first_round(
     view: BlockView, patterns: Patterns, candidates: Sequence[Candidate], names: Names
 ) -> FirstRound:
-    checked = [(candidate, site_objection(view, candidate)) for candidate in candidates]
+    brief = [
+        each
+        for sites in grouped(view, candidates)
+        for each in too_brief(view, [site.members for site in sites])
+    ]
+    spared = {objection.members for objection in brief}
+    checked = [(each, site_objection(view, each)) for each in candidates if each.members not in spared]
     refusals = refused_sites(view, [(candidate, objection) for candidate, objection in checked if objection])
+    refusals += refusals_from(view, brief)
     pool = [candidate for candidate, objection in checked if not objection]
     for attempt in range(_MAX_RESELECTIONS + 1):
         owner, losers = _select(view, patterns, pool)

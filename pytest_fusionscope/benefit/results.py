@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Range = tuple[float, float]
 RULES_VERSION = 1
+_SAMPLE_SITES = 16
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Unit:
 
     @cached_property
     def row_matrix(self) -> np.ndarray:
-        positions = np.concatenate([self.view.positions(site) for site in self.sites])
+        positions = self.view.positions(self.sites)
         return np.asarray(self.view.capture.table.row[positions[np.argsort(positions[:, 0], kind="stable")]])
 
     @property
@@ -102,9 +103,9 @@ class Unit:
 
     @property
     def first_rows(self) -> list[list[int]]:
-        """The same, for the first occurrence of each site in the block."""
-        rows = self.view.capture.table.row
-        return [rows[self.view.positions(site)[0]].tolist() for site in self.sites]
+        """The same for a few sites only, in the first repeat."""
+        sites = self.sites[:_SAMPLE_SITES]
+        return list(self.view.capture.table.row[self.view.positions(sites)[: len(sites)]].tolist())
 
 
 @dataclass(frozen=True)

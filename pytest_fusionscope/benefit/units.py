@@ -16,11 +16,13 @@ from pytest_fusionscope.benefit import notes
 from pytest_fusionscope.benefit.block_view import BlockView
 from pytest_fusionscope.benefit.pricing import LOW_END, classify, memory_bound
 from pytest_fusionscope.benefit.results import Range, Unit
+from pytest_fusionscope.capture.blocks import MAX_BLOCK_KERNELS
 from pytest_fusionscope.capture.kernels import Pipes
-from pytest_fusionscope.scope.graph import Objection
+from pytest_fusionscope.scope.graph import Members, Objection
 from pytest_fusionscope.scope.matching import Candidate
 
 _NAMED_OPS = 4
+_SITES_FOR_HAZARDS = 256
 
 
 def grouped(view: BlockView, candidates: Iterable[Candidate]) -> list[list[Candidate]]:
@@ -48,6 +50,7 @@ def build_unit(
     graph = view.unrolled if first.rule == "declared" else view.graph
     ops = graph.ops(first.members)
     origins = [graph.origins[member] for site in sites for member in site.members]
+    site_origins = ([graph.origins[member] for member in site.members] for site in sites)
     evidence = {link.evidence for site in sites for link in graph.links_within(site.members) if link.usable}
     unit = Unit(
         name=unit_name(ops, first),
@@ -60,11 +63,13 @@ def build_unit(
         evidence=tuple(sorted({*evidence, *(["declared"] if first.rule == "declared" else [])})),
         pattern=first.pattern.name if first.pattern else None,
         operator=first.ready_made,
-        function=next(
-            filter(None, (shared_function([graph.origins[m] for m in s.members]) for s in sites)), None
-        ),
+        function=next(filter(None, map(shared_function, site_origins)), None) if any(origins) else None,
         modules=tuple(dict.fromkeys(origin.module for origin in origins if origin and origin.module)),
-        hazards=tuple(dict.fromkeys(hazard for site in sites for hazard in notes.hazards(view, site))),
+        hazards=tuple(
+            dict.fromkeys(
+                hazard for site in sites[:_SITES_FOR_HAZARDS] for hazard in notes.hazards(view, site)
+            )
+        ),
         advice=tuple(notes.advice(view, sites)),
     )
     return _with_figures(unit, sites, already or [()] * len(sites)) if view.priced else unit
@@ -84,7 +89,6 @@ def _with_figures(unit: Unit, sites: Sequence[Candidate], already: Sequence[Sequ
         for name in MODELS
         if all(name in price.ceilings_us for price in prices)
     }
-    positions = [view.positions(site.members) for site in sites]
     known = [price.pipes for price in prices if price.pipes]
     pipes = Pipes(*map(fmean, zip(*known, strict=True))) if len(known) == len(prices) else None
     floors = [price.bandwidth_floor_us for price in prices if price.bandwidth_floor_us is not None]
@@ -93,7 +97,7 @@ def _with_figures(unit: Unit, sites: Sequence[Candidate], already: Sequence[Sequ
     if model in ceilings and view.compute_us:
         benefit_pct = _range(100 * sum(ceilings[model]) / view.compute_us)
         in_capture_us = sum(
-            ceiling * len(rows) for ceiling, rows in zip(ceilings[model], positions, strict=True)
+            us * view.occurrences(site) for us, site in zip(ceilings[model], unit.sites, strict=True)
         )
         step_pct = _range(100 * in_capture_us / view.elapsed_us)
     slack_us = fmean(price.cube_slack_us for price in prices) if model == "L1" else 0.0
@@ -107,7 +111,7 @@ def _with_figures(unit: Unit, sites: Sequence[Candidate], already: Sequence[Sequ
         pipes=pipes,
         unit_class=classify(pipes) if pipes else None,
         memory_bound=memory_bound(pipes) if pipes else None,
-        idle_gap_us=_idle_gap_us(view, np.concatenate(positions)),
+        idle_gap_us=_idle_gap_us(view, view.positions(unit.sites)),
         bandwidth_floor_us=fmean(floors) if len(floors) == len(prices) else None,
         unanchored_pct=100 * sum(p.unanchored_us or 0 for p in prices) / (duration_us or 1)
         if view.peaks
@@ -126,6 +130,17 @@ def _idle_gap_us(view: BlockView, positions: np.ndarray) -> float:
     previous = capture.critical.rows[np.searchsorted(capture.critical.rows, later) - 1]
     gaps = np.maximum(capture.table.start_ns[later] - capture.end_ns[previous], 0).sum(axis=1)
     return float(np.median(gaps)) / 1000
+
+
+def too_brief(view: BlockView, sites: Sequence[Members]) -> list[Objection]:
+    """In a very long remainder, spare the pricing of sequences whose whole time is under the threshold."""
+    if len(view.graph) <= MAX_BLOCK_KERNELS or not view.priced:
+        return []
+    time_us = sum(view.graph.kernels[member].duration_us for site in sites for member in site)
+    if 100 * time_us >= view.settings.min_share_pct * view.compute_us:
+        return []
+    reason = f"even its whole time of {time_us:.1f} us is under {view.settings.min_share_pct:g}% of the block"
+    return [Objection("below-share", site, reason) for site in sites]
 
 
 def site_objection(view: BlockView, candidate: Candidate) -> Objection | None:

@@ -33,19 +33,19 @@ def to_numpy(array: Any, dtype: type[np.generic], words: int = 1) -> Any:
 
 
 def is_missing(array: Any) -> Any:
-    return to_numpy(pc.cast(pc.is_null(array), pa.uint8()), np.uint8).astype(bool)
+    """For an array that has nulls."""
+    valid = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little")
+    return valid[array.offset : array.offset + len(array)] == 0
 
 
 def parse_floats(array: Any, *, whole: bool) -> Floats:
     """Missing cells become NaN. In a `whole` column a comma groups thousands."""
     try:
-        parsed = pc.cast(array, pa.float64())
+        parsed = array if array.type == pa.float64() else pc.cast(array, pa.float64())
     except pa.ArrowInvalid:
         return np.array([float(text or "nan") for text in _plain_numbers(array.to_pylist(), whole)])
-    values: Floats = to_numpy(parsed, np.float64).copy()
-    if parsed.null_count:
-        values[is_missing(parsed)] = np.nan
-    return values
+    values: Floats = to_numpy(parsed, np.float64)
+    return np.where(is_missing(parsed), np.nan, values) if parsed.null_count else values
 
 
 def parse_start_ns(array: Any) -> tuple[Integers, int | None]:
@@ -54,7 +54,7 @@ def parse_start_ns(array: Any) -> tuple[Integers, int | None]:
     Also returns the index of the first cell that exponent notation has rounded, if any.
     """
     trimmed = pc.utf8_trim_whitespace(array)
-    has_exponent = pc.any(pc.match_substring_regex(trimmed, "[eE]")).as_py()
+    has_exponent = b"e" in bytes(trimmed.buffers()[2] or b"").lower()
     if not trimmed.null_count and not has_exponent:
         try:
             exact = pc.cast(trimmed, pa.decimal128(19, 3))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import codecs
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -30,7 +32,10 @@ from pytest_fusionscope.capture.csv_dialect import (
 from pytest_fusionscope.capture.table import KernelTable
 from pytest_fusionscope.capture.table_builder import TableBuilder
 
-_BLOCK_BYTES = 4 * 2**20
+CHUNK_BYTES = 4 * 2**20
+# Chunks are parsed while earlier ones are converted. More threads than this only wait for that.
+_PARSERS = 2
+_TYPICAL_CELL_BYTES = 4
 
 
 class _NotUtf8(Exception):
@@ -49,26 +54,33 @@ def read_csv(paths: Sequence[Path], progress: Progress) -> tuple[KernelTable, li
 
 
 def _read(dialects: Sequence[Dialect], progress: Progress) -> tuple[KernelTable, list[int]]:
-    builder = TableBuilder()
+    builder = TableBuilder(
+        sum(d.path.stat().st_size // (_TYPICAL_CELL_BYTES * len(d.header)) for d in dialects)
+    )
     counts = []
     for dialect in dialects:
         before = builder.rows
-        for batch in _batches(dialect, progress):
-            builder.add(batch, builder.rows - before, partial(_cell_place, dialect))
+        for table in _tables(dialect, progress):
+            for batch in map(_without_blank_rows, table.to_batches()):
+                if len(batch):
+                    cells = dict(zip(batch.schema.names, batch.columns, strict=True))
+                    builder.add(cells, builder.rows - before, partial(_cell_place, dialect))
         counts.append(builder.rows - before)
     return builder.finish(dialects[0].path), counts
 
 
-def _batches(dialect: Dialect, progress: Progress) -> Iterator[dict[str, Any]]:
+def _tables(dialect: Dialect, progress: Progress) -> Iterator[Any]:
     path, size = dialect.path, dialect.path.stat().st_size
-    with opened(path) as (content, raw):
+    parsing: deque[Future[Any]] = deque()
+    with opened(path) as (content, raw), ThreadPoolExecutor(_PARSERS) as pool:
         content.read(dialect.data_offset)
         try:
             for chunk in _whole_lines(dialect, content):
-                for batch in _parse(dialect, chunk).to_batches():
-                    if len(batch := _without_blank_rows(batch)):
-                        yield dict(zip(batch.schema.names, batch.columns, strict=True))
-                progress(path.name, raw.tell(), size)
+                parsing.append(pool.submit(_parse, dialect, chunk))
+                if len(parsing) > _PARSERS:
+                    yield parsing.popleft().result()
+                    progress(path.name, raw.tell(), size)
+            yield from (future.result() for future in parsing)
         except UnicodeError as error:
             raise FusionscopeError(f"{path}: cut off or not in {ENCODINGS_READ}: {error}") from error
         except pa.ArrowInvalid as error:
@@ -77,21 +89,18 @@ def _batches(dialect: Dialect, progress: Progress) -> Iterator[dict[str, Any]]:
             raise ragged_row_error(dialect) or FusionscopeError(f"{path}: not a CSV: {error}") from error
 
 
-def _whole_lines(dialect: Dialect, content: Any) -> Iterator[bytes]:
-    """UTF-8 chunks that end at a line end. Reading them here keeps memory flat and errors in one thread."""
+def _whole_lines(dialect: Dialect, content: IO[bytes]) -> Iterator[bytes]:
+    """UTF-8 chunks that end at a line end, so that memory stays flat."""
     decoder = None if dialect.encoding == "utf-8" else codecs.getincrementaldecoder(dialect.encoding)()
     rest = b""
-    while data := content.read(_BLOCK_BYTES):
-        if decoder:
-            data = decoder.decode(data).encode()
-        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+    while data := content.read(CHUNK_BYTES):
+        data = decoder.decode(data).encode() if decoder else data
+        end = max(data.rfind(b"\n"), data.rfind(b"\r", -(2**17))) + 1
         if end:
             yield b"".join((rest, memoryview(data)[:end]))
             rest = data[end:]
-        else:
-            rest += data
-            if len(rest) > _BLOCK_BYTES:
-                raise pa.ArrowInvalid("a line has no end")
+        elif len(rest := rest + data) > CHUNK_BYTES:
+            raise pa.ArrowInvalid("a line has no end")
     if decoder:
         decoder.decode(b"", final=True)
     if rest:
@@ -99,28 +108,34 @@ def _whole_lines(dialect: Dialect, content: Any) -> Iterator[bytes]:
 
 
 def _parse(dialect: Dialect, chunk: bytes) -> Any:
+    try:
+        return _parse_as(pa.float64(), dialect, chunk)
+    except pa.ArrowInvalid:
+        # Not as the profiler writes it. Numbers stay text for a closer look, and a line of spaces or
+        # stray separators, which has the wrong width but no data, is dropped.
+        kept = [
+            line for line in chunk.splitlines() if not is_blank(line.decode("latin-1"), dialect.delimiter)
+        ]
+        return _parse_as(pa.string(), dialect, b"\n".join(kept) + b"\n")
+
+
+def _parse_as(number: Any, dialect: Dialect, chunk: bytes) -> Any:
     wanted = {position: column for column, position in dialect.positions.items()}
     names = [wanted.get(position, f"unused {position}") for position in range(len(dialect.header))]
-    label = pa.dictionary(pa.int32(), pa.string())
-    parse = partial(
-        pyarrow.csv.read_csv,
-        read_options=pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES // 2 + 2**16),
-        parse_options=pyarrow.csv.ParseOptions(delimiter=dialect.delimiter),
-        convert_options=pyarrow.csv.ConvertOptions(
-            column_types={c: label if c in columns.TEXT_COLUMNS else pa.string() for c in wanted.values()},
+    types = dict.fromkeys(columns.TEXT_COLUMNS, pa.dictionary(pa.int32(), pa.string())) | {
+        "start": pa.string()
+    }
+    return pyarrow.csv.read_csv(
+        pa.BufferReader(chunk),
+        pyarrow.csv.ReadOptions(column_names=names, block_size=len(chunk) + 1, use_threads=False),
+        pyarrow.csv.ParseOptions(delimiter=dialect.delimiter),
+        pyarrow.csv.ConvertOptions(
+            column_types={column: types.get(column, number) for column in wanted.values()},
             include_columns=list(wanted.values()),
             null_values=MISSING_TEXTS,
             strings_can_be_null=True,
         ),
     )
-    try:
-        return parse(pa.BufferReader(chunk))
-    except pa.ArrowInvalid:
-        # A line of spaces or stray separators has the wrong width, but holds no data.
-        kept = [
-            line for line in chunk.splitlines() if not is_blank(line.decode("latin-1"), dialect.delimiter)
-        ]
-        return parse(pa.BufferReader(b"\n".join(kept) + b"\n"))
 
 
 def _without_blank_rows(batch: Any) -> Any:

@@ -11,7 +11,8 @@ import numpy as np
 
 from pytest_fusionscope.base.operators import CUBE_FAMILIES, VECTOR_FAMILIES, stem
 from pytest_fusionscope.base.pattern_language import words_for
-from pytest_fusionscope.base.tensors import Tensors
+from pytest_fusionscope.base.tensors import Tensors, parse_tensors
+from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Integers, column_medians
 
@@ -60,21 +61,26 @@ def median_kernels(capture: Capture, rows: Integers) -> list[Kernel]:
     counters = capture.counters(rows)
     times = [counters.core_us, *(counters.time_us(pipe) for pipe in Pipes._fields[1:])]
     medians = np.stack([column_medians(values) for values in (counters.duration_us, *times)], axis=1)
-    name, core = capture.table.text("name"), capture.table.text("core")
+    typical = rows[typical_repeat(capture, rows)]
+    labels = (capture.op, capture.family, *map(capture.table.text, ("name", "core", *TENSOR_COLUMNS)))
+    texts = zip(
+        *([each.values[code] for code in each.codes[typical].tolist()] for each in labels), strict=True
+    )
     kernels = []
-    for row, figures in zip(rows[typical_repeat(capture, rows)].tolist(), medians, strict=True):
+    for (op, family, name, core, *cells), figures, is_collective in zip(
+        texts, medians, capture.communication[typical].tolist(), strict=True
+    ):
         duration_us, *pipe_times = figures.tolist()
         pipes = None if math.isnan(sum(pipe_times)) else Pipes(*pipe_times)
-        op, family = capture.op[row], capture.family[row]
-        if capture.communication[row]:
+        if is_collective:
             family = "communication"
-        elif family != "attention" and core[row] in _OFF_CORE:
+        elif family != "attention" and core in _OFF_CORE:
             family = "other"
         elif family in ("unknown", "fused") and pipes and pipes.mac > 0:
             family = "matmul"
-        inputs, outputs = capture.tensors(row)
-        words = _words(op, family, _operand_word(name[row], op, inputs))
-        kernels.append(Kernel(name[row], op, family, inputs, outputs, duration_us, pipes, words))
+        inputs, outputs = parse_tensors(*cells[:3]), parse_tensors(*cells[3:])
+        words = _words(op, family, _operand_word(name, op, inputs) if family == "elementwise" else "")
+        kernels.append(Kernel(name, op, family, inputs, outputs, duration_us, pipes, words))
     return kernels
 
 

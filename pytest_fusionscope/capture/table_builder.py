@@ -23,19 +23,21 @@ Locator = Callable[[int, str], str]
 
 
 class TableBuilder:
-    def __init__(self) -> None:
+    def __init__(self, expected_rows: int = 0) -> None:
         self.rows = 0
-        self._chunks: dict[str, list[Any]] = defaultdict(list)
+        # Room that is never written costs no memory, so a generous guess saves copying.
+        self._expected_rows = min(expected_rows, MAX_ROWS)
+        self._columns: dict[str, Any] = {}
         self._codes: dict[str, dict[str, int]] = defaultdict(dict)
         self._rounded_start_row: int | None = None
 
     def add(self, batch: Mapping[str, Any], first_row: int, place: Locator) -> None:
         """Add pyarrow arrays, keyed by column. Numbers may still be text."""
-        if self._chunks and set(batch) != set(self._chunks):
+        if self._columns and set(batch) != set(self._columns):
             raise FusionscopeError(f"{place(first_row, 'name')}: its columns differ from the first slice's")
         for column, array in batch.items():
             try:
-                self._chunks[column].append(self._convert(column, array))
+                self._append(column, self._convert(column, array))
             except BadCell as bad:
                 raise FusionscopeError(
                     f"{place(first_row + bad.index, column)}: {bad}; "
@@ -46,6 +48,14 @@ class TableBuilder:
             raise FusionscopeError(
                 f"{place(first_row, 'name')}: past the limit of {MAX_ROWS:,} rows; profile fewer steps"
             )
+
+    def _append(self, column: str, values: Integers | Floats) -> None:
+        stored, end = self._columns.get(column, values[:0]), self.rows + len(values)
+        if end > len(stored):
+            earlier, stored = stored, np.empty(max(self._expected_rows, 2 * end), values.dtype)
+            stored[: self.rows] = earlier[: self.rows]
+        stored[self.rows : end] = values
+        self._columns[column] = stored
 
     def _convert(self, column: str, array: Any) -> Integers | Floats:
         if column in columns.TEXT_COLUMNS:
@@ -81,8 +91,7 @@ class TableBuilder:
     def finish(self, where: object) -> KernelTable:
         if not self.rows:
             raise FusionscopeError(f"{where}: it holds no kernel rows; profile a step that runs on the NPU")
-        # Popping frees each column's chunks as soon as they are joined.
-        joined = {column: np.concatenate(self._chunks.pop(column)) for column in list(self._chunks)}
+        joined = {column: values[: self.rows] for column, values in self._columns.items()}
         start_ns = joined.pop("start")
         texts = {column: Labels(joined.pop(column), list(codes)) for column, codes in self._codes.items()}
         return KernelTable(np.arange(self.rows), start_ns, texts, joined, self._rounded_start_row)

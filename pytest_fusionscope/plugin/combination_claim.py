@@ -13,7 +13,7 @@ from pytest_fusionscope.review.combinations import measure, predict
 
 
 class CombinationClaim:
-    """Microseconds are ceilings per repeat of the block when predicted, and savings per step when measured."""
+    """Microseconds are ceilings per repeat of the block if predicted, and savings per step if measured."""
 
     def __init__(
         self, item: pytest.Item, profile: Profile, capture_id: str | None, arguments: dict[str, Any]

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pytest_fusionscope.plugin.combination_claim import CombinationClaim
     from pytest_fusionscope.plugin.profile import Profile
     from pytest_fusionscope.plugin.review_claim import ReviewClaim
+    from pytest_fusionscope.plugin.session import FusionSession
     from pytest_fusionscope.plugin.unit_claim import Scope, UnitClaim
 
 _SESSION: pytest.StashKey[FusionSession] = pytest.StashKey()

@@ -23,7 +23,7 @@ _MAX_FORMS_PAIRED_BY_SHAPE = 32
 
 @dataclass(frozen=True, eq=False)
 class Form:
-    """The steps of an arm that launch the same kernels. Most arms have one form; changing shapes give more."""
+    """The steps of an arm that launch the same kernels. An arm has one form, unless shapes change."""
 
     kinds: Integers
     # By capture: a row of capture positions per step, in the order of `kinds`.

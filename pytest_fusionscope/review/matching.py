@@ -51,7 +51,7 @@ def find_swaps(before: Form, after: Form) -> tuple[list[Swap], list[Swap]]:
 
 
 def _without_survivors(before: Form, after: Form, removed: Places, added: Places) -> tuple[Places, Places]:
-    """Cancel kernels that stand on both sides, a whole stretch at a time so that the rest stay whole sites."""
+    """Cancel kernels that stand on both sides, a stretch at a time so that the rest stay whole sites."""
     text = "".join(chr(kind + 1) for kind in before.kinds[removed].tolist())
     later = "".join(chr(kind + 1) for kind in after.kinds[added].tolist())
     kept: Places = []

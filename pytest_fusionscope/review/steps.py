@@ -90,7 +90,7 @@ def regrouped(run: Run, steps_per_step: float) -> Run:
 
 
 def reconciled(before: list[Run], after: list[Run], named: tuple[int, int]) -> tuple[list[Run], list[Run]]:
-    """Make an inferred step mean the same work in both arms. `named` holds the lengths of any named chains."""
+    """Make an inferred step mean the same work in both arms. `named` holds any named chains' lengths."""
     first, second = before[0].step_counts(), after[0].step_counts()
     ratios = [second[kind] / first[kind] for kind in first.keys() & second.keys()]
     factors: list[float]

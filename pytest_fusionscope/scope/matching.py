@@ -15,7 +15,7 @@ from pytest_fusionscope.scope.graph import MAX_MEMBERS, Graph, Members, connecte
 _TAKEN = " "  # a letter that no word matches
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Candidate:
     members: Members
     rule: str
@@ -45,7 +45,8 @@ class Patterns:
         self.matcher = matcher
         self._letters = matcher.spell(kernel.words for kernel in graph.kernels)
         self._taken: set[int] = set()
-        self._rejoined: dict[int, Node] = {}
+        self._plain = [Node((position,), kernel.words) for position, kernel in enumerate(graph.kernels)]
+        self._nodes = list(self._plain)
 
     def claim(self, kind: str) -> list[Candidate]:
         """Every match among Vec kernels that no earlier match holds."""
@@ -63,7 +64,8 @@ class Patterns:
         for candidate in found:
             if candidate.pattern and (op := candidate.pattern.becomes):
                 node = Node(candidate.members, words_for(op, family_of(op)))
-                self._rejoined |= dict.fromkeys(candidate.members, node)
+                for member in candidate.members:
+                    self._nodes[member] = node
         return found
 
     def _sequences(self, kind: str) -> Iterator[Members]:
@@ -106,31 +108,28 @@ class Patterns:
         return any(link.input_slot and self.graph.kernels[link.consumer].family == "norm" for link in links)
 
     def node(self, position: int) -> Node:
-        return self._rejoined.get(position) or Node((position,), self.graph.kernels[position].words)
+        return self._nodes[position]
 
-    def leading(self, nodes: Sequence[Node], *kinds: str) -> tuple[Pattern, Members] | None:
+    def leading(self, nodes: Sequence[Node], kind: str) -> tuple[Pattern, Members] | None:
         """The first pattern that matches from the first node, and the kernels that it covers."""
-        text = self.matcher.spell(node.words for node in nodes)
-        for kind in kinds:
-            for pattern, expression in self.matcher.expressions(kind):
-                if (match := expression.match(text)) and match.end() > 1:
-                    return pattern, tuple(sorted(m for node in nodes[: match.end()] for m in node.members))
-        return None
+        found = self.matcher.leading(tuple(node.words for node in nodes), kind)
+        if found is None:
+            return None
+        return found[0], tuple(sorted(member for node in nodes[: found[1]] for member in node.members))
 
     def named(self, members: Members, rule: str) -> Candidate:
         kernels = [self.graph.kernels[member] for member in members]
-        plain = [Node((member,), kernel.words) for member, kernel in zip(members, kernels, strict=True)]
-        grouped = (
-            self.node(m) if set(self.node(m).members) <= set(members) else p
-            for m, p in zip(members, plain, strict=True)
-        )
-        nodes = list(dict.fromkeys(grouped))
+        nodes = plain = [self._plain[member] for member in members]
+        if any(self._nodes[member] is not self._plain[member] for member in members):
+            inside = set(members).issuperset
+            grouped = (self._nodes[m] if inside(self._nodes[m].members) else self._plain[m] for m in members)
+            nodes = list(dict.fromkeys(grouped))
         if kernels[0].is_cube:
             match = self.leading(nodes, "cube")
         else:
             matches = (self.leading(plain, "rejoin"), self.leading(nodes, "vector"))
             match = next((found for found in matches if found and found[1] == members), None)
-            match = None if self._feeds_a_weight(members) else match
+            match = None if match and self._feeds_a_weight(members) else match
         if match:
             return Candidate(members, rule, match[0], match[1] == members)
         moves_data = all(k.family in ("layout", "slice") or "cast" in k.words for k in kernels)
