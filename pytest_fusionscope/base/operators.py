@@ -69,7 +69,7 @@ _FAMILY_HINTS = tuple(
     (family, re.compile(expression))
     for family, expression in (
         ("communication", r"^hcom|^hccl|aicpukernel$|aivkernel$"),
-        ("other", r"attention_?(update|mask)|attn_?(mask|states)|^moe|^dsa|genmask|memset"),
+        ("other", r"attention_?update|(attention|attn)_(mask|states)|^moe|^dsa|genmask|memset"),
         ("attention", r"attention|(^|_|flash|paged)attn|gated_?delta_?rule|^ringmla|(^|_)(fmha|sdpa)(_|$)"),
         ("fused-communication", r"(matmul|gemm).*(all_?reduce|reduce_?scatter|all_?to_?all)"),
         ("fused-communication", r"(all_?gather|all_?to_?all).*(matmul|gemm)"),
@@ -126,7 +126,8 @@ def operator_of(name: str, recorded_type: str = "") -> str:
     """The operator that a kernel runs: its recorded type, or else what its name says."""
     if recorded_type not in _MISSING and recorded_type != name and not recorded_type.isdigit():
         return recorded_type
-    name = name.rsplit("/", 1)[-1] or name
+    if name != recorded_type:  # MindSpore puts the launching operator before a slash
+        name = name.rsplit("/", 1)[-1] or name
     if name.startswith("aclnn") and "_" in name:
         return name.rsplit("_", 1)[-1] or name
     if match := _BINARY_NAME.match(name):

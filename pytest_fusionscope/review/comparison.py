@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-
-import numpy as np
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
@@ -104,18 +103,20 @@ def _step_time(forms: Sequence[Form], sides: Sequence[Sites]) -> Sample:
 
 
 def _mismatch(pairs: Pairs, replacements: Sequence[Replacement]) -> str | None:
-    """Kernels that no fusion touches must run as often in a step of either arm."""
-    shared = differing = 0
+    """Most kernels that both arms run must run as often in a step of either."""
+    sites = [site for each in replacements for site in (*each.before, *each.after)]
+    members = {kind for form, places in sites for kind in form.kinds[places].ravel().tolist()}
+    shared, differing = 0, []
     for before, after in pairs:
-        size = int(max(before.kinds.max(), after.kinds.max())) + 1
-        old, new = (np.bincount(form.kinds, minlength=size) for form in (before, after))
-        both = (old > 0) & (new > 0)
-        for form, places in (site for each in replacements for site in (*each.before, *each.after)):
-            if form is before or form is after:
-                both[form.kinds[places]] = False
-        shared, differing = shared + int(both.sum()), differing + int((both & (old != new)).sum())
-    if 2 * differing > shared:
-        return f"{differing} of {shared} untouched kinds of kernel run a different number of times a step"
+        old, new = (Counter(form.kinds.tolist()) for form in (before, after))
+        shared += len(old.keys() & new.keys())
+        differing += [kind for kind in old.keys() & new.keys() if old[kind] != new[kind]]
+    # A member or two may also run elsewhere, unfused.
+    if 2 * len(differing) > shared and (len(differing) > 2 or not members.issuperset(differing)):
+        return (
+            f"{len(differing)} of {shared} kinds of kernel in both arms run a different number "
+            "of times a step"
+        )
     return None
 
 

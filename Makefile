@@ -1,0 +1,49 @@
+# Every target sets up what it needs, in a virtual environment inside the checkout.
+PYTHON ?= python3
+# The lowest versions are tested on the oldest supported Python, where it is installed.
+OLDEST_PYTHON ?= $(shell python3.10 -c '' 2>/dev/null && echo python3.10 || echo $(PYTHON))
+BIN := .venv/bin
+
+.PHONY: demo test test-lowest lint hooks benchmark
+
+demo: .venv/.product
+	$(BIN)/pytest fixtures/test_demo_claims.py --fusion-profile=fixtures/demo --fusion-out=build/demo -v
+
+test: .venv/.tests
+	$(BIN)/pytest -n auto --maxprocesses=4 -rs
+
+test-lowest: .venv-lowest/.tests
+	.venv-lowest/bin/pytest -n auto --maxprocesses=4 -m "not install"
+
+lint: .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+hooks: .venv/.lint
+	$(BIN)/pre-commit install
+
+benchmark: .venv/.product
+	$(BIN)/python -m compileall -q pytest_fusionscope
+	$(BIN)/python benchmarks/gate.py
+	$(BIN)/python benchmarks/scale.py $(ARGS)
+
+.venv/.product: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+# torch is the independent check on the numeric references. Of transformers, only one source file is read.
+.venv/.tests: .venv/.product
+	$(BIN)/pip install -q -e ".[test]" torch==2.13.0
+	$(BIN)/pip install -q --no-deps "transformers>=4.51,<6"
+	touch $@
+
+.venv/.lint: .venv/.product
+	$(BIN)/pip install -q -e ".[test,lint]"
+	touch $@
+
+.venv-lowest/.tests: pyproject.toml .ci/lowest.txt
+	$(OLDEST_PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install -q -e ".[test]" -c .ci/lowest.txt
+	touch $@

@@ -1,0 +1,68 @@
+"""Shorthands that several test modules share. Every capture that they build is made up."""
+
+import tempfile
+from pathlib import Path
+
+from made_up import Kernel, write_capture
+
+from pytest_fusionscope.base.catalogue import Catalogue
+from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.benefit.analysis import Method, analyze
+from pytest_fusionscope.capture.loading import load_path
+from pytest_fusionscope.review.comparison import compare
+
+PROJECT = Path(__file__).parents[1]
+DEMO = PROJECT / "fixtures" / "demo"
+CASES = PROJECT / "tests" / "gate_cases"
+X = "64,256"
+
+
+def vec(op, us=10, inputs=X, outputs=X, **fields):
+    """By default 10 us with a 2 us launch: vec 2 us, load 4 us and store 2 us."""
+    return Kernel(
+        op,
+        us,
+        inputs,
+        outputs,
+        **{"vec": 0.25, "load": 0.5, "store": 0.25, "launch_us": min(2, us / 5)} | fields,
+    )
+
+
+def load(path):
+    [capture] = load_path(path, Catalogue())
+    return capture
+
+
+def made(steps, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        return load(write_capture(Path(folder) / "made-up", steps, **options))
+
+
+def method(**settings):
+    return Method.of(Settings(**settings), Catalogue())
+
+
+def analysis_of(capture, **settings):
+    return analyze(capture, method(**settings))
+
+
+def plan(kernels, **settings):
+    """The analysis of three identical steps."""
+    return analysis_of(made([kernels] * 3), **settings)
+
+
+def chains(analysis, table=1):
+    return [unit.chain for unit in analysis.units if unit.table == table]
+
+
+def refused(analysis):
+    return {(refusal.code, refusal.chain) for refusal in analysis.refusals}
+
+
+def unit(analysis, chain):
+    [found] = [each for each in (*analysis.units, *analysis.refusals) if each.chain == chain]
+    return found
+
+
+def review(before, after, *, steps=4, replaced=None, fused=None):
+    return compare([made([before] * steps)], [made([after] * steps)], method(), replaced, fused)
