@@ -150,6 +150,7 @@ def test_an_unqualified_capture_fails_once_unless_allowed(run, pytester):
         "fusion_unit.assert_recommended()"
     )
     run("--fusion-profile=p").assert_outcomes(failed=1, skipped=1)
+    run("--fusion-profile=p", "-m", "fusion_unit").assert_outcomes(errors=1)
     run("--fusion-profile=p", "--fusion-structure-only").assert_outcomes(passed=2, skipped=2)
     pytester.makepyprojecttoml('[tool.fusionscope]\nallow_unqualified = ["level*"]')
     run("--fusion-profile=p").assert_outcomes(skipped=2)
@@ -211,7 +212,7 @@ def test_each_rank_is_read_once_by_the_worker_that_tests_it(run, pytester, worke
         )
     pytester.makeconftest(
         """
-        import os, pytest
+        import os, re
         from pytest_fusionscope.plugin import profile
 
         def log(kind, name):
@@ -222,7 +223,7 @@ def test_each_rank_is_read_once_by_the_worker_that_tests_it(run, pytester, worke
         profile.load_source = lambda source, *rest: log("read", source.id) or real(source, *rest)
 
         def pytest_runtest_setup(item):
-            log("test", item.nodeid[item.nodeid.index("rank"):][:5])
+            log("test", re.search("rank[0-9]", item.nodeid)[0])
         """
     )
     pytester.makepyfile("def test_x(fusion_scope):\n    assert fusion_scope.capture.rows")

@@ -67,7 +67,8 @@ def test_classes(vec_us, mac, load, store, name):
 
 
 def test_a_saturated_vector_unit_is_refused():
-    assert refused(plan([k.but(vec=0.9, load=0.05) for k in PAIR])) == {("vector-saturated", "Relu+Neg")}
+    chain = [vec(op, vec=0.9, load=0.05) for op in ("Relu", "Neg", "Abs")]
+    assert refused(plan(chain)) == {("vector-saturated", "Relu+Neg+Abs")}
 
 
 def test_impossible_counters_give_no_price():

@@ -86,6 +86,11 @@ def test_one_step_needs_35_percent(after_us, verdict):
     assert (found.verdict, found.state) == (verdict, "[探索]")
 
 
+def test_one_step_of_many_layers_has_a_noise_but_is_not_accepted():
+    found = only(review([ADD, NORM] * 3, [add_norm(17)] * 3, steps=1))
+    assert (found.verdict, found.noise_us, found.state) == ("confirmed", 0.4, "[探索]")
+
+
 def test_a_change_within_the_spread_is_indistinguishable():
     before = made([[ADD.but(us=us), NORM] for us in (8, 10, 12)])  # a standard deviation of 2 us
     outcomes = [

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pytest_fusionscope.benefit.block_view import BlockView
 from pytest_fusionscope.benefit.plan import FirstRound, Names
-from pytest_fusionscope.benefit.results import Unit
+from pytest_fusionscope.benefit.results import CANNOT_PAY, Unit
 from pytest_fusionscope.benefit.units import (
     build_unit,
     judged,
@@ -44,6 +44,12 @@ def later_rounds(
                 piece.pop(member, None)
             elif not graph.kernels[winner.members[0]].is_cube:
                 piece[member] = _Piece(winner.members, name)
+    # Its parts fare no better, so such a chain stays whole and is not offered again pair by pair.
+    for site in (
+        site for unit in first.refusals if unit.code in (*CANNOT_PAY, "unanchored") for site in unit.sites
+    ):
+        if all(piece.get(member) == _Piece((member,), None) for member in site):
+            piece |= dict.fromkeys(site, _Piece(site, None))
     units: list[Unit] = []
     refusals: list[Unit] = []
     seen = {site for refusal in first.refusals if refusal.code != "rival" for site in refusal.sites}

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Range = tuple[float, float]
 RULES_VERSION = 1
+# Refused for what they are, so that no figure of theirs can be claimed.
+CANNOT_PAY = ("vector-saturated", "at-bandwidth-floor")
 _SAMPLE_SITES = 16
 
 

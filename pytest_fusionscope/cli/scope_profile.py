@@ -14,7 +14,7 @@ from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.benefit.analysis import Method, analyze
 from pytest_fusionscope.benefit.lookup import find_in_block, kernels_of, nearest
-from pytest_fusionscope.benefit.results import Analysis, BlockPlan, Unit
+from pytest_fusionscope.benefit.results import CANNOT_PAY, Analysis, BlockPlan, Unit
 from pytest_fusionscope.capture.discovery import find_sources
 from pytest_fusionscope.capture.loading import load_source
 from pytest_fusionscope.gate import grammar as g
@@ -23,8 +23,6 @@ from pytest_fusionscope.gate.members import members_of
 from pytest_fusionscope.gate.structure_rules import declared
 from pytest_fusionscope.gate.summary_rules import block_names, block_of
 from pytest_fusionscope.report.scope_markdown import member_name
-
-_CANNOT_PAY = ("vector-saturated", "at-bandwidth-floor")
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def against_profile(document: Document, profile: Path, settings: Settings) -> It
             yield Finding("FS301", message, line=line, column=g.DETAIL)
             continue
         inherited = sum(p.whole_pct * min(1, unit.count / p.unit.count) for p in parents)
-        own_pct = 0.0 if unit.code in _CANNOT_PAY or not unit.benefit_pct else unit.benefit_pct[1]
+        own_pct = 0.0 if unit.code in CANNOT_PAY or not unit.benefit_pct else unit.benefit_pct[1]
         # The plan's own table-2 figure is an increment already.
         ceiling_pct = own_pct if unit.table == 2 else max(0.0, own_pct - inherited)
         row = listed[cells[g.NAME].text] = _Listed(line, table, ops, unit, ceiling_pct + inherited)

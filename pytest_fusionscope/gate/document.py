@@ -25,7 +25,7 @@ MAX_MARKUP = 50_000
 LINE_END = re.compile(r"\r\n|\r|\n")
 PIPE = re.compile(r"(?<!\\)\|")
 _DELIMITER_ROW = re.compile(r"[\s>|:-]+")
-_TABLE_HEADING = re.compile(r"(?:表|table)\s*([12一二])(?!\d)", re.IGNORECASE)
+_TABLE_HEADING = re.compile(r"[\d.、\s]*(?:表|table)\s*([12一二])(?!\d)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ def parse(text: str, path: str) -> Document:
 
 def _file_table(document: Document, table: Table) -> None:
     if len(set(table.titles) & set(UNIT_COLUMNS[1:-1])) >= 3:
-        titled = _TABLE_HEADING.search(table.heading)
+        titled = _TABLE_HEADING.match(table.heading)
         following = document.unit_tables[-1][0] + 1 if document.unit_tables else 1
         document.unit_tables.append((("1一2二".index(titled[1]) // 2 + 1) if titled else following, table))
     elif len(set(table.titles) & set(SUMMARY_COLUMNS)) >= 3:

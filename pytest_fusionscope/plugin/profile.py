@@ -27,6 +27,8 @@ class Profile:
         self.path = path
         self.method = method
         self.sources = find_sources(path, method.catalogue.readers)
+        # The captures whose built-in qualification check is selected.
+        self.checked: set[str] = set()
         self._survey = survey
         self._captures: dict[int, list[Capture]] = {}
         self._analyses: dict[str, Analysis] = {}
@@ -83,8 +85,11 @@ class Profile:
         analysis = self._analysis(self[capture_id])
         if analysis.drawn:
             return analysis
-        # Its built-in check fails once; a claim on it then has nothing to say.
-        pytest.skip(f"{capture_id} is not qualified: {analysis.findings[0].message}")
+        message = f"{capture_id} is not qualified: {analysis.findings[0].message}"
+        # It fails once: in its built-in check if that runs, and otherwise here.
+        if capture_id in self.checked or self.digests[capture_id]["allowed"]:
+            pytest.skip(message)
+        raise FusionscopeError(message)
 
     def matching(self, globs: str | Sequence[str]) -> list[str]:
         found = []

@@ -114,6 +114,8 @@ class FusionSession:
             BuiltinChecks.from_parent(session, name=ROOT_ID, nodeid=ROOT_ID, profile=self.profile)
         )
         yield
+        selected = {item.name for item in items if isinstance(item, Check)}
+        self.profile.checked = {name for name in self.profile.ids if f"{name}::qualified" in selected}
         if self._worker:
             self._worker.announce(
                 {item.nodeid: source for item in items if (source := self._source_of(item)) is not None},

@@ -9,13 +9,10 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_fusionscope.benefit.lookup import find_units, nearest, select_blocks
-from pytest_fusionscope.benefit.results import Analysis, BlockPlan, Range, Unit
+from pytest_fusionscope.benefit.results import CANNOT_PAY, Analysis, BlockPlan, Range, Unit
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.plugin.builtin import unit_properties
 from pytest_fusionscope.report.formatting import percent_span, span
-
-# Refused for what they are, so that no figure of theirs can be claimed.
-_CANNOT_PAY = ("vector-saturated", "at-bandwidth-floor")
 
 
 class Scope:
@@ -126,7 +123,7 @@ class UnitClaim:
     def _range(self, claim: str) -> Range:
         __tracebackhide__ = True
         unit = self._found(claim)
-        return unit.benefit_pct if unit.benefit_pct and unit.code not in _CANNOT_PAY else self._fail(claim)
+        return unit.benefit_pct if unit.benefit_pct and unit.code not in CANNOT_PAY else self._fail(claim)
 
     def _fail(self, claim: str) -> NoReturn:
         __tracebackhide__ = True

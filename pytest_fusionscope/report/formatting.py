@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from pytest_fusionscope.gate.grammar import is_invisible
 
 UNKNOWN = "unknown"
 SCHEMA = 1
+# A bracket makes a link only before another, and an underscore makes emphasis only at a word's edge.
+_MARKUP = re.compile(r"[\\`*|&~]|<(?![0-9])|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])")
 
 
 def number(value: float | None, digits: int = 1, unit: str = "") -> str:
@@ -44,10 +47,4 @@ def printable(text: str) -> str:
 
 def markdown_text(text: str) -> str:
     """Text that stays text inside a Markdown table cell."""
-    text = printable(text)
-    escaped = []
-    for index, character in enumerate(text):
-        inside_word = text[index - 1 : index].isalnum() and text[index + 1 : index + 2].isalnum()
-        special = character in "\\`*[]<>|&~" or (character == "_" and not inside_word)
-        escaped.append(f"\\{character}" if special else character)
-    return "".join(escaped)
+    return _MARKUP.sub(r"\\\g<0>", printable(text))

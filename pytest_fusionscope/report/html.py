@@ -35,7 +35,8 @@ _KINDS = {
 class _Strip:
     """Up to `_STRIP_KERNELS` kernels of a timeline, and the brackets under them."""
 
-    kernels: list[tuple[Kernel, bool]]
+    # Each kernel, whether it waits for communication, and the number of its unit.
+    kernels: list[tuple[Kernel, bool, int | None]]
     # The unit's number, the unit, and its members' columns.
     brackets: list[tuple[int, Unit, list[int]]] = field(default_factory=list)
 
@@ -73,8 +74,16 @@ def _render(template: str, **values: Any) -> str:
 def _strips(block: BlockPlan, numbers: dict[Unit, int]) -> list[_Strip]:
     view, count = block.view, block.kernels
     shown = min(count, _STRIP_KERNELS * _MAX_STRIPS)
+    holder = {
+        position: numbers[unit]
+        for unit in block.units
+        if unit.table == 1
+        for site in unit.sites
+        for position in view.block_positions(site)
+    }
     kernels = [
-        (view.graph.kernels[(p - view.shift) % count], bool(view.block.waits[p])) for p in range(shown)
+        (view.graph.kernels[(p - view.shift) % count], bool(view.block.waits[p]), holder.get(p))
+        for p in range(shown)
     ]
     strips = [_Strip(kernels[start : start + _STRIP_KERNELS]) for start in range(0, shown, _STRIP_KERNELS)]
     for unit in block.units:

@@ -133,7 +133,7 @@ def _tags(unit: Json) -> Iterator[str]:
 def _disagreement_lines(digests: Sequence[Json]) -> Iterator[str]:
     differing = [entry for entry in compare_ranks(digests) if entry["absent"] or entry["outliers"]]
     yield (
-        f"the captures disagree on {len(differing)} units"
+        f"units on which the captures disagree: {len(differing)}"
         if differing
         else "the captures agree on every unit"
     )

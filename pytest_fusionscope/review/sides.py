@@ -26,6 +26,8 @@ class Side:
     calls: int
     first_rows: tuple[int, ...]
     time: Sample
+    # Every site of every step on its own, for the noise of an arm with too few steps.
+    site_times: Sample
     # By pipe; a pipe whose counters are unavailable is absent.
     busy_cycles: dict[str, Sample]
     busy_us: dict[str, float]
@@ -66,6 +68,7 @@ def measure_side(sites: Sites, time_drift: float | None = None, cycle_drift: flo
         site_count(sites),
         tuple(capture.table.row[rows[0, 0]].tolist()),
         time.divided(time_drift),
+        Sample([_elapsed_us(*each).ravel() for each in site_rows(sites)]).divided(time_drift),
         cycles,
         times,
         traffic_bytes(kernels),

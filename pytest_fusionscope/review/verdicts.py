@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.tensors import describe
 from pytest_fusionscope.benefit.analysis import Method
 from pytest_fusionscope.benefit.pricing import LOW_END, price
 from pytest_fusionscope.gate.grammar import ACCEPTED, EXPLORATORY
+from pytest_fusionscope.gate.review_records import ACCEPTANCE_REPEATS
 from pytest_fusionscope.review.equal_work import Work, compare_work
 from pytest_fusionscope.review.results import Review
 from pytest_fusionscope.review.samples import Change, change
@@ -36,7 +38,7 @@ class Circumstances:
 
 def judge(before: Side, after: Side, around: Circumstances) -> Review:
     settings = around.method.settings
-    time = change(before.time, after.time, settings, settings.shape_noise_pct)
+    time = _time_change(before, after, settings)
     hidden = before.hidden_share >= _HIDDEN_SHARE
     work = compare_work(before.kernels, after.kernels, (before.calls, after.calls))
     if around.mismatch and work.status != "unequal":
@@ -76,7 +78,7 @@ def judge(before: Side, after: Side, around: Circumstances) -> Review:
     )
     verdict, reason, actionable_us = _verdict(review, time, hidden, around)
     measured = (
-        time.noise_known
+        min(before.time.repeats, after.time.repeats) >= ACCEPTANCE_REPEATS
         and review.outcome in ("gain", "loss")
         and verdict not in ("not-engaged", "unequal-work")
     )
@@ -87,6 +89,16 @@ def judge(before: Side, after: Side, around: Circumstances) -> Review:
         notes=tuple(_notes(review, before, after)),
         suspects=tuple(_suspects(review, before, after)) if actionable_us is not None else (),
     )
+
+
+def _time_change(before: Side, after: Side, settings: Settings) -> Change:
+    """A single step of many layers still shows a spread, though not how whole runs move."""
+    time = change(before.time, after.time, settings, settings.shape_noise_pct)
+    if time.noise_known:
+        return time
+    by_site = change(before.site_times, after.site_times, settings, settings.shape_noise_pct)
+    noise = max(by_site.noise, settings.total_noise_pct / 100 * time.before)
+    return replace(time, noise=noise, noise_known=True) if by_site.noise_known else time
 
 
 def _busy(before: Side, after: Side, pipe: str, around: Circumstances) -> Change | None:
