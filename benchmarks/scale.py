@@ -32,7 +32,7 @@ def read_csv(folder):
 
 
 def analyze(folder):
-    return [script("fusionscope"), "analyze", folder, "--out", "report"]
+    return [script("fusionscope"), "analyze", folder]
 
 
 def main():
@@ -46,7 +46,10 @@ def main():
         small, large, fused = (Path(scratch, f"{name}_ascend_pt") for name in ("small", "large", "fused"))
         if "small" in args.only:
             build(large_captures.repeated, args.capture, small, SMALL)
-            commands = {"fusionscope analyze": analyze(small), "pandas.read_csv": read_csv(small)}
+            commands = {
+                "fusionscope analyze --out": [*analyze(small), "--out", "report"],
+                "pandas.read_csv": read_csv(small),
+            }
             if args.msprof_analyze:
                 (small / "profiler_info_0.json").write_text("{}")
                 commands["msprof-analyze advisor schedule"] = [
@@ -64,6 +67,7 @@ def main():
             commands = {
                 "pandas.read_csv": read_csv(large),
                 "fusionscope analyze": analyze(large),
+                "fusionscope analyze --out": [*analyze(large), "--out", "report"],
                 "fusionscope review": review,
             }
             compare(f"the capture repeated to {LARGE:,} rows", commands, scratch, args.runs)

@@ -24,7 +24,8 @@ document.title = JSON.stringify({
   narrowest: Math.min(...kernels.map(kernel => box(kernel).width)),
   colours: new Set(kernels.map(kernel => getComputedStyle(kernel).backgroundColor)).size,
   brackets: all(".bracket").map(bracket => kernels
-    .filter(kernel => box(kernel).left >= box(bracket).left - 1 && box(kernel).right <= box(bracket).right + 1)
+    .filter(kernel => box(kernel).left >= box(bracket).left - 1)
+    .filter(kernel => box(kernel).right <= box(bracket).right + 1)
     .map(kernel => kernel.title.split(":")[0]).join("+")),
   flagged: all("td.flag").map(cell => cell.innerText),
   bars: all(".busy .track i").map(bar => box(bar).width),

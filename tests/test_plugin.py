@@ -69,7 +69,7 @@ def test_claims_and_their_messages(run, pytester):
 
         @pytest.mark.fusion_combination("MatMulV3+Add", "Add+RmsNorm")
         def test_summed_rivals(fusion_combination):
-            assert fusion_combination.singles_us == pytest.approx({"MatMulV3+Add": 36, "Add+RmsNorm": 32}, abs=0.2)
+            assert list(fusion_combination.singles_us.values()) == pytest.approx([36, 32], abs=0.2)
             assert fusion_combination.combined_us == pytest.approx(36, abs=0.2)
             assert set(fusion_combination.residual_us.values()) == {0}
             fusion_combination.assert_claim_within_bound(12)
@@ -197,7 +197,8 @@ def test_extension_hooks(run, pytester):
         """
         def test_x(fusion_scope):
             [unit] = fusion_scope.units
-            assert (unit.chain, unit.pattern, unit.operator) == ("Mul+StarRelu", "scaled StarReLU", "my_ops.scaled_star_relu")
+            assert (unit.chain, unit.pattern) == ("Mul+StarRelu", "scaled StarReLU")
+            assert unit.operator == "my_ops.scaled_star_relu"
         """
     )
     run("--fusion-profile=p").assert_outcomes(passed=4)

@@ -58,8 +58,12 @@ def read_json(path: Path) -> Any:
         raise FusionscopeError(f"{path}: not valid JSON: {error}") from error
 
 
+class EncodedJson(str):
+    """Text that is JSON already, which `json_text` writes as it stands."""
+
+
 def json_text(value: Any, *, sort_keys: bool = False) -> str:
-    """Indented JSON in which a list of plain values stays on one line, as row lists run to millions."""
+    """Indented JSON in which a list of plain values stays on one line."""
     compact = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
     def lines(item: Any, indent: str) -> str:
@@ -70,7 +74,7 @@ def json_text(value: Any, *, sort_keys: bool = False) -> str:
             return f"{{\n{body}\n{indent}}}"
         if isinstance(item, list | tuple) and item and isinstance(item[0], dict):
             return "[\n" + ",\n".join(inner + lines(each, inner) for each in item) + f"\n{indent}]"
-        return compact(item)
+        return item if isinstance(item, EncodedJson) else compact(item)
 
     return lines(value, "") + "\n"
 

@@ -17,12 +17,12 @@ def inconsistencies(analysis: Analysis) -> Iterator[str]:
     on_stream = np.zeros(capture.rows, bool)
     on_stream[capture.critical.rows] = True
     anchors_before = np.cumsum(attention & on_stream & ~capture.communication)
-    holders = np.zeros(capture.rows, np.int32)
+    held = [np.zeros(0, np.int64)]
     for block in analysis.blocks:
         for unit in block.units:
             rows = block.view.positions(unit.sites)
             if unit.table == 1:
-                np.add.at(holders, rows.ravel(), 1)
+                held.append(rows.ravel())
             if attention[rows].any() or (anchors_before[rows[:, 0]] != anchors_before[rows[:, -1]]).any():
                 yield f"{unit.name} holds or crosses attention"
             for objection in filter(None, map(block.view.graph.objection, unit.sites)):
@@ -32,5 +32,6 @@ def inconsistencies(analysis: Analysis) -> Iterator[str]:
                     yield f"{unit.name}: {model} saves {high:.3f} us of the members' {unit.duration_us} us"
         if sum(unit.benefit_pct[1] for unit in block.units if unit.benefit_pct) > 100 + _ROUNDING:
             yield f"the units of {block.name} save more than its whole time"
+    holders = np.bincount(np.concatenate(held))
     if (holders > 1).any():
         yield f"data row {capture.table.row[holders.argmax()]} is in two units of table 1"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import io
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,6 +23,7 @@ from pytest_fusionscope.base.progress import Progress
 from pytest_fusionscope.capture import columns
 from pytest_fusionscope.capture.cells import MISSING_TEXTS
 from pytest_fusionscope.capture.csv_dialect import (
+    MAX_LINE_CHARACTERS,
     Dialect,
     data_rows,
     is_blank,
@@ -32,7 +34,7 @@ from pytest_fusionscope.capture.csv_dialect import (
 from pytest_fusionscope.capture.table import KernelTable
 from pytest_fusionscope.capture.table_builder import TableBuilder
 
-CHUNK_BYTES = 4 * 2**20
+CHUNK_BYTES = 2 * 2**20
 # Chunks are parsed while earlier ones are converted. More threads than this only wait for that.
 _PARSERS = 2
 _TYPICAL_CELL_BYTES = 4
@@ -89,37 +91,44 @@ def _tables(dialect: Dialect, progress: Progress) -> Iterator[Any]:
             raise ragged_row_error(dialect) or FusionscopeError(f"{path}: not a CSV: {error}") from error
 
 
-def _whole_lines(dialect: Dialect, content: IO[bytes]) -> Iterator[bytes]:
+def _whole_lines(dialect: Dialect, content: IO[bytes]) -> Iterator[memoryview]:
     """UTF-8 chunks that end at a line end, so that memory stays flat."""
     decoder = None if dialect.encoding == "utf-8" else codecs.getincrementaldecoder(dialect.encoding)()
+    # Stepping back over a part line spares copying every chunk, where the file allows it.
+    can_step_back = not decoder and isinstance(content, io.BufferedReader) and content.seekable()
     rest = b""
     while data := content.read(CHUNK_BYTES):
-        data = decoder.decode(data).encode() if decoder else data
-        end = max(data.rfind(b"\n"), data.rfind(b"\r", -(2**17))) + 1
+        data = rest + (decoder.decode(data).encode() if decoder else data)
+        end = max(data.rfind(b"\n"), data.rfind(b"\r", -MAX_LINE_CHARACTERS)) + 1
         if end:
-            yield b"".join((rest, memoryview(data)[:end]))
-            rest = data[end:]
-        elif len(rest := rest + data) > CHUNK_BYTES:
+            yield memoryview(data)[:end]
+        elif len(data) > CHUNK_BYTES:
             raise pa.ArrowInvalid("a line has no end")
+        rest = data[end:]
+        if end and can_step_back:
+            content.seek(-len(rest), io.SEEK_CUR)
+            rest = b""
     if decoder:
         decoder.decode(b"", final=True)
     if rest:
-        yield rest + b"\n"
+        yield memoryview(rest + b"\n")
 
 
-def _parse(dialect: Dialect, chunk: bytes) -> Any:
+def _parse(dialect: Dialect, chunk: memoryview) -> Any:
     try:
         return _parse_as(pa.float64(), dialect, chunk)
     except pa.ArrowInvalid:
         # Not as the profiler writes it. Numbers stay text for a closer look, and a line of spaces or
         # stray separators, which has the wrong width but no data, is dropped.
         kept = [
-            line for line in chunk.splitlines() if not is_blank(line.decode("latin-1"), dialect.delimiter)
+            line
+            for line in bytes(chunk).splitlines()
+            if not is_blank(line.decode("latin-1"), dialect.delimiter)
         ]
         return _parse_as(pa.string(), dialect, b"\n".join(kept) + b"\n")
 
 
-def _parse_as(number: Any, dialect: Dialect, chunk: bytes) -> Any:
+def _parse_as(number: Any, dialect: Dialect, chunk: bytes | memoryview) -> Any:
     wanted = {position: column for column, position in dialect.positions.items()}
     names = [wanted.get(position, f"unused {position}") for position in range(len(dialect.header))]
     types = dict.fromkeys(columns.TEXT_COLUMNS, pa.dictionary(pa.int32(), pa.string())) | {

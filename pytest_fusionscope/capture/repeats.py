@@ -9,6 +9,8 @@ import numpy as np
 from pytest_fusionscope.capture.table import Integers
 
 MIN_REPEATS = 3
+# Hashes modulo 2**64 can collide by structure, but only on windows this long.
+_MAY_COLLIDE = 256
 _BASE = 0x9E3779B97F4A7C15
 
 
@@ -44,14 +46,17 @@ def find_runs(tokens: Integers, max_period: int) -> list[Run]:
         if not len(squares):
             continue
         breaks = np.flatnonzero(np.diff(squares) != period)
-        firsts, lasts = squares[np.append(0, breaks + 1)], squares[np.append(breaks, -1)]
-        if period == 1:  # nothing to extend, so lone pairs can go at once
-            firsts, lasts = firsts[lasts > firsts], lasts[lasts > firsts]
-        for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True):
-            run = _extended(tokens, first, last + 2 * period, period)
-            if run and run.end - run.start >= MIN_REPEATS * period:
-                runs.append(run)
-                np.maximum(reach[run.start : run.end], run.end, out=reach[run.start : run.end])
+        starts = squares[np.append(0, breaks + 1)]
+        ends = squares[np.append(breaks, -1)] + 2 * period
+        starts = starts - _agreement(tokens, starts - 1, -1, period)
+        ends = ends + _agreement(tokens, ends, 1, period)
+        long = ends - starts >= MIN_REPEATS * period
+        for start, end in zip(starts[long].tolist(), ends[long].tolist(), strict=True):
+            if period < _MAY_COLLIDE or (tokens[start : end - period] == tokens[start + period : end]).all():
+                runs.append(Run(start, end, period))
+                np.maximum(reach[start:end], end, out=reach[start:end])
+        if reach[0] == count:  # one run spans everything, so every longer period is its multiple
+            break
     return runs
 
 
@@ -63,12 +68,11 @@ def scrambled(tokens: Integers) -> np.ndarray:
     return np.asarray(mixed ^ (mixed >> np.uint64(32)))
 
 
-def _extended(tokens: Integers, start: int, end: int, period: int) -> Run | None:
-    low, high = max(start - period, 0), min(end + period, len(tokens))
-    differs = np.flatnonzero(tokens[low : high - period] != tokens[low + period : high]) + low
-    before, after = differs[differs < start], differs[differs >= start]
-    if len(after) and after[0] < end - period:
-        return None  # a hash collision
-    return Run(
-        int(before[-1]) + 1 if len(before) else low, int(after[0]) + period if len(after) else high, period
+def _agreement(tokens: Integers, edges: Integers, direction: int, period: int) -> Integers:
+    """How many tokens from each edge outwards still repeat. It is under a period, or a window would have."""
+    outside = edges[:, None] + direction * np.arange(period)
+    inside = (outside >= 0) & (outside < len(tokens))
+    same = inside & (
+        tokens.take(outside, mode="clip") == tokens.take(outside - direction * period, mode="clip")
     )
+    return np.asarray(np.logical_and.accumulate(same, axis=1).sum(axis=1))

@@ -94,9 +94,10 @@ def column_medians(values: Floats) -> Floats:
     """Medians down axis 0, ignoring NaN; NaN where nothing is known."""
     if len(values) == 1:
         return np.asarray(values[0])
-    ordered = np.sort(values, axis=0)
-    known = np.maximum((~np.isnan(values)).sum(axis=0, keepdims=True), 1)
-    low, high = (np.take_along_axis(ordered, middle, 0)[0] for middle in ((known - 1) // 2, known // 2))
+    ordered = np.ascontiguousarray(values.T)  # sorting is several times faster along contiguous memory
+    ordered = np.sort(ordered, axis=1)
+    known = np.maximum((~np.isnan(ordered)).sum(axis=1, keepdims=True), 1)
+    low, high = (np.take_along_axis(ordered, middle, 1)[:, 0] for middle in ((known - 1) // 2, known // 2))
     return np.asarray((low + high) / 2)
 
 

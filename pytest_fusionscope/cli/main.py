@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -16,6 +17,9 @@ _PATH_HELP = "a capture's CSV or database, or any folder above one"
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     module, function = args.handler.split(":")
+    if function != "measure_peaks":
+        # NumPy's BLAS is never used here, but its idle threads would spin on the cores that parse.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     return run(getattr(import_module(f"pytest_fusionscope.cli.{module}"), function), args)
 
 

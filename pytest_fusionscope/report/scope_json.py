@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
+from pytest_fusionscope.base.files import EncodedJson
 from pytest_fusionscope.benefit.results import RULES_VERSION, Analysis, BlockPlan, Unit
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.report.formatting import plain
@@ -48,9 +49,16 @@ def block_figures(block: BlockPlan) -> Json:
 
 def _block_json(block: BlockPlan) -> Json:
     return block_figures(block) | {
-        "units": [unit_figures(block, unit) | {"rows": unit.rows} for unit in block.units],
+        "units": [unit_figures(block, unit) | {"rows": _encoded_rows(unit)} for unit in block.units],
         "refusals": [_refusal_json(refusal) for refusal in block.refusals],
     }
+
+
+def _encoded_rows(unit: Unit) -> EncodedJson:
+    """Rows run to millions, and one format operation is several times faster than encoding nested lists."""
+    sites, members = unit.row_matrix.shape
+    template = ", ".join([f"[{', '.join(['%d'] * members)}]"] * sites)
+    return EncodedJson(f"[{template}]" % tuple(unit.row_matrix.ravel().tolist()))
 
 
 def _estimate(unit: Unit) -> Json:
