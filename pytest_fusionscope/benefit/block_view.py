@@ -98,7 +98,10 @@ class BlockView:
         """
         repeat, column = np.divmod(np.array(sites) + self.shift, len(self.graph))
         repeat -= repeat[:, :1]
-        starts, site = np.nonzero((repeat[:, -1] == 0) | self.block.continues[:, None])
+        wraps = repeat[:, -1] > 0
+        if not wraps.any():
+            return self.block.rows[:, column].reshape(-1, column.shape[1])
+        starts, site = np.nonzero(~wraps | self.block.continues[:, None])
         return np.asarray(self.block.rows[starts[:, None] + repeat[site], column[site]])
 
     def occurrences(self, members: Members) -> int:

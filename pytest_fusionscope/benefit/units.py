@@ -127,9 +127,7 @@ def _range(ceiling: float) -> Range:
 def _idle_gap_us(view: BlockView, positions: np.ndarray) -> float:
     """The median time per site that the stream stood idle just before a member other than the first."""
     capture, later = view.capture, positions[:, 1:]
-    previous = capture.critical.rows[np.searchsorted(capture.critical.rows, later) - 1]
-    gaps = np.maximum(capture.table.start_ns[later] - capture.end_ns[previous], 0).sum(axis=1)
-    return float(np.median(gaps)) / 1000
+    return float(np.median(capture.idle_before_ns[later].sum(axis=1))) / 1000
 
 
 def too_brief(view: BlockView, sites: Sequence[Members]) -> list[Objection]:

@@ -34,7 +34,7 @@ from pytest_fusionscope.capture.csv_dialect import (
 from pytest_fusionscope.capture.table import KernelTable
 from pytest_fusionscope.capture.table_builder import TableBuilder
 
-CHUNK_BYTES = 2 * 2**20
+CHUNK_BYTES = 4 * 2**20
 # Chunks are parsed while earlier ones are converted. More threads than this only wait for that.
 _PARSERS = 2
 _TYPICAL_CELL_BYTES = 4

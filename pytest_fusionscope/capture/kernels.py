@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,11 @@ from pytest_fusionscope.base.pattern_language import words_for
 from pytest_fusionscope.base.tensors import Tensors, parse_tensors
 from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.table import Integers, column_medians
+from pytest_fusionscope.capture.table import Floats, Integers, column_medians
 
 # These run beside the AI cores, so nothing can be fused with them.
 _OFF_CORE = frozenset({"AI_CPU", "DSA_SQE", "DVPP"})
+_WORTH_TWO_THREADS = 50_000  # rows
 
 
 class Pipes(NamedTuple):
@@ -56,11 +58,22 @@ def typical_repeat(capture: Capture, rows: Integers) -> int:
     return int(np.argsort(capture.duration_us[rows].sum(axis=1), kind="stable")[len(rows) // 2])
 
 
-def median_kernels(capture: Capture, rows: Integers) -> list[Kernel]:
-    """`rows` holds one row of capture positions per repeat."""
+def _medians(capture: Capture, rows: Integers) -> Floats:
+    """A row per position: the duration, then the fields of `Pipes`."""
     counters = capture.counters(rows)
     times = [counters.core_us, *(counters.time_us(pipe) for pipe in Pipes._fields[1:])]
-    medians = np.stack([column_medians(values) for values in (counters.duration_us, *times)], axis=1)
+    return np.stack([column_medians(values) for values in (counters.duration_us, *times)], axis=1)
+
+
+def median_kernels(capture: Capture, rows: Integers) -> list[Kernel]:
+    """`rows` holds one row of capture positions per repeat."""
+    if rows.size < _WORTH_TWO_THREADS or rows.shape[1] < 2:
+        medians = _medians(capture, rows)
+    else:
+        with ThreadPoolExecutor(2) as pool:
+            medians = np.concatenate(
+                list(pool.map(partial(_medians, capture), np.array_split(rows, 2, axis=1)))
+            )
     typical = rows[typical_repeat(capture, rows)]
     labels = (capture.op, capture.family, *map(capture.table.text, ("name", "core", *TENSOR_COLUMNS)))
     texts = zip(

@@ -52,7 +52,7 @@ def load_source(source: Source, catalogue: Catalogue, progress: Progress = silen
         findings += [finding] if finding else []
     table = _in_start_order(table)
     device = np.nan_to_num(table.number("device"), nan=-1)
-    devices = [number for number in np.unique(device) if number >= 0]
+    devices = [number for number in np.unique(device) if number >= 0] if np.ptp(device) else []
     if len(devices) < 2:
         return [_capture(source.id, source, table, catalogue, findings)]
     if (device < 0).any():

@@ -85,6 +85,13 @@ class Capture:
         return critical_stream(self.table.text("stream"), self.table.start_ns, self.end_ns, compute)
 
     @cached_property
+    def idle_before_ns(self) -> Integers:
+        """How long the critical stream stood idle before each of its kernels."""
+        rows, idle = self.critical.rows, np.zeros(self.rows, np.int64)
+        idle[rows[1:]] = np.maximum(self.table.start_ns[rows[1:]] - self.end_ns[rows[:-1]], 0)
+        return idle
+
+    @cached_property
     def trains(self) -> bool:
         return any(is_backward(op) or op.startswith("BNTraining") for op in self.op.values)
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
@@ -27,7 +29,8 @@ class Labels:
 
     def where(self, per_value: Iterable[bool]) -> Mask:
         """Spread one answer per distinct value over the rows."""
-        return np.fromiter(per_value, bool, len(self.values))[self.codes]
+        answers = np.fromiter(per_value, bool, len(self.values))
+        return answers.take(self.codes) if answers.any() else np.zeros(self.codes.shape, bool)
 
     def ranks(self) -> Integers:
         """Codes that depend on the text alone, not on the order of the file."""
@@ -82,12 +85,10 @@ def group_rows(*columns: Labels) -> tuple[Integers, Integers]:
             capacity = len(distinct)
         key = key * len(labels.values) + labels.codes
         capacity *= len(labels.values)
-    distinct = np.unique(key)
-    groups = np.searchsorted(distinct, key)
-    first = np.full(len(distinct), len(key))
-    np.minimum.at(first, groups, np.arange(len(key)))
-    order = np.argsort(first)
-    return np.argsort(order).astype(np.int32)[groups], first[order]
+    # A hash table numbers values as they appear, and needs no sort.
+    encoded = pc.dictionary_encode(pa.Array.from_buffers(pa.int64(), len(key), [None, pa.py_buffer(key)]))
+    groups = np.frombuffer(encoded.indices.buffers()[1], np.int32, len(key))
+    return groups, np.flatnonzero(np.diff(np.maximum.accumulate(groups), prepend=-1))
 
 
 def column_medians(values: Floats) -> Floats:

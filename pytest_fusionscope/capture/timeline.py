@@ -45,7 +45,9 @@ def critical_stream(stream: Labels, start: Integers, end: Integers, compute: Mas
     rows = np.flatnonzero(compute)
     codes, start, end = stream.codes[rows], start[rows], end[rows]
     summed = np.bincount(codes, end - start, len(stream.values))
-    waiting = sorted(np.unique(codes).tolist(), key=lambda code: (-summed[code], stream.values[code]))
+    waiting = sorted(
+        np.flatnonzero(np.bincount(codes)).tolist(), key=lambda code: (-summed[code], stream.values[code])
+    )
     everything = Cover(start, end)
     if len(waiting) < 2 or everything.total_ns == summed.sum():
         return CriticalStream(rows, tuple(sorted(stream.values[c] for c in waiting)), everything.total_ns)

@@ -15,7 +15,7 @@ from pytest_fusionscope.benefit.results import Analysis
 from pytest_fusionscope.capture.discovery import is_listed
 from pytest_fusionscope.cli.inputs import captures_at, settings_from
 from pytest_fusionscope.cli.running import FAILS, HOLDS, print_json
-from pytest_fusionscope.report.digest import digest_of, reports_of, write_reports
+from pytest_fusionscope.report.digest import digest_of
 from pytest_fusionscope.report.scope_json import analysis_json
 from pytest_fusionscope.report.starter_tests import starter_tests
 from pytest_fusionscope.report.terminal import finding_lines, plan_lines, reading_progress
@@ -30,6 +30,8 @@ def _analyses(args: argparse.Namespace) -> Iterator[Analysis]:
 
 
 def analyze_captures(args: argparse.Namespace) -> int:
+    if args.out:  # the renderers take a twentieth of a second to import
+        from pytest_fusionscope.report.scope_files import reports_of, write_reports
     digests, entries, reports, failed = [], [], {}, False
     for analysis in _analyses(args):
         capture = analysis.capture

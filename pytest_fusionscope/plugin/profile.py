@@ -16,7 +16,8 @@ from pytest_fusionscope.capture.discovery import Source, find_sources, is_listed
 from pytest_fusionscope.capture.loading import load_source
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.plugin import markers
-from pytest_fusionscope.report.digest import Reports, digest_of, reports_of, unreadable_digest
+from pytest_fusionscope.report.digest import Reports, digest_of, unreadable_digest
+from pytest_fusionscope.report.scope_files import reports_of
 from pytest_fusionscope.report.scope_json import Json
 
 

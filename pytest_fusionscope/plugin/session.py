@@ -19,7 +19,7 @@ from pytest_fusionscope.plugin import markers, record_files
 from pytest_fusionscope.plugin.builtin import ROOT_ID, BuiltinChecks, Check
 from pytest_fusionscope.plugin.distribution import Controller, Findings, Worker
 from pytest_fusionscope.plugin.profile import Profile
-from pytest_fusionscope.report.digest import write_reports
+from pytest_fusionscope.report.scope_files import write_reports
 from pytest_fusionscope.report.scope_json import Json
 from pytest_fusionscope.report.terminal import plan_lines, reading_progress
 
