@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import PROJECT
 
 from pytest_fusionscope.cli import main as fusionscope
+
+from support import PROJECT
 
 settings.register_profile(
     "quick",

@@ -3,13 +3,13 @@
 import tempfile
 from pathlib import Path
 
-from made_up import Kernel, write_capture
-
 from pytest_fusionscope.base.catalogue import Catalogue
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.benefit.analysis import Method, analyze
 from pytest_fusionscope.capture.loading import load_path
 from pytest_fusionscope.review.comparison import compare
+
+from made_up import Kernel, write_capture
 
 PROJECT = Path(__file__).parents[1]
 DEMO = PROJECT / "fixtures" / "demo"

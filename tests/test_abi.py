@@ -2,9 +2,10 @@ import json
 import shutil
 
 import pytest
-from support import PROJECT
 
 from pytest_fusionscope.cli import abi_gate
+
+from support import PROJECT
 
 PYTHON = """
 from ops import ONE

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from made_up import cube, layer
-from support import X, analysis_of, chains, made, unit, vec
 
 from pytest_fusionscope.capture.repeats import find_runs
+
+from made_up import cube, layer
+from support import X, analysis_of, chains, made, unit, vec
 
 
 def shapes(analysis):

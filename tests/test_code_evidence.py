@@ -3,10 +3,11 @@
 import json
 
 import pytest
-from made_up import EPOCH_NS, cube, write_capture
-from support import X, analysis_of, chains, load, plan, refused, vec
 
 from pytest_fusionscope import FusionscopeError
+
+from made_up import EPOCH_NS, cube, write_capture
+from support import X, analysis_of, chains, load, plan, refused, vec
 
 TWO = f"{X};{X}"
 

@@ -9,6 +9,7 @@ from pytest_fusionscope.base.patterns import PATTERNS
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.gate.samples import MODEL
 from pytest_fusionscope.gate.scope_check import CODES
+
 from support import PROJECT
 
 

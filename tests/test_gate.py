@@ -6,9 +6,6 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from made_up import write_capture
-from support import CASES, DEMO, PROJECT, plan, vec
-from test_rules import kernels
 
 from pytest_fusionscope.cli import scope_gate
 from pytest_fusionscope.gate import cell_rules
@@ -18,6 +15,10 @@ from pytest_fusionscope.gate.members import members_of
 from pytest_fusionscope.gate.samples import MODEL
 from pytest_fusionscope.gate.scope_check import check
 from pytest_fusionscope.report.scope_markdown import scope_markdown
+
+from made_up import write_capture
+from support import CASES, DEMO, PROJECT, plan, vec
+from test_rules import kernels
 
 CLEAN = (CASES / "accept" / "clean.md").read_text(encoding="utf-8")
 REASONS = {
@@ -191,12 +192,13 @@ def test_fix_leaves_judgement_to_people(name):
     "text",
     [
         "|a" * 2500 + "\n" + "|-" * 2500 + "\n" + "a\n" * 5000,
-        "[" * 400_000,
-        "*a" * 100_000,
+        "[\n" * 5000,
+        ("*a" * 100 + "\n") * 600,
         "x" * 600_000,
         "\n" * 20_000,
+        "x" * 30_000,
     ],
-    ids=["sparse table", "brackets", "emphasis", "size", "lines"],
+    ids=["sparse table", "brackets", "emphasis", "size", "lines", "long line"],
 )
 def test_budgets(gate, text):
     result = gate(text=text)

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 
 import pytest
+
 from made_up import cube, demo_steps, write_capture
 from support import DEMO, X, vec
 
@@ -16,7 +17,7 @@ const all = selector => [...document.querySelectorAll(selector)];
 const box = element => element.getBoundingClientRect();
 const kernels = all(".kernel");
 document.title = JSON.stringify({
-  overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth,
+  overflow: Math.max(...all("html, .scroll").map(each => each.scrollWidth - each.clientWidth)),
   page: getComputedStyle(document.body).backgroundColor,
   fetched: performance.getEntriesByType("resource").length,
   scripts: document.scripts.length,
@@ -95,7 +96,8 @@ def test_8_ranks(command, tmp_path, rendered):
     for rank in range(8):
         steps = demo_steps(rank, layers=3, steps=1)
         write_capture(
-            tmp_path / "job" / f"rank{rank}", [[k for k in steps[0] if rank != 5 or k.op != "Gelu"]]
+            tmp_path / "job" / f"worker_{rank}_20260101000000000_ascend_pt",
+            [[k for k in steps[0] if rank != 5 or k.op != "Gelu"]],
         )
     command("analyze", "job", "--out", "out")
     assert rendered()["flagged"] == ["absent"]

@@ -7,6 +7,7 @@ import sys
 import zipfile
 
 import pytest
+
 from support import CASES, PROJECT
 
 pytestmark = pytest.mark.install

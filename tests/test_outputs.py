@@ -6,13 +6,14 @@ import re
 from types import SimpleNamespace
 
 import pytest
-from made_up import write_demo
-from support import DEMO
 
 from pytest_fusionscope import Family, FusionscopeError, Pattern
 from pytest_fusionscope.base.catalogue import load_catalogue
 from pytest_fusionscope.base.files import replacing
 from pytest_fusionscope.report import terminal
+
+from made_up import write_demo
+from support import DEMO
 
 BASELINE = DEMO / "made-up-baseline"
 
@@ -72,6 +73,19 @@ def test_progress_shows_on_a_terminal_only(monkeypatch, is_terminal):
     with terminal.reading_progress(stream) as progress:
         progress("big.csv", 1, 2)
     assert "reading big.csv" in stream.getvalue() if is_terminal else stream.getvalue() == ""
+
+
+def test_the_entry_point_registers_an_extension(tmp_path, monkeypatch):
+    (tmp_path / "my_hooks.py").write_text(
+        "from pytest_fusionscope import Family\n"
+        "def fusionscope_operator_families():\n"
+        "    return [Family('attention', ['MyKernel'])]\n"
+    )
+    (tmp_path / "mine-1.dist-info").mkdir()
+    (tmp_path / "mine-1.dist-info" / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    (tmp_path / "mine-1.dist-info" / "entry_points.txt").write_text("[fusionscope]\nmine = my_hooks\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert load_catalogue().family("MyKernelV2") == "attention"
 
 
 @pytest.mark.parametrize(

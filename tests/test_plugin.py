@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
+
 from made_up import demo_steps, write_capture
 from support import CASES, DEMO, PROJECT, vec
 
@@ -251,6 +252,31 @@ def test_a_worker_that_dies_while_reading_does_not_hang_the_rest(run, pytester):
         """
     )
     run(f"--fusion-profile={DEMO}", "-n", "2").assert_outcomes(passed=16)
+
+
+def test_isolation_and_sizes(run, pytester):
+    for name, times in {"b1": (100, 100), "a1": (50, 100), "b2": (1000, 1000), "a2": (950, 1000)}.items():
+        kernels = [vec("Tanh", us, shape, shape) for us, shape in zip(times, ("4,64", "9,64"), strict=True)]
+        write_capture(pytester.path / "p" / name, [kernels] * 3)
+    pytester.makepyfile(
+        """
+        import pytest
+
+        @pytest.mark.fusion_review(before="a1", after="b1")
+        def test_x(fusion_review):
+            fusion_review.assert_isolated("T <= 8", dims=["T", "H"])
+            with pytest.raises(AssertionError, match="got slower: 50.00 to 100.00"):
+                fusion_review.assert_isolated("T > 8 and H == 64")
+            with pytest.raises(AssertionError, match="no fusion found"):
+                fusion_review.assert_equal_work()
+
+        @pytest.mark.fusion_review(before="b1", after="a1")
+        def test_y(fusion_review):
+            with pytest.raises(AssertionError, match="shrinks with size.*25.0%.*2.5%"):
+                fusion_review.assert_holds_across_sizes(("b2", "a2"))
+        """
+    )
+    run("--fusion-profile=p", "-m", "fusion_review").assert_outcomes(passed=2)
 
 
 REVIEW = """

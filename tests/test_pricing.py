@@ -1,11 +1,12 @@
 """Benefit models against hand arithmetic. `vec` is 10 us: launch 2, vec 2, load 4, store 2."""
 
 import pytest
-from made_up import cube
-from support import X, analysis_of, made, plan, refused, unit, vec
 
 from pytest_fusionscope.benefit.pricing import classify
 from pytest_fusionscope.capture.kernels import Pipes
+
+from made_up import cube
+from support import X, analysis_of, made, plan, refused, unit, vec
 
 PAIR = [vec("Relu"), vec("Neg")]
 FILLER = cube("FlashAttentionScore", 80, "9", "9")
@@ -109,6 +110,12 @@ def test_l1(second, ceiling_us, unanchored_pct):
     assert (found.saved_us["L1"][1], found.unanchored_pct, found.bandwidth_floor_us) == pytest.approx(
         (ceiling_us, unanchored_pct, 4)
     )
+
+
+def test_l1_says_how_much_is_the_cubes_own():
+    # The product reads 1,024 + 4,096 bytes and writes 32,768, which takes 2.3125 us.
+    found = unit(plan([cube("MatMul", 50, "64,8;8,256", X), vec("Relu")], **PEAKS), "MatMul+Relu")
+    assert (found.cube_slack_us, found.saved_us["L1"][1]) == pytest.approx((50 - 2.3125, 50 - 2.3125 + 6))
 
 
 def test_l1_never_reads_unanchored_as_no_benefit():

@@ -5,12 +5,13 @@ import gzip
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from made_up import EPOCH_NS, HEADER, capture_rows, layer, write_capture, write_rows
-from support import analysis_of, load, made, vec
 
 from pytest_fusionscope import FusionscopeError
 from pytest_fusionscope.base.operators import family_of, operator_of
 from pytest_fusionscope.capture import csv_reader, table_builder
+
+from made_up import EPOCH_NS, HEADER, capture_rows, layer, write_capture, write_rows
+from support import analysis_of, load, made, vec
 
 ROWS = list(capture_rows([layer() * 3]))
 START, DURATION = HEADER.index("Start Time(us)"), HEADER.index("Duration(us)")

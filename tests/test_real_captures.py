@@ -5,6 +5,7 @@ import importlib.metadata
 import math
 
 import pytest
+
 from support import analysis_of, chains, load, unit
 
 PEAKS = ("--peak-bw-gbps", 1600, "--peak-tflops", 350)

@@ -1,14 +1,15 @@
 """Reviews of made-up arms, with the answers worked out by hand."""
 
 import pytest
-from made_up import collective, cube, layer, write_capture
-from support import X, made, method, review, vec
 
 from pytest_fusionscope import FusionscopeError
 from pytest_fusionscope.base.domain import Domain
 from pytest_fusionscope.report.escalation import escalation_note
 from pytest_fusionscope.review.comparison import compare
 from pytest_fusionscope.review.isolation import leaks
+
+from made_up import collective, cube, layer, write_capture
+from support import X, made, method, review, vec
 
 OPERANDS = "64,32;32,256"
 MATMUL, GELU = cube("MatMul", 100, OPERANDS, X), vec("Gelu", 20)
@@ -269,6 +270,12 @@ def test_autotuning_is_not_steady_state(command, tmp_path, step_ids, later_steps
     )
     result = command("review", "before", "after")
     assert (result.status, "not steady state" in result.out, "confirmed" in result.out) == (1, True, False)
+
+
+def test_autotuning_under_many_names_is_not_steady_state():
+    trials = [add_norm(3, vec=0.5, name=f"trial_{index % 50}_kernel") for index in range(1000)]
+    comparison = review([*CONTROLS, ADD, NORM], [*CONTROLS, *trials], steps=1)
+    assert (comparison.findings[0].code, comparison.holds) == ("not-steady-state", False)
 
 
 def test_counters_in_one_arm_only_are_unavailable(command, tmp_path):

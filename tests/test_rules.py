@@ -3,11 +3,12 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from made_up import capture_rows, collective, cube, write_rows
-from support import X, analysis_of, chains, load, made, plan, refused, unit, vec
 
 from pytest_fusionscope.benefit.consistency import inconsistencies
 from pytest_fusionscope.benefit.lookup import find_units
+
+from made_up import capture_rows, collective, cube, write_rows
+from support import X, analysis_of, chains, load, made, plan, refused, unit, vec
 
 Y, ROW, TWO = "64,32", "64,1", f"{X};{X}"
 MATMUL = cube("MatMul", 50, f"{Y};32,256", X)

@@ -4,12 +4,13 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from made_up import HEADER, capture_rows, collective, cube, write_capture, write_rows
-from support import X, analysis_of, chains, load, made, unit, vec
 
 from pytest_fusionscope import FusionscopeError
 from pytest_fusionscope.base.catalogue import Catalogue
 from pytest_fusionscope.capture.loading import load_path
+
+from made_up import HEADER, capture_rows, collective, cube, write_capture, write_rows
+from support import X, analysis_of, chains, load, made, unit, vec
 
 RENAMED = {
     "Name": "Op Name",
@@ -97,6 +98,15 @@ def test_folders_without_a_capture(tmp_path, folder, cause):
     (tmp_path / folder).mkdir(parents=True, exist_ok=True)
     with pytest.raises(FusionscopeError, match=cause):
         found(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["analyze", "check-capture"])
+def test_one_unreadable_run_hides_no_other(command, tmp_path, name):
+    write_capture(tmp_path / "b", [PAIR])
+    (write_capture(tmp_path / "a", [PAIR]) / "kernel_details.csv").write_text("")
+    result = command(name, ".", "--json")
+    bad, good = result.json["captures"]
+    assert (result.status, bad["rows"], "empty" in bad["error"], good["rows"]) == (2, None, True, 2)
 
 
 def test_a_link_loop_is_not_followed(tmp_path):

@@ -5,11 +5,12 @@ import json
 from dataclasses import replace
 
 import pytest
-from made_up import cube, write_capture
-from support import DEMO, vec
 
 from pytest_fusionscope.benefit.probe import Device, probe
 from pytest_fusionscope.cli import hardware
+
+from made_up import cube, write_capture
+from support import DEMO, vec
 
 # A byte then takes 1e-3 us, and a FLOP 1e-6 us.
 PEAKS = ("--peak-bw-gbps", 1, "--peak-tflops", 1)

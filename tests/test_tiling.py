@@ -1,10 +1,11 @@
 from dataclasses import replace
 
 import pytest
-from swiglu_grad_plan import PLATFORM, ROUTES, SIZES, plan, plan_before, tile_buffers
 
 from pytest_fusionscope import FusionscopeError
 from pytest_fusionscope.contracts import Route
+
+from swiglu_grad_plan import PLATFORM, ROUTES, SIZES, plan, plan_before, tile_buffers
 
 SWEEP = {"sizes": SIZES | {"T": [1, 3, 41]}, "routes": ROUTES, "before": plan_before}
 

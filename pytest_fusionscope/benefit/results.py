@@ -69,6 +69,8 @@ class Unit:
     idle_gap_us: float | None = None
     bandwidth_floor_us: float | None = None
     unanchored_pct: float | None = None
+    # Under L1: the part of the ceiling that is the Cube's own distance from theory.
+    cube_slack_us: float | None = None
     # For a rival: who holds the shared kernels, and the ceiling of what is left.
     rival_of: tuple[str, ...] = ()
     residual_us: float | None = None

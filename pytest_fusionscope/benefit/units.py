@@ -100,8 +100,6 @@ def _with_figures(unit: Unit, sites: Sequence[Candidate], already: Sequence[Sequ
             us * view.occurrences(site) for us, site in zip(ceilings[model], unit.sites, strict=True)
         )
         step_pct = _range(100 * in_capture_us / view.elapsed_us)
-    slack_us = fmean(price.cube_slack_us for price in prices) if model == "L1" else 0.0
-    slack = [f"{slack_us:.1f} us of L1 is the Cube's own distance from theory, which fusing alone leaves"]
     return replace(
         unit,
         duration_us=duration_us / len(sites),
@@ -116,7 +114,7 @@ def _with_figures(unit: Unit, sites: Sequence[Candidate], already: Sequence[Sequ
         unanchored_pct=100 * sum(p.unanchored_us or 0 for p in prices) / (duration_us or 1)
         if view.peaks
         else None,
-        hazards=(*unit.hazards, *(slack if slack_us else [])),
+        cube_slack_us=fmean(price.cube_slack_us for price in prices) if model == "L1" else None,
     )
 
 

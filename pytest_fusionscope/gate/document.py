@@ -20,6 +20,7 @@ MAX_BYTES = 512 * 1024
 # Both are counted before it runs.
 MAX_CELLS = 20_000
 MAX_LINES = 10_000
+MAX_LINE_CHARACTERS = 20_000
 MAX_BRACKETS = 4_000
 MAX_MARKUP = 50_000
 LINE_END = re.compile(r"\r\n|\r|\n")
@@ -205,6 +206,7 @@ def _check_budget(text: str, lines: list[str], path: str) -> None:
         cells += max(width, line.count("|"))
     for amount, limit, what in (
         (len(lines), MAX_LINES, "lines"),
+        (max(map(len, lines)), MAX_LINE_CHARACTERS, "characters on one line"),
         (cells, MAX_CELLS, "table cells"),
         (text.count("["), MAX_BRACKETS, "opening brackets"),
         (sum(map(text.count, "*_`<>&~\\!]")), MAX_MARKUP, "markup characters"),

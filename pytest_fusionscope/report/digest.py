@@ -12,6 +12,7 @@ from pytest_fusionscope.report.scope_json import (
     block_figures,
     capture_json,
     unit_figures,
+    unreadable_json,
 )
 
 _MAX_OPERATORS = 500
@@ -39,5 +40,4 @@ def digest_of(analysis: Analysis) -> Json:
 
 
 def unreadable_digest(capture_id: str, error: str) -> Json:
-    empty: Json = {key: [] for key in ("findings", "problems", "blocks", "units")}
-    return empty | {"id": capture_id, "error": error, "qualified": False, "drawn": False, "model": None}
+    return unreadable_json(capture_id, error) | {"problems": [], "units": [], "drawn": False, "model": None}

@@ -24,6 +24,11 @@ def capture_json(capture: Capture) -> Json:
     }
 
 
+def unreadable_json(capture_id: str, error: str) -> Json:
+    unknown: Json = {"rows": None, "compute_us": None, "qualified": False, "findings": [], "blocks": []}
+    return {"id": capture_id, "error": error} | unknown
+
+
 def analysis_json(analysis: Analysis) -> Json:
     return capture_json(analysis.capture) | {
         "findings": [finding.as_json() for finding in analysis.findings],
@@ -84,6 +89,7 @@ def unit_figures(block: BlockPlan, unit: Unit) -> Json:
         "idle_gap_us": unit.idle_gap_us,
         "bandwidth_floor_us": unit.bandwidth_floor_us,
         "unanchored_pct": unit.unanchored_pct,
+        "cube_slack_us": unit.cube_slack_us,
         "rule": unit.rule,
         "class": unit.unit_class,
         "memory_bound": unit.memory_bound,

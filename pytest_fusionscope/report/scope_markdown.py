@@ -134,6 +134,8 @@ def _note(block: BlockPlan, unit: Unit) -> Iterator[str]:
         yield "重复不足 3 次，噪声未知"
     if unit.unanchored_pct and model == "L1":
         yield f"未锚定（unanchored）{unit.unanchored_pct:.0f}%"
+    if unit.cube_slack_us:
+        yield f"其中 {unit.cube_slack_us:.1f} us 是 Cube 自身与理论值的差距，仅靠融合省不掉"
     yield f"证据 {'/'.join(unit.evidence) or 'shape'}"
     for label, value in (("模式", unit.pattern), ("现成算子", unit.operator), ("函数", unit.function)):
         if value:

@@ -64,6 +64,7 @@ def plan_lines(digests: Sequence[Json], width: int) -> Iterator[str]:
             f"{digest['compute_us'] / 1000:,.2f} ms of compute, {how}"
         )
         yield from finding_lines(digest)
+        yield from (f"error: the plan is inconsistent: {problem}" for problem in digest["problems"])
         if digest["drawn"]:
             yield from _unit_lines(digest, width, _MAX_UNITS_EACH if several else _MAX_UNITS)
         yield ""
@@ -125,6 +126,8 @@ def _chain_lines(parts: Sequence[str], width: int) -> str:
 def _tags(unit: Json) -> Iterator[str]:
     if unit["table"] == 2:
         yield "increment"
+    if unit["cube_slack_us"]:
+        yield f"{unit['cube_slack_us']:.0f} us of it needs a faster Cube"
     if unit["operator"]:
         yield f"ready-made: {unit['operator'].split(' (')[0]}"
     yield from dict.fromkeys(advice["action"] for advice in unit["advice"])

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
-from pytest_fusionscope.base.tensors import describe
 from pytest_fusionscope.benefit.analysis import Method
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.review.arms import Arm, Form, Sites, build_arm, paired_forms, step_total
@@ -128,8 +127,7 @@ def _not_engaged(replacement: Replacement, fused: tuple[str, ...]) -> Review:
     if not replacement.before:
         return Review((), fused, "not-engaged", reason)
     side = measure_side(replacement.before)
-    shape = describe(side.kernels[0].inputs)
-    return Review(side.ops, fused, "not-engaged", reason, shape, before_us=side.time.centre, before=side)
+    return Review(side.ops, fused, "not-engaged", reason, side.shape, before_us=side.time.centre, before=side)
 
 
 def _period_findings(

@@ -37,10 +37,6 @@ def site_count(sites: Sites) -> int:
     return sum(len(places) for _, places in sites)
 
 
-def site_ops(sites: Sites) -> tuple[str, ...]:
-    return tuple(sites[0][0].op(place) for place in sites[0][1][0].tolist()) if sites else ()
-
-
 class _Groups:
     """Sites by the kinds that they hold."""
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pytest_fusionscope.base.tensors import describe
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Floats, Integers
@@ -35,6 +36,11 @@ class Side:
     blocks: int | None
     # The share of its time that ran beside the critical stream, and not on it.
     hidden_share: float
+
+    @property
+    def shape(self) -> str:
+        ends = describe(self.kernels[0].inputs), describe(self.kernels[-1].outputs)
+        return " to ".join(dict.fromkeys(ends))
 
     @property
     def ops(self) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ NOT_STEADY = "not-steady-state"
 _MAX_INFERRED_STEP = 20_000
 _MIN_INFERRED_COVERAGE = 0.8
 # Autotuning shows as launches by the hundred that no other step or arm has.
-_BURST_LAUNCHES = 500
+_BURST_LAUNCHES, _BURST_FACTOR = 500, 5
 _WARM_UP = "let autotuning and compilation finish in warm-up steps, then profile again"
 
 
@@ -132,14 +132,17 @@ def launch_bursts(before: Run, after: Run) -> Iterator[Finding]:
     size = int(max(before.kinds.max(), after.kinds.max())) + 1
     earlier, later = (np.bincount(run.kinds, minlength=size) for run in (before, after))
     shared = (earlier > 0) & (later > 0)
+    scale = 1.0
     if not (before.inferred or after.inferred):
         scale = len(after.steps) / len(before.steps)
     elif shared.any():
         scale = median(later[shared] / earlier[shared])
-    else:
-        return
     excess = later - earlier * scale
-    if excess.max() >= _BURST_LAUNCHES and excess.max() > -5 * excess[excess < 0].sum():
+    # Summed, since each trial of an autotuner may have a name or a shape of its own.
+    appeared, vanished = excess[excess > 0].sum(), -excess[excess < 0].sum()
+    if appeared >= _BURST_LAUNCHES and appeared > _BURST_FACTOR * vanished:
         name = after.capture.op[int(after.rows[np.argmax(after.kinds == excess.argmax())])]
-        message = f"{name} runs {later[excess.argmax()]:,} times, far more than what it could replace"
+        message = (
+            f"{appeared:,.0f} new launches, led by {name}, are far more than the {vanished:,.0f} that went"
+        )
         yield Finding(NOT_STEADY, f"{after.capture.id} is not steady state: {message}; {_WARM_UP}")

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from pytest_fusionscope.base.settings import Settings
-from pytest_fusionscope.base.tensors import describe
 from pytest_fusionscope.benefit.analysis import Method
 from pytest_fusionscope.benefit.pricing import LOW_END, price
 from pytest_fusionscope.gate.grammar import ACCEPTED, EXPLORATORY
@@ -56,7 +55,7 @@ def judge(before: Side, after: Side, around: Circumstances) -> Review:
         after.ops,
         verdict="",
         reason="",
-        shape=describe(before.kernels[0].inputs),
+        shape=before.shape,
         # Kernels that ran beside the critical stream gave nothing unless the step itself got shorter.
         outcome="unknown" if void else around.step_outcome if hidden else time.outcome,
         work=work.status,
