@@ -148,6 +148,14 @@ def test_rounded_start_times_disqualify(tmp_path, rounded):
     assert (capture.qualified, capture.findings[0].code) == (False, "start-times-rounded")
 
 
+def test_rounding_that_keeps_the_order_is_a_warning(tmp_path):
+    rows = [
+        [int(float(cell)) // 10 * 10 if at == START else cell for at, cell in enumerate(row)] for row in ROWS
+    ]
+    capture = load(write_rows(tmp_path / "x.csv", rows))
+    assert (capture.qualified, capture.findings[0].code) == (True, "start-times-coarse")
+
+
 @given(edits=st.lists(st.tuples(st.integers(0, 7000), st.binary(max_size=4), st.integers(0, 9)), max_size=4))
 def test_no_bytes_give_a_traceback(command, clean, edits):
     data = clean.read_bytes()

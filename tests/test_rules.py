@@ -178,6 +178,10 @@ def test_the_catalogue(name):
     )
 
 
+def test_a_scaled_silu_is_no_swiglu():
+    assert plan([vec("Swish"), scalar("Mul")]).units[0].pattern is None
+
+
 def test_only_a_bias_has_a_ready_made_matmul_add():
     assert plan([MATMUL, ADD]).units[0].operator is None
     assert "bias" in plan([MATMUL, vec("Add", inputs=f"{X};256")]).units[0].operator

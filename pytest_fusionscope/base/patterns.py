@@ -64,7 +64,7 @@ PATTERNS = (
     ),
     Pattern(
         "SwiGLU",
-        f"(Cast|@slice){{0,4}} (Sigmoid Mul | Silu) {_VIEW}{{0,2}} Mul Cast?",
+        f"(Cast|@slice){{0,4}} (Sigmoid Mul | Silu) {_VIEW}{{0,2}} (?!Muls) Mul Cast?",
         "rejoin",
         "SwiGlu (torch_npu.npu_swiglu)",
         ("the ready-made operator wants gate and up packed in one tensor",),

@@ -15,6 +15,7 @@ RECOLLECT = (
     "aic_metrics=AiCMetrics.PipeUtilization)`."
 )
 ORDER_LOST = "start-times-rounded"
+_ROWS_PAST_CHANCE = 3
 _PIPES = ("vec", "mac", "mte2", "mte3")
 
 
@@ -67,8 +68,6 @@ def _rounded_starts(table: KernelTable, compute: Mask) -> Iterator[Finding]:
         same_stream = np.diff(table.text("stream").codes[order]) == 0
         earlier_us = table.number("duration_us")[order[:-1]]
         clash = same_stream & (gap_us == 0) & (earlier_us > 0)
-        if "stream" in table.texts and not (table.start_ns % 10_000).any():
-            clash |= same_stream & (gap_us < earlier_us - 1) & (gap_us > earlier_us - 10)
         if clash.any():
             row = int(table.row[order[1:][clash]].min())
     if row is not None:
@@ -79,3 +78,11 @@ def _rounded_starts(table: KernelTable, compute: Mask) -> Iterator[Finding]:
             "overlap of kernels are lost. Use the profiler's original file, or import that column as text.",
             column="Start Time(us)",
         )
+    elif len(table) >= _ROWS_PAST_CHANCE and not (table.start_ns % 10_000).any():
+        message = (
+            "the start times look rounded to 10 us, as a spreadsheet saves them. "
+            "No two kernels tie, so their "
+            "order holds, but gaps, overlaps and step periods are that coarse; "
+            "use the profiler's original file"
+        )
+        yield Finding("start-times-coarse", message, "warning", column="Start Time(us)")
