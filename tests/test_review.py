@@ -5,11 +5,12 @@ import pytest
 from pytest_fusionscope import FusionscopeError
 from pytest_fusionscope.base.domain import Domain
 from pytest_fusionscope.report.escalation import escalation_note
+from pytest_fusionscope.review.combinations import predict
 from pytest_fusionscope.review.comparison import compare
 from pytest_fusionscope.review.isolation import leaks
 
 from made_up import collective, cube, layer, write_capture
-from support import X, made, method, review, vec
+from support import X, made, method, plan, review, vec
 
 OPERANDS = "64,32;32,256"
 MATMUL, GELU = cube("MatMul", 100, OPERANDS, X), vec("Gelu", 20)
@@ -172,6 +173,31 @@ def test_only_some_layers_fused_and_no_step_ids():
 )
 def test_no_layer_fused(names):
     assert only(review([ADD, NORM], [ADD, NORM], **names)).verdict == "not-engaged"
+
+
+NAMED = {"replaced": "Add+RmsNorm", "fused": "AddRmsNorm"}
+
+
+def test_the_same_work_in_more_calls_is_compared_as_a_whole():
+    quarter = add_norm(8, "16,256", vec=1 / 8)
+    found = only(review([ADD, NORM, *CONTROLS], [*[quarter] * 4, *CONTROLS], **NAMED))
+    assert (found.work, found.before_us, found.after_us, found.outcome) == ("equal", 20, 32, "loss")
+    assert (found.busy_ratio, found.epilogue_us) == (1, (16, 28))
+
+
+def test_two_half_size_outputs_are_not_the_same_work():
+    assert only(review([ADD, NORM], [add_norm(6, "32,256")])).verdict == "unequal-work"
+
+
+def test_sites_left_unfused_do_not_shrink_the_busy_ratio():
+    found = only(review([*CONTROLS, ADD, NORM] * 2, [*CONTROLS, add_norm(12), *CONTROLS, ADD, NORM], **NAMED))
+    assert (found.verdict, found.after_us, found.busy_ratio) == ("not-engaged", 12, 1)
+
+
+def test_a_candidate_that_cannot_pay_joins_no_combination():
+    saturated = [vec(op, 10, "9", "9", vec=0.9, load=0.05) for op in ("Relu", "Neg")]
+    with pytest.raises(FusionscopeError, match=r"Relu\+Neg has no price.*no traffic"):
+        predict(plan([*saturated, ADD, NORM]).blocks, ["Relu+Neg", "Add+RmsNorm"])
 
 
 def test_a_misspelt_chain_is_an_error():

@@ -115,6 +115,11 @@ def test_order_alone_suffices_only_for_a_pattern():
     assert (found.chain, found.evidence) == ("Add+RmsNorm", ("order",))
 
 
+def test_what_is_left_of_a_rival_needs_more_than_order_too():
+    blind = [k.but(inputs=None, outputs=None) for k in (MATMUL, vec("Cast"), ADD, vec("LayerNormV3"))]
+    assert chains(plan(blind)) == ["Add+LayerNormV3"]
+
+
 MEAN = vec("ReduceMean", outputs=ROW)
 NORMALISE = [
     scalar("Add", ROW),

@@ -111,7 +111,10 @@ def _select(
             for part in remains(view, candidate.members, set(candidate.members) & owner.keys()):
                 is_led = view.graph.kernels[part[0]].is_cube
                 rest = patterns.named(part, candidate.rule if is_led else "3")
-                if not site_objection(view, rest):
+                firm = (link for link in view.graph.links_within(part) if link.firm)
+                # Order alone holds a catalogue pattern together, and nothing else.
+                is_linked = rest.whole or len(connected_parts(part, firm)) == 1
+                if is_linked and not site_objection(view, rest):
                     heapq.heappush(queue, entry(rest))
     return owner, losers
 

@@ -11,7 +11,7 @@ from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.benefit.analysis import Method
 from pytest_fusionscope.benefit.lookup import find_in_block, kernels_of, nearest
 from pytest_fusionscope.benefit.plan import residual_us
-from pytest_fusionscope.benefit.results import BlockPlan, Unit
+from pytest_fusionscope.benefit.results import CANNOT_PAY, BlockPlan, Unit
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.review.comparison import compare
 from pytest_fusionscope.scope.declared import split_chain
@@ -61,7 +61,7 @@ def predict(blocks: Sequence[BlockPlan], chains: Sequence[str]) -> Combination:
         raise FusionscopeError(f"no block holds all of {', '.join(chains)}{hints}")
     plan, units = max(complete, key=lambda pair: pair[0].count * pair[0].compute_us)
     for chain, unit in zip(chains, units, strict=True):
-        if plan.view.settings.model not in unit.saved_us:
+        if plan.view.settings.model not in unit.saved_us or unit.code in CANNOT_PAY:
             raise FusionscopeError(
                 f"{chain} has no price: {unit.reason or 'the capture gives no benefit estimates'}"
             )

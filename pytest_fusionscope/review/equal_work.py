@@ -88,12 +88,11 @@ def _vector_work(before: Sequence[Kernel], after: Sequence[Kernel], calls: tuple
     if not last or not last.elements or not any(results):
         return Work("unverified", "the results' sizes are not known")
     expected = last.elements
-    produced = min((*results, sum(results)), key=lambda size: abs(size * calls[1] - expected * calls[0]))
-    read = _external_inputs(before), _external_inputs(after)
-    by_output, by_input = (
-        _sum_of(calls, (expected, produced), "output elements"),
-        _sum_of(calls, read, "input elements"),
-    )
+    by_input = _sum_of(calls, (_external_inputs(before), _external_inputs(after)), "input elements")
+    # Outputs may be the pieces of one result, but two half-size ones are not: the inputs must agree too.
+    readings = [*results, sum(results)] if by_input.status == "equal" else results
+    produced = min(readings, key=lambda size: abs(size * calls[1] - expected * calls[0]))
+    by_output = _sum_of(calls, (expected, produced), "output elements")
     if by_output.status == "unequal":
         # A chain with several results may end on a small one; its inputs then show the work.
         every = {tensor.elements for kernel in before for tensor in kernel.outputs or ()}

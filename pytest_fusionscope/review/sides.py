@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -45,6 +45,18 @@ class Side:
     @property
     def ops(self) -> tuple[str, ...]:
         return tuple(kernel.op for kernel in self.kernels)
+
+    def spread_over(self, sites: int) -> Side:
+        """A step's totals shared among `sites`, for an arm that does the same work in other calls."""
+        divisor = sites / self.calls
+        return replace(
+            self,
+            time=self.time.divided(divisor),
+            site_times=self.site_times.divided(divisor),
+            busy_cycles={pipe: sample.divided(divisor) for pipe, sample in self.busy_cycles.items()},
+            busy_us={pipe: time_us / divisor for pipe, time_us in self.busy_us.items()},
+            traffic_bytes=self.traffic_bytes and self.traffic_bytes / divisor,
+        )
 
 
 def measure_side(sites: Sites, time_drift: float | None = None, cycle_drift: float | None = None) -> Side:

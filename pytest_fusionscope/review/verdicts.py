@@ -37,9 +37,11 @@ class Circumstances:
 
 def judge(before: Side, after: Side, around: Circumstances) -> Review:
     settings = around.method.settings
-    time = _time_change(before, after, settings)
     hidden = before.hidden_share >= _HIDDEN_SHARE
     work = compare_work(before.kernels, after.kernels, (before.calls, after.calls))
+    if work.status == "equal" and after.calls != before.calls:
+        after = after.spread_over(before.calls)
+    time = _time_change(before, after, settings)
     if around.mismatch and work.status != "unequal":
         work = Work("unequal", around.mismatch)
     void = not around.steady or work.status == "unequal"
@@ -105,13 +107,7 @@ def _busy(before: Side, after: Side, pipe: str, around: Circumstances) -> Change
         return None
     settings = around.method.settings
     busy = change(before.busy_cycles[pipe], after.busy_cycles[pipe], settings, 0.0)
-    # Fewer, larger calls of the same work compare as totals.
-    return Change(
-        busy.before,
-        busy.after * after.calls / before.calls,
-        max(busy.noise, settings.busy_noise_pct / 100 * busy.before),
-        True,
-    )
+    return replace(busy, noise=max(busy.noise, settings.busy_noise_pct / 100 * busy.before))
 
 
 def _ratio(busy: Change | None) -> float | None:
