@@ -307,6 +307,13 @@ def test_verdict_records(run, pytester):
     record = json.loads(records[0].read_text(encoding="utf-8"))
     assert (len(records), list(record), record["schema"]) == (2, ["after", "before", "reviews", "schema"], 1)
 
+    stored = records[0].read_bytes()
+    records[0].write_text('{"schema": 2}')
+    records[1].write_text("{")
+    run(*flags, "--fusion-update").assert_outcomes(passed=1, failed=1)
+    assert [path.read_bytes() for path in records] == [b'{"schema": 2}', stored]
+    records[0].write_bytes(stored)
+
     write_after(11)
     result = run(*flags, "-k", "a/b")
     result.assert_outcomes(passed=1)

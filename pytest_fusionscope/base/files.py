@@ -19,6 +19,8 @@ _BYTE_ORDER_MARKS = (
 )
 ENCODINGS_READ = "UTF-8, UTF-16 with a byte-order mark, or GB18030"
 MAX_JSON_BYTES = 16 * 2**20
+# Of every JSON report. Stored records and peak files have their own.
+SCHEMA = 1
 
 
 def read_bytes(path: Path, limit: int) -> bytes:

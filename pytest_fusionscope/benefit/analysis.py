@@ -52,9 +52,7 @@ class Method:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A long remainder makes millions of small objects with no cycles, which the collector would keep
-    walking.
-    """
+    """A long remainder makes millions of acyclic objects, which the collector would keep walking."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -86,8 +84,7 @@ def analyze(capture: Capture, method: Method, progress: Progress = silent) -> An
         plans.append(_plan(view, names, overruled))
     if settings.source:
         findings += _source_findings(method.traced, alignments)
-    anchored_pct = capture_theory(capture, peaks).anchored_pct() if peaks else None
-    unanchored_pct = None if anchored_pct is None else 100 - anchored_pct
+    unanchored_pct = capture_theory(capture, peaks).unanchored_pct if peaks else None
     return Analysis(capture, settings, peaks, _with_coverage(plans), tuple(findings), unanchored_pct)
 
 

@@ -93,9 +93,7 @@ class BlockView:
         return [(member + self.shift) % len(self.graph) for member in members]
 
     def positions(self, sites: Sequence[Members]) -> Integers:
-        """Capture positions, a row per occurrence. A site that wraps occurs only where another repeat
-        follows.
-        """
+        """Capture positions, a row per occurrence. A wrapping site occurs only where a repeat follows."""
         repeat, column = np.divmod(np.array(sites) + self.shift, len(self.graph))
         repeat -= repeat[:, :1]
         wraps = repeat[:, -1] > 0

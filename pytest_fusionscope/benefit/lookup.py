@@ -43,7 +43,7 @@ def find_in_block(plan: BlockPlan, ops: Sequence[str]) -> Unit | None:
         spellings = [unit.members, unit.parts, *([(unit.name,)] if unit.recommended else [])]
         return any(tuple(op.lower() for op in spelling) == wanted for spelling in spellings)
 
-    # A missing link is the one refusal that the user's word overrides.
+    # A refusal without a price is judged afresh, since the user's word may supply its missing link.
     refusals = [refusal for refusal in plan.refusals if refusal.saved_us or refusal.code == "rival"]
     return next(filter(answers, (*plan.units, *refusals)), None) or declared_unit(plan, ops)
 

@@ -160,7 +160,7 @@ class Analysis:
     peaks: Peaks | None
     blocks: tuple[BlockPlan, ...]
     findings: tuple[Finding, ...]
-    # Of the critical stream's compute time; known only with peaks.
+    # Of the capture's compute time; known only with peaks.
     unanchored_pct: float | None = None
 
     @property

@@ -57,6 +57,11 @@ class CaptureTheory:
     cross_checked: int
     disagreeing: Counter[str]
 
+    @property
+    def unanchored_pct(self) -> float | None:
+        anchored = self.anchored_pct()
+        return None if anchored is None else 100 - anchored
+
     def anchored_pct(self, *, outside_attention: bool = False) -> float | None:
         counted = ~self.capture.communication
         if outside_attention:

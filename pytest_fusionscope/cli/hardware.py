@@ -42,10 +42,9 @@ def theory(args: argparse.Namespace) -> int:
 
 
 def _summary(theory: CaptureTheory) -> Json:
-    anchored = theory.anchored_pct()
     figures = {
         "id": theory.capture.id,
-        "unanchored_pct": None if anchored is None else 100 - anchored,
+        "unanchored_pct": theory.unanchored_pct,
         "anchored_outside_attention_pct": theory.anchored_pct(outside_attention=True),
         "unanchored_us": theory.unanchored_us,
         "bound_type_checked": theory.cross_checked,

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.files import json_text
+from pytest_fusionscope.base.files import SCHEMA, json_text
 
 HOLDS, FAILS, CANNOT_RUN, IMPLAUSIBLE = 0, 1, 2, 3
 _INTERRUPTED = 130
@@ -21,7 +21,7 @@ def add_json_flag(parser: Any) -> None:
 
 
 def print_json(value: dict[str, Any]) -> None:
-    text = json_text({"schema": 1} | value)
+    text = json_text({"schema": SCHEMA} | value)
     if not text.isascii() and (sys.stdout.encoding or "").lower() != "utf-8":
         # JSON's own escapes survive any locale.
         units = memoryview(text.encode("utf-16-le", "surrogatepass")).cast("H")

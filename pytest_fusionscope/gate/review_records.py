@@ -21,10 +21,14 @@ ACCEPTANCE_REPEATS = 3
 _FIGURES = ("before_us", "after_us", "noise_us", "busy_ratio", "actionable_us")
 
 
+class LaterRecord(FusionscopeError):
+    """A record that this release can neither check nor safely overwrite."""
+
+
 def read_record(path: Path) -> Any:
     record = read_json(path)
     if isinstance(record, dict) and is_figure(record.get("schema")) and record["schema"] > RECORD_SCHEMA:
-        raise FusionscopeError(
+        raise LaterRecord(
             f"{path}: schema {record['schema']} is from a later release; upgrade pytest-fusionscope"
         )
     return record

@@ -53,9 +53,7 @@ class CombinationClaim:
         self._assert(self.additive is False, "the gains do not add up")
 
     def assert_claim_within_bound(self, claimed_pct: float) -> None:
-        """A promised total, in percent of the block (or of the step, when measured), is what they give
-        together.
-        """
+        """Together they give this percentage of the block, or of the step when measured."""
         __tracebackhide__ = True
         self._assert(
             self._result.supports(claimed_pct / 100 * self._result.total_us),

@@ -9,8 +9,8 @@ import pytest
 
 from pytest_fusionscope.base.domain import Domain
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.files import json_text, read_json, write_atomically
-from pytest_fusionscope.gate.review_records import VERDICTS, malformed, read_record
+from pytest_fusionscope.base.files import json_text, write_atomically
+from pytest_fusionscope.gate.review_records import VERDICTS, LaterRecord, malformed, read_record
 from pytest_fusionscope.plugin import record_files
 from pytest_fusionscope.plugin.profile import Profile
 from pytest_fusionscope.report.escalation import escalation_note
@@ -118,13 +118,11 @@ class ReviewClaim:
     def _update(self, record: dict[str, Any]) -> None:
         path = record_files.record_path(self._item)
         try:
-            is_later = path.exists() and read_json(path)["schema"] > record["schema"]
-        except (FusionscopeError, KeyError, TypeError):
-            is_later = False  # a damaged record is what an update is for
-        if is_later:
-            raise FusionscopeError(
-                f"{path} is from a later release, so it is left as it is; upgrade pytest-fusionscope"
-            )
+            read_record(path)
+        except LaterRecord:
+            raise
+        except FusionscopeError:
+            pass  # a missing or damaged record is what an update is for
         write_atomically(path, json_text(record, sort_keys=True))
 
     def assert_isolated(self, domain: str, *, dims: Sequence[str] = (), kernel: str = "*") -> None:

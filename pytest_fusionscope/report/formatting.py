@@ -10,7 +10,6 @@ from typing import Any
 from pytest_fusionscope.gate.grammar import is_invisible
 
 UNKNOWN = "unknown"
-SCHEMA = 1
 # A bracket makes a link only before another, and an underscore makes emphasis only at a word's edge.
 _MARKUP = re.compile(r"[\\`*|&~]|<(?![0-9])|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])")
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from pytest_fusionscope.report.formatting import SCHEMA, UNKNOWN, number, plain, span
+from pytest_fusionscope.base.files import SCHEMA
+from pytest_fusionscope.report.formatting import UNKNOWN, number, plain, span
 from pytest_fusionscope.report.scope_json import Json
 from pytest_fusionscope.review.combinations import Combination
 from pytest_fusionscope.review.results import Comparison, Review

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_fusionscope.base.files import json_text, write_atomically
+from pytest_fusionscope.base.files import SCHEMA, json_text, write_atomically
 from pytest_fusionscope.benefit.results import Analysis
 from pytest_fusionscope.report.digest import Reports
-from pytest_fusionscope.report.formatting import SCHEMA
 from pytest_fusionscope.report.html import ranks_html, scope_html
 from pytest_fusionscope.report.ranks import compare_ranks
 from pytest_fusionscope.report.scope_json import (

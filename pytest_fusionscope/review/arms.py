@@ -6,7 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from statistics import fmean
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from pytest_fusionscope.review.samples import Sample
 from pytest_fusionscope.review.steps import Run
 
 _MAX_FORMS_PAIRED_BY_SHAPE = 32
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +108,15 @@ def _form(spans: dict[Run, list[Integers]]) -> Form:
     return Form(kinds, rows)
 
 
+def best_pairs(olds: Sequence[T], news: Sequence[T], likeness: Callable[[T, T], float]) -> list[tuple[T, T]]:
+    """Pair each at most once, the most alike first, and equals in the order given."""
+    pairs: list[tuple[T, T]] = []
+    for old, new in sorted(product(olds, news), key=lambda pair: -likeness(*pair)):
+        if not any(old is one or new is other for one, other in pairs):
+            pairs.append((old, new))
+    return pairs
+
+
 def paired_forms(before: Arm, after: Arm, findings: list[Finding]) -> list[tuple[Form, Form]]:
     pairs = list(zip(before.forms, after.forms, strict=False))
     if 1 < max(len(before.forms), len(after.forms)) <= _MAX_FORMS_PAIRED_BY_SHAPE:
@@ -112,16 +124,11 @@ def paired_forms(before: Arm, after: Arm, findings: list[Finding]) -> list[tuple
             form: set().union(*map(form.sizes, np.unique(form.kinds, return_index=True)[1].tolist()))
             for form in (*before.forms, *after.forms)
         }
-        options = [(one, other) for one in before.forms for other in after.forms]
-        options.sort(
-            key=lambda pair: (
-                -len(sizes[pair[0]] & sizes[pair[1]]) / (len(sizes[pair[0]] | sizes[pair[1]]) or 1)
-            )
+        pairs = best_pairs(
+            before.forms,
+            after.forms,
+            lambda one, other: len(sizes[one] & sizes[other]) / (len(sizes[one] | sizes[other]) or 1),
         )
-        pairs = []
-        for option in options:
-            if not any(option[0] is one or option[1] is other for one, other in pairs):
-                pairs.append(option)
     if unpaired := len(before.forms) + len(after.forms) - 2 * len(pairs):
         findings.append(
             warning("unpaired-steps", f"{unpaired} step shapes run in one arm only, and are left out")

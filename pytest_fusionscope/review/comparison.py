@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
@@ -33,7 +34,8 @@ def compare(
     pairs = paired_forms(old, new, findings)
     drift = find_drift(pairs)
     replacements = []
-    if old.runs[0].inferred and len(pairs[0][0].kinds) == 1 and not old_ops:
+    unnamed = old.runs[0].inferred and len(pairs[0][0].kinds) == 1 and not old_ops
+    if unnamed:
         message = (
             "the before arm repeats one kernel and has no Step Id, so names cannot say how many make one call"
         )
@@ -48,18 +50,18 @@ def compare(
     step = change(totals[0], totals[1], method.settings, method.settings.total_noise_pct)
     steady = not any(finding.code == NOT_STEADY for finding in findings)
     mismatch = _mismatch(pairs, replacements)
+    cores_of_kind = cache(partial(cores_seen, [*before, *after]))
     reviews = []
     for each in replacements:
         if not each.before or not each.after:
             reviews.append(_not_engaged(each, new_ops))
             continue
         sides = measure_side(each.before), measure_side(each.after, drift.time, drift.cycles)
-        cores = cores_seen([*before, *after], cube=any(kernel.is_cube for kernel in sides[0].kernels))
+        cores = cores_of_kind(cube=any(kernel.is_cube for kernel in sides[0].kernels))
         reviews.append(
             judge(*sides, Circumstances(method, step.outcome, steady, mismatch, survivors(each, new), cores))
         )
 
-    unnamed = any(finding.code == "needs-names" for finding in findings)
     void = not steady or unnamed or mismatch or any(review.verdict == "unequal-work" for review in reviews)
     periods = old.period_us, new.period_us
     findings += _period_findings(step.outcome, periods, drift, method)

@@ -97,9 +97,7 @@ def _split(before: Form, after: Form, removed: Places, added: Places) -> Iterato
 def _split_by_output(
     before: Form, after: Form, removed: Places, added: Places
 ) -> Iterator[tuple[Places, Places]]:
-    """Each fused kernel ends where the old chain gives its result. A kernel that split in two stays one
-    site.
-    """
+    """Each fused kernel ends where the old chain gives its result. One that split in two stays one site."""
     cores = [index for index, place in enumerate(added) if after.family(place) != "layout"]
     start = 0
     for number, core in enumerate(cores[:-1]):
@@ -126,9 +124,7 @@ def _split_by_output(
 
 
 def _only_end(ends: list[int], *, sizes_differ: bool) -> int | None:
-    """The first chain runs for as long as its result's size does. If the next shares that size, do not
-    guess.
-    """
+    """The first chain runs as far as its result's size does. If the next shares that size, do not guess."""
     unbroken = [end for offset, end in enumerate(ends) if end == ends[0] + offset]
     return unbroken[-1] if len(unbroken) == 1 or (unbroken and sizes_differ) else None
 

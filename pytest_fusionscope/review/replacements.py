@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.capture.table import Mask
-from pytest_fusionscope.review.arms import Arm, Form, Sites
+from pytest_fusionscope.review.arms import Arm, Form, Sites, best_pairs
 from pytest_fusionscope.review.matching import (
     MAX_DISTANCE,
     Places,
@@ -130,14 +129,8 @@ def _named(pairs: Pairs, replaced: Sequence[str], fused: Sequence[str]) -> list[
         for site in _named_sites(after, fused, changed[after.kinds], "layout") if fused else ():
             added.add(_kinds(after, site), after, site)
     olds, news = ([groups.of(key) for key in list(groups.sites)] for groups in (removed, added))
-    options = product(range(len(olds)), range(len(news)))
-    partner: dict[int, int] = {}
-    for old, new in sorted(options, key=lambda pair: -_likeness(olds[pair[0]], news[pair[1]])):
-        if old not in partner and new not in partner.values():
-            partner[old] = new
-    return [
-        Replacement(sites, news[partner[old]] if old in partner else ()) for old, sites in enumerate(olds)
-    ]
+    partner = {id(old): new for old, new in best_pairs(olds, news, _likeness)}
+    return [Replacement(old, partner.get(id(old), ())) for old in olds]
 
 
 def _named_sites(form: Form, names: Sequence[str], changed: Mask, charged_family: str) -> list[Places]:

@@ -81,7 +81,7 @@ def judge(before: Side, after: Side, around: Circumstances) -> Review:
     measured = (
         min(before.time.repeats, after.time.repeats) >= ACCEPTANCE_REPEATS
         and review.outcome in ("gain", "loss")
-        and verdict not in ("not-engaged", "unequal-work")
+        and verdict != "not-engaged"
     )
     review = replace(review, verdict=verdict, reason=reason, actionable_us=actionable_us)
     return replace(
@@ -173,10 +173,7 @@ def _verdict(
             bound,
         )
     excess = epilogue_after - epilogue_before
-    tolerance = max(
-        time.noise if time.noise_known else 0.0,
-        settings.busy_noise_pct / 100 * time.before * (not time.noise_known),
-    )
+    tolerance = time.noise if time.noise_known else settings.busy_noise_pct / 100 * time.before
     if excess > tolerance:
         return (
             "epilogue-defect",

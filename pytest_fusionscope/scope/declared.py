@@ -25,9 +25,7 @@ def is_named(wanted: str, op: str, name: str = "") -> bool:
 
 
 def find_chain(graph: Graph, ops: Sequence[str], block_length: int) -> list[Members]:
-    """Disjoint sites that start in the first repeat. Sites that links support displace merely adjacent
-    ones.
-    """
+    """Disjoint sites that start in the first repeat. Linked sites displace merely adjacent ones."""
     sites: list[Members] = []
     taken: set[int] = set()
     for start in range(block_length):

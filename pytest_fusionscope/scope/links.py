@@ -89,9 +89,7 @@ def _data_inputs(kernel: Kernel) -> Iterator[tuple[int, tuple[str, int], Tensor]
 
 
 def _likeliest(nearest_first: list[_Output], tensor: Tensor, position: int) -> _Output:
-    """The kernel just before, else the nearest with the same shape (k and v differ only so), else the
-    nearest.
-    """
+    """The kernel just before, else the nearest of the same shape (it tells k from v), else the nearest."""
     if len(nearest_first) == 1 or nearest_first[0].position == position - 1:
         return nearest_first[0]
     wanted = _squeezed(tensor.shape)

@@ -1,6 +1,4 @@
-"""The first round: rejoin decomposed operators, then draw all-Vec units (rule 3) and Cube-led ones (rule
-4).
-"""
+"""The first round: rejoin decomposed operators, then draw all-Vec (rule 3) and Cube-led (rule 4) units."""
 
 from __future__ import annotations
 
@@ -109,9 +107,7 @@ def _cube_led(patterns: Patterns, cube: int, objections: list[Objection]) -> Can
 
 
 def _downstream(graph: Graph, seed: set[int], nodes: list[Node], *, for_pattern: bool) -> Iterator[Node]:
-    """A pattern may rest on order and take any Vec kernel. Without one, only firmly linked epilogues
-    follow.
-    """
+    """A pattern may rest on order and take any Vec kernel; otherwise only firmly linked epilogues follow."""
     reached = set(seed)
     for node in nodes:
         links = [link for member in node.members for link in graph.inputs[member] if link.producer in reached]
