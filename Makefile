@@ -3,8 +3,10 @@ PYTHON ?= python3
 # The lowest versions are tested on the oldest supported Python, where it is installed.
 OLDEST_PYTHON ?= $(shell python3.10 -c '' 2>/dev/null && echo python3.10 || echo $(PYTHON))
 BIN := .venv/bin
+# Other people's captures and cases, which the project does not hold.
+SHARED := $(or $(FUSIONSCOPE_DATA),../shared)
 
-.PHONY: demo test test-lowest lint hooks benchmark
+.PHONY: demo test test-lowest test-released lint hooks benchmark
 
 demo: .venv/.product
 	$(BIN)/pytest fixtures/test_demo_claims.py --fusion-profile=fixtures/demo --fusion-out=build/demo -v
@@ -19,6 +21,13 @@ lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# A user's project with stored files, written against the first release. It needs real captures.
+test-released: .venv/.product
+	@if [ -f $(SHARED)/released-0566909/run.sh ]; then \
+		CAPTURES=$(SHARED)/captures bash $(SHARED)/released-0566909/run.sh $(BIN); \
+	else echo "test-released: skipped, as FUSIONSCOPE_DATA names no folder that holds it"; fi
 
 hooks: .venv/.lint
 	$(BIN)/pre-commit install

@@ -5,6 +5,6 @@ surface. Every other module is private.
 """
 
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.extension_types import CaptureReader, Family, Pattern
+from pytest_fusionscope.catalogue.extension_types import CaptureReader, Family, Pattern
 
 __all__ = ["CaptureReader", "Family", "FusionscopeError", "Pattern"]

@@ -22,12 +22,21 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session")
-def captures():
-    """Real captures, which the project does not hold. See docs/development.md."""
-    folder = Path(os.environ.get("FUSIONSCOPE_CAPTURES", PROJECT.parent / "shared" / "captures"))
-    if not (folder / "index.tsv").is_file():
-        pytest.skip("no real captures: set FUSIONSCOPE_CAPTURES to their folder")
-    return folder
+def outside_data():
+    """Finds a folder of the data that the project does not hold, or skips. See docs/development.md."""
+
+    def find(name):
+        folder = Path(os.environ.get("FUSIONSCOPE_DATA", PROJECT.parent / "shared")) / name
+        if not folder.is_dir():
+            pytest.skip(f"no {name}: set FUSIONSCOPE_DATA to the folder that holds it")
+        return folder
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def captures(outside_data):
+    return outside_data("captures")
 
 
 class Result(NamedTuple):

@@ -3,17 +3,18 @@
 import tempfile
 from pathlib import Path
 
-from pytest_fusionscope.base.catalogue import Catalogue
+from pytest_fusionscope.analysis.configuration import Configuration
+from pytest_fusionscope.analysis.pipeline import analyze
 from pytest_fusionscope.base.settings import Settings
-from pytest_fusionscope.benefit.analysis import Method, analyze
 from pytest_fusionscope.capture.loading import load_path
+from pytest_fusionscope.catalogue.extensions import Catalogue
 from pytest_fusionscope.review.comparison import compare
 
 from made_up import Kernel, write_capture
 
 PROJECT = Path(__file__).parents[1]
 DEMO = PROJECT / "fixtures" / "demo"
-CASES = PROJECT / "tests" / "gate_cases"
+CASES = PROJECT / "tests" / "gate" / "cases"
 X = "64,256"
 
 
@@ -38,12 +39,12 @@ def made(steps, **options):
         return load(write_capture(Path(folder) / "made-up", steps, **options))
 
 
-def method(**settings):
-    return Method.of(Settings(**settings), Catalogue())
+def configuration(**settings):
+    return Configuration.of(Settings(**settings), Catalogue())
 
 
 def analysis_of(capture, **settings):
-    return analyze(capture, method(**settings))
+    return analyze(capture, configuration(**settings))
 
 
 def plan(kernels, **settings):
@@ -65,4 +66,4 @@ def unit(analysis, chain):
 
 
 def review(before, after, *, steps=4, replaced=None, fused=None):
-    return compare([made([before] * steps)], [made([after] * steps)], method(), replaced, fused)
+    return compare([made([before] * steps)], [made([after] * steps)], configuration(), replaced, fused)

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import codecs
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from pytest_fusionscope.base.errors import FusionscopeError
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+# In order of preference: most UTF-8 text is valid GB18030 too.
+_ENCODINGS = ["utf_8", "utf_16", "gb18030"]
 ENCODINGS_READ = "UTF-8, UTF-16 with a byte-order mark, or GB18030"
 MAX_JSON_BYTES = 16 * 2**20
 # Of every JSON report. Stored records and peak files have their own.
@@ -34,21 +32,33 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return data
 
 
-def decode(data: bytes, path: object, *, partial: bool = False) -> tuple[str, str, bytes]:
-    """Return the text, its encoding and its byte-order mark. `partial` data may end inside a character."""
-    marked = [(mark, name) for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)]
-    for mark, encoding in marked or [(b"", "utf-8"), (codecs.encode("\ufeff", "gb18030"), "gb18030")]:
-        present = mark if data.startswith(mark) else b""
-        try:
-            text = codecs.getincrementaldecoder(encoding)().decode(data[len(present) :], final=not partial)
-        except UnicodeError:
-            continue
-        return text, encoding, present
-    raise FusionscopeError(f"{path}: not text in a known encoding; save it as {ENCODINGS_READ}")
+class Decoded(NamedTuple):
+    """`mark + text.encode(encoding)` gives the bytes back."""
+
+    text: str
+    encoding: str
+    mark: bytes
+
+
+def decode(data: bytes, path: object) -> Decoded:
+    import charset_normalizer  # slow to import, and the plugin loads this module
+
+    # Kernel names and shapes are no natural language, so only validity counts: no text is too "messy".
+    readings = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=8, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    reading = min(readings, key=lambda each: _ENCODINGS.index(each.encoding), default=None)
+    if reading is None:
+        raise FusionscopeError(f"{path}: not text in a known encoding; save it as {ENCODINGS_READ}")
+    encoding = reading.encoding
+    if encoding == "utf_16":  # plain "utf_16" would write this machine's byte order, not the file's
+        encoding += "_be" if data.startswith(codecs.BOM_UTF16_BE) else "_le"
+    mark = "\ufeff".encode(encoding) if reading.bom else b""
+    return Decoded(data[len(mark) :].decode(encoding), encoding, mark)
 
 
 def read_text(path: Path, limit: int) -> str:
-    return decode(read_bytes(path, limit), path)[0]
+    return decode(read_bytes(path, limit), path).text
 
 
 def read_json(path: Path) -> Any:

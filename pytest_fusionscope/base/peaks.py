@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.files import read_json
 from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.base.validation import NotNegative, Positive, validated
 
 PEAKS_SCHEMA = 1
-HOW_TO_GET_PEAKS = (
-    "there are no default peaks: give --peak-bw-gbps and --peak-tflops, "
+PEAKS_NEEDED = (
+    "both peaks are needed, and there are no default peaks: give --peak-bw-gbps and --peak-tflops, "
     "or --peaks FILE from `fusionscope probe` "
     "(under pytest, --fusion-peak-bw-gbps, --fusion-peak-tflops and --fusion-peaks)"
 )
@@ -33,19 +34,34 @@ class Peaks:
         return flops / self.tflops / 1e6
 
 
-def load_peaks(settings: Settings, *, required: bool = False) -> Peaks | None:
+class PeakFile(msgspec.Struct):
+    """What is read of the file that `fusionscope probe` writes."""
+
+    bw_gbps: Positive
+    tflops_bf16: Positive
+    fixed_overhead_us: NotNegative | None = None
+    noise_floor_pct: NotNegative | None = None
+
+
+def load_peaks(settings: Settings) -> Peaks | None:
     """A figure given directly overrides the file's."""
-    stored = _read(Path(settings.peaks)) if settings.peaks else {}
-    bandwidth = settings.peak_bw_gbps or stored.get("bw_gbps")
-    tflops = settings.peak_tflops or stored.get("tflops_bf16")
+    bandwidth, tflops = settings.peak_bw_gbps, settings.peak_tflops
+    if settings.peaks:
+        stored = _read(Path(settings.peaks))
+        return Peaks(
+            bandwidth or stored.bw_gbps,
+            tflops or stored.tflops_bf16,
+            stored.fixed_overhead_us,
+            stored.noise_floor_pct,
+        )
     if bandwidth and tflops:
-        return Peaks(bandwidth, tflops, stored.get("fixed_overhead_us"), stored.get("noise_floor_pct"))
-    if required or bandwidth or tflops:
-        raise FusionscopeError(f"both peaks are needed, and {HOW_TO_GET_PEAKS}")
+        return Peaks(bandwidth, tflops)
+    if bandwidth or tflops:
+        raise FusionscopeError(PEAKS_NEEDED)
     return None
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> PeakFile:
     stored = read_json(path)
     if not isinstance(stored, dict):
         raise FusionscopeError(f"{path}: not a peak file; write one with `fusionscope probe --out FILE`")
@@ -55,10 +71,4 @@ def _read(path: Path) -> dict[str, Any]:
         raise FusionscopeError(
             f"{path}: the probe marked these peaks implausible; run it again on an idle device"
         )
-    for key in ("bw_gbps", "tflops_bf16", "fixed_overhead_us", "noise_floor_pct"):
-        value, is_peak = stored.get(key), key in ("bw_gbps", "tflops_bf16")
-        if value is None and not is_peak:
-            continue
-        if not isinstance(value, int | float) or not 0 <= value < math.inf or (is_peak and not value):
-            raise FusionscopeError(f"{path}: {key} must be a positive number, not {value!r}")
-    return stored
+    return validated(stored, PeakFile, path)

@@ -1,1 +1,1 @@
-"""Price candidates and choose the plan."""
+"""Benefit models, theory, and the thresholds that a unit must clear."""

@@ -8,14 +8,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from pytest_fusionscope.base.peaks import Peaks
-from pytest_fusionscope.benefit.work import macs, touched_bytes
+from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Floats, Mask, group_rows
+from pytest_fusionscope.capture.work import macs, touched_bytes
 
 # Their shapes do not say how much they read or compute.
-_NO_FORMULA = frozenset({"attention", "communication", "fused-communication", "other", "unknown"})
+_NO_FORMULA = frozenset(
+    {
+        OpFamily.ATTENTION,
+        OpFamily.COMMUNICATION,
+        OpFamily.FUSED_COMMUNICATION,
+        OpFamily.OTHER,
+        OpFamily.UNKNOWN,
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,7 @@ class CaptureTheory:
     def anchored_pct(self, *, outside_attention: bool = False) -> float | None:
         counted = ~self.capture.communication
         if outside_attention:
-            counted &= self.capture.family.where(name != "attention" for name in self.capture.family.values)
+            counted &= ~self.capture.in_families(OpFamily.ATTENTION)
         total = self.capture.duration_us[counted].sum()
         return (
             float(100 * self.capture.duration_us[counted & self.supported].sum() / total) if total else None

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.repeats import MIN_REPEATS, Run, find_runs
+from pytest_fusionscope.capture.repeats import MIN_REPEATS, PeriodicStretch, find_runs
 from pytest_fusionscope.capture.signatures import GROWING, signatures
 from pytest_fusionscope.capture.table import Integers, Mask
 from pytest_fusionscope.capture.timeline import blocking_collectives
@@ -72,7 +72,7 @@ def find_blocks(capture: Capture) -> list[Block]:
 _Pool = tuple[int, Integers]
 
 
-def _layer_runs(tokens: Integers) -> list[Run]:
+def _layer_runs(tokens: Integers) -> list[PeriodicStretch]:
     """Runs of two or more kernels, less those that are mostly made of shorter layers."""
     in_layer = np.zeros(len(tokens), bool)
     runs = []
@@ -84,7 +84,7 @@ def _layer_runs(tokens: Integers) -> list[Run]:
     return runs
 
 
-def _tile(runs: list[Run], tokens: Integers, step_starts: Integers, free: Mask) -> list[_Pool]:
+def _tile(runs: list[PeriodicStretch], tokens: Integers, step_starts: Integers, free: Mask) -> list[_Pool]:
     """Lay whole repeats over the runs, greatest coverage first, and mark them taken in `free`."""
     families = defaultdict(list)
     rotations: dict[bytes, tuple[bytes, int]] = {}

@@ -22,6 +22,8 @@ MAX_LINE_CHARACTERS = 2**17
 _MAX_TITLE_LINES = 50
 _HEAD_BYTES = 2**16
 _DELIMITERS = ",;\t|"
+# 0 is the high byte of an ASCII character in UTF-16.
+_CUT_AFTER = b"\0\t\n\r,;"
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def sniff(path: Path) -> Dialect:
         raise FusionscopeError(f"{path}: the file is empty; export the capture again")
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise FusionscopeError(f"{path}: this is a workbook or an archive; use the profiler's own CSV")
-    text, encoding, mark = decode(head, path, partial=True)
+    text, encoding, mark = decode(_whole_characters(head), path)
     offset = len(mark)
     lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n|$)", text)[:_MAX_TITLE_LINES]
     for number, line in enumerate(lines, 1):
@@ -72,6 +74,13 @@ def sniff(path: Path) -> Dialect:
         f"{path}: no header with 'Name', 'Start Time(us)' and 'Duration(us)' (or op_summary's spellings) "
         f"in the first {_MAX_TITLE_LINES} lines; give a kernel_details.csv or an op_summary.csv"
     )
+
+
+def _whole_characters(head: bytes) -> bytes:
+    """Cut after a separator or a line end at an even offset, which splits no character in any encoding."""
+    if len(head) < _HEAD_BYTES:
+        return head
+    return head[: next((end for end in range(len(head), 0, -2) if head[end - 1] in _CUT_AFTER), None)]
 
 
 def data_rows(dialect: Dialect) -> Iterator[tuple[int, list[str], bool]]:

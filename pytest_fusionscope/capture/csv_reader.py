@@ -7,7 +7,6 @@ import io
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial, reduce
 from itertools import islice
 from pathlib import Path
@@ -18,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.files import ENCODINGS_READ
+from pytest_fusionscope.base.files import ENCODINGS_READ, decode
 from pytest_fusionscope.base.progress import Progress
 from pytest_fusionscope.capture import columns
 from pytest_fusionscope.capture.cells import MISSING_TEXTS
@@ -40,22 +39,9 @@ _PARSERS = 2
 _TYPICAL_CELL_BYTES = 4
 
 
-class _NotUtf8(Exception):
-    """The head of the file was UTF-8, but a later cell is not."""
-
-
 def read_csv(paths: Sequence[Path], progress: Progress) -> tuple[KernelTable, list[int]]:
     """Read the slices of one export as one table. Also returns each file's row count."""
     dialects = [sniff(path) for path in paths]
-    try:
-        return _read(dialects, progress)
-    except _NotUtf8:
-        return _read(
-            [replace(d, encoding="gb18030") if d.encoding == "utf-8" else d for d in dialects], progress
-        )
-
-
-def _read(dialects: Sequence[Dialect], progress: Progress) -> tuple[KernelTable, list[int]]:
     builder = TableBuilder(
         sum(d.path.stat().st_size // (_TYPICAL_CELL_BYTES * len(d.header)) for d in dialects)
     )
@@ -86,14 +72,12 @@ def _tables(dialect: Dialect, progress: Progress) -> Iterator[Any]:
         except UnicodeError as error:
             raise FusionscopeError(f"{path}: cut off or not in {ENCODINGS_READ}: {error}") from error
         except pa.ArrowInvalid as error:
-            if "invalid UTF8" in str(error) and dialect.encoding == "utf-8":
-                raise _NotUtf8 from error
             raise ragged_row_error(dialect) or FusionscopeError(f"{path}: not a CSV: {error}") from error
 
 
 def _whole_lines(dialect: Dialect, content: IO[bytes]) -> Iterator[memoryview]:
     """UTF-8 chunks that end at a line end, so that memory stays flat."""
-    decoder = None if dialect.encoding == "utf-8" else codecs.getincrementaldecoder(dialect.encoding)()
+    decoder = None if dialect.encoding == "utf_8" else codecs.getincrementaldecoder(dialect.encoding)()
     # Stepping back over a part line spares copying every chunk, where the file allows it.
     can_step_back = not decoder and isinstance(content, io.BufferedReader) and content.seekable()
     rest = b""
@@ -125,7 +109,9 @@ def _parse(dialect: Dialect, chunk: memoryview) -> Any:
             for line in bytes(chunk).splitlines()
             if not is_blank(line.decode("latin-1"), dialect.delimiter)
         ]
-        return _parse_as(pa.string(), dialect, b"\n".join(kept) + b"\n")
+        # A file whose head is all ASCII shows its encoding only here.
+        text = decode(b"\n".join(kept) + b"\n", dialect.path).text
+        return _parse_as(pa.string(), dialect, text.encode())
 
 
 def _parse_as(number: Any, dialect: Dialect, chunk: bytes | memoryview) -> Any:

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.extension_types import CaptureReader
+from pytest_fusionscope.catalogue.extension_types import CaptureReader
 
 MAX_DEPTH = 32
 _CSV = r"\.(?:csv|tsv)(?:\.gz)?"

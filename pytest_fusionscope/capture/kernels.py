@@ -10,15 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_fusionscope.base.operators import CUBE_FAMILIES, VECTOR_FAMILIES, stem
-from pytest_fusionscope.base.pattern_language import words_for
 from pytest_fusionscope.base.tensors import Tensors, parse_tensors
+from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Floats, Integers, column_medians
+from pytest_fusionscope.catalogue.operators import CUBE_FAMILIES, VECTOR_FAMILIES, stem
+from pytest_fusionscope.catalogue.pattern_language import words_for
 
-# These run beside the AI cores, so nothing can be fused with them.
-_OFF_CORE = frozenset({"AI_CPU", "DSA_SQE", "DVPP"})
 _WORTH_TWO_THREADS = 50_000  # rows
 
 
@@ -36,7 +35,7 @@ class Pipes(NamedTuple):
 class Kernel:
     name: str
     op: str
-    family: str
+    family: OpFamily
     inputs: Tensors | None
     outputs: Tensors | None
     duration_us: float
@@ -75,30 +74,24 @@ def median_kernels(capture: Capture, rows: Integers) -> list[Kernel]:
                 list(pool.map(partial(_medians, capture), np.array_split(rows, 2, axis=1)))
             )
     typical = rows[typical_repeat(capture, rows)]
-    labels = (capture.op, capture.family, *map(capture.table.text, ("name", "core", *TENSOR_COLUMNS)))
+    labels = (capture.op, *map(capture.table.text, ("name", *TENSOR_COLUMNS)))
     texts = zip(
         *([each.values[code] for code in each.codes[typical].tolist()] for each in labels), strict=True
     )
     kernels = []
-    for (op, family, name, core, *cells), figures, is_collective in zip(
-        texts, medians, capture.communication[typical].tolist(), strict=True
+    for (op, name, *cells), figures, family in zip(
+        texts, medians, map(capture.family_at, typical.tolist()), strict=True
     ):
         duration_us, *pipe_times = figures.tolist()
         pipes = None if math.isnan(sum(pipe_times)) else Pipes(*pipe_times)
-        if is_collective:
-            family = "communication"
-        elif family != "attention" and core in _OFF_CORE:
-            family = "other"
-        elif family in ("unknown", "fused") and pipes and pipes.mac > 0:
-            family = "matmul"
         inputs, outputs = parse_tensors(*cells[:3]), parse_tensors(*cells[3:])
-        words = _words(op, family, _operand_word(name, op, inputs) if family == "elementwise" else "")
+        words = _words(op, family, _operand_word(name, op, inputs) if family is OpFamily.ELEMENTWISE else "")
         kernels.append(Kernel(name, op, family, inputs, outputs, duration_us, pipes, words))
     return kernels
 
 
 @lru_cache(maxsize=4096)
-def _words(op: str, family: str, operand_word: str) -> frozenset[str]:
+def _words(op: str, family: OpFamily, operand_word: str) -> frozenset[str]:
     return words_for(op, family, *operand_word.split())
 
 

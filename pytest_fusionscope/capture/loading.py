@@ -9,12 +9,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from pytest_fusionscope.base.catalogue import Catalogue
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.extension_types import CaptureReader
 from pytest_fusionscope.base.findings import Finding, warning
-from pytest_fusionscope.base.operators import operator_of
 from pytest_fusionscope.base.progress import Progress, silent
+from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture import columns
 from pytest_fusionscope.capture.cells import MISSING_TEXTS
 from pytest_fusionscope.capture.counters import impossible_rows
@@ -22,15 +20,16 @@ from pytest_fusionscope.capture.csv_dialect import opened
 from pytest_fusionscope.capture.csv_reader import read_csv
 from pytest_fusionscope.capture.database import SQLITE_MAGIC, read_database
 from pytest_fusionscope.capture.discovery import Source, find_sources, summary_parts
+from pytest_fusionscope.capture.families import in_families, is_twin, kernel_families
 from pytest_fusionscope.capture.model import Capture, end_times
 from pytest_fusionscope.capture.qualification import qualify
 from pytest_fusionscope.capture.summary_join import with_summary_counters
 from pytest_fusionscope.capture.table import KernelTable, Labels, group_rows
 from pytest_fusionscope.capture.table_builder import TableBuilder
 from pytest_fusionscope.capture.timeline import repeated_collectives
-
-_COMMUNICATION_CORES = frozenset({"HCCL", "COMMUNICATION"})
-_TWIN_SUFFIXES = ("AivKernel", "AicpuKernel")
+from pytest_fusionscope.catalogue.extension_types import CaptureReader
+from pytest_fusionscope.catalogue.extensions import Catalogue
+from pytest_fusionscope.catalogue.operators import operator_of
 
 
 def load_path(path: Path, catalogue: Catalogue, progress: Progress = silent) -> Iterator[Capture]:
@@ -122,26 +121,20 @@ def _in_start_order(table: KernelTable) -> KernelTable:
 def _capture(
     capture_id: str, source: Source, table: KernelTable, catalogue: Catalogue, findings: list[Finding]
 ) -> Capture:
-    name, recorded_type, core = table.text("name"), table.text("type"), table.text("core")
+    name, recorded_type = table.text("name"), table.text("type")
     groups, first = group_rows(name, recorded_type)
     op = Labels.of((operator_of(name[row], recorded_type[row]) for row in first.tolist()), groups)
-    family = Labels.of(map(catalogue.family, op.values), op.codes)
-
-    def core_is(*labels: str) -> np.ndarray:
-        return core.where(value.upper() in labels for value in core.values)
-
-    def family_is(wanted: str) -> np.ndarray:
-        return family.where(value == wanted for value in family.values)
-
-    twin_name = name.where(value.endswith(_TWIN_SUFFIXES) for value in name.values)
-    # The task type decides. A name counts only where there is none, or on a collective's AI_CPU twin.
-    communication = core_is(*_COMMUNICATION_CORES) | (core_is("") & family_is("communication"))
-    communication |= core_is("AI_CPU") & twin_name
-    summary, twin = communication & ~twin_name, communication & twin_name
+    impossible = impossible_rows(table)
+    family = kernel_families(table, op, catalogue, impossible)
+    communication, twin = in_families(family, OpFamily.COMMUNICATION), is_twin(table)
     repeated = repeated_collectives(
-        table.start_ns, end_times(table), summary, twin, family_is("fused-communication")
+        table.start_ns,
+        end_times(table),
+        communication & ~twin,
+        communication & twin,
+        in_families(family, OpFamily.FUSED_COMMUNICATION),
     )
-    impossible = impossible_rows(table) & ~communication
+    impossible &= ~communication
     found = (*qualify(table, ~communication, impossible), *findings)
     return Capture(
         capture_id, source.root, source.files, table, op, family, communication, repeated, impossible, found

@@ -11,13 +11,15 @@ import numpy as np
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
-from pytest_fusionscope.base.operators import is_backward
 from pytest_fusionscope.base.tensors import Tensors, parse_tensors
+from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
 from pytest_fusionscope.capture.counters import Counters, counters_at
+from pytest_fusionscope.capture.families import FAMILIES, in_families
 from pytest_fusionscope.capture.qualification import ORDER_LOST
 from pytest_fusionscope.capture.table import Floats, Integers, KernelTable, Labels, Mask
 from pytest_fusionscope.capture.timeline import CriticalStream, critical_stream
+from pytest_fusionscope.catalogue.operators import is_backward
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,6 +60,11 @@ class Capture:
     def qualified(self) -> bool:
         return not any(finding.severity == "error" for finding in self.findings)
 
+    @cached_property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for one capture, whatever path led to it."""
+        return self.files[0].resolve(), int(self.table.row[0])
+
     @property
     def file_label(self) -> str:
         """The first file, from the run's folder down, so that reports hold no machine's path."""
@@ -95,6 +102,12 @@ class Capture:
     def trains(self) -> bool:
         return any(is_backward(op) or op.startswith("BNTraining") for op in self.op.values)
 
+    def family_at(self, row: int) -> OpFamily:
+        return FAMILIES[int(self.family.codes[row])]
+
+    def in_families(self, *wanted: OpFamily) -> Mask:
+        return in_families(self.family, *wanted)
+
     def counters(self, rows: Integers) -> Counters:
         return counters_at(self.table, self.impossible, rows)
 
@@ -115,7 +128,9 @@ class Capture:
 
         labels = {"op": self.op, "family": self.family, **self.table.texts}
         data: dict[str, Any] = {
-            name: pd.Categorical.from_codes(column.codes, pd.Index(column.values)).remove_unused_categories()
+            name: pd.Categorical.from_codes(
+                column.codes, pd.Index(list(map(str, column.values)))
+            ).remove_unused_categories()
             for name, column in labels.items()
         }
         data |= {"start_ns": self.table.start_ns, "communication": self.communication, **self.table.numbers}

@@ -14,7 +14,7 @@ _MAY_COLLIDE = 256
 _BASE = 0x9E3779B97F4A7C15
 
 
-class Run(NamedTuple):
+class PeriodicStretch(NamedTuple):
     start: int
     end: int
     period: int
@@ -25,7 +25,7 @@ class Run(NamedTuple):
         return (self.end - self.start) // self.period * self.period
 
 
-def find_runs(tokens: Integers, max_period: int) -> list[Run]:
+def find_runs(tokens: Integers, max_period: int) -> list[PeriodicStretch]:
     """Every maximal run at its shortest period, shortest periods first.
 
     Three repeats of length p hold two equal windows that start at multiples of p. Comparing only those
@@ -53,7 +53,7 @@ def find_runs(tokens: Integers, max_period: int) -> list[Run]:
         long = ends - starts >= MIN_REPEATS * period
         for start, end in zip(starts[long].tolist(), ends[long].tolist(), strict=True):
             if period < _MAY_COLLIDE or (tokens[start : end - period] == tokens[start + period : end]).all():
-                runs.append(Run(start, end, period))
+                runs.append(PeriodicStretch(start, end, period))
                 np.maximum(reach[start:end], end, out=reach[start:end])
         if reach[0] == count:  # one run spans everything, so every longer period is its multiple
             break

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from pytest_fusionscope.base.settings import MODELS
+from pytest_fusionscope.api.options import OPTIONS, PEAK_OPTIONS, PRICING_OPTIONS, add_options
 from pytest_fusionscope.cli.running import add_json_flag, run
 
 _PATH_HELP = "a capture's CSV or database, or any folder above one"
@@ -21,25 +21,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         # NumPy's BLAS is never used here, but its idle threads would spin on the cores that parse.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     return run(getattr(import_module(f"pytest_fusionscope.cli.{module}"), function), args)
-
-
-def _add_peak_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--peaks", metavar="FILE", help="a peak file from `fusionscope probe`")
-    parser.add_argument("--peak-bw-gbps", type=float, metavar="N", help="memory bandwidth, in GB/s")
-    parser.add_argument("--peak-tflops", type=float, metavar="N", help="bf16 matrix peak, in TFLOP/s")
-
-
-def _add_analysis_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, help=_PATH_HELP)
-    parser.add_argument("--model", choices=MODELS, help="the benefit model (default L0+; L1 needs peaks)")
-    parser.add_argument("--structure-only", action="store_true", default=None, help="units without numbers")
-    parser.add_argument(
-        "--source", action="append", metavar="FILE", help="the model's Python file; never run"
-    )
-    parser.add_argument(
-        "--no-stacks", dest="stacks", action="store_false", default=None, help="skip call stacks"
-    )
-    _add_peak_flags(parser)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -59,12 +40,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("paths", nargs="+", type=Path, metavar="PATH", help=_PATH_HELP)
 
-    sub = command("analyze", "planning:analyze_captures", "draw fusion units and bound their benefit")
-    _add_analysis_flags(sub)
+    sub = command("analyze", "planning:analyze", "draw fusion units and bound their benefit")
+    sub.add_argument("path", type=Path, help=_PATH_HELP)
+    add_options(sub.add_argument, OPTIONS)
     sub.add_argument("--out", type=Path, metavar="DIR", help="write fusion_scope.md, .json and .html here")
 
     sub = command("init", "planning:init", "write a test file with one claim per unit")
-    _add_analysis_flags(sub)
+    sub.add_argument("path", type=Path, help=_PATH_HELP)
+    add_options(sub.add_argument, OPTIONS)
     sub.add_argument("-o", "--out", type=Path, default=Path("test_fusion_claims.py"), metavar="FILE")
     sub.add_argument("--force", action="store_true", help="overwrite the file if it exists")
 
@@ -98,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         help="the same change at another size, for the Amdahl check",
     )
     sub.add_argument("--out", type=Path, metavar="DIR", help="write the JSON, HTML and escalation note here")
+    add_options(sub.add_argument, PRICING_OPTIONS)
 
     sub = command("combine", "reviewing:combine", "measure whether the gains of several fusions add up")
     sub.add_argument("base", type=Path, help="the baseline")
@@ -109,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("theory", "hardware:theory", "add each kernel's theoretical time to its CSV")
     sub.add_argument("path", type=Path, help=_PATH_HELP)
-    _add_peak_flags(sub)
+    add_options(sub.add_argument, PEAK_OPTIONS)
     sub.add_argument("-o", "--out", type=Path, metavar="CSV", help="without it, only the summary is printed")
 
     sub = command("probe", "hardware:measure_peaks", "measure a device's peaks with torch")

@@ -6,9 +6,9 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_fusionscope.api.record_files import check_record
 from pytest_fusionscope.cli.file_checks import add_output_flags, check_files
 from pytest_fusionscope.cli.running import run
-from pytest_fusionscope.gate.review_records import check_record, read_record
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,4 +21,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
-    return check_files(args.files, lambda path: check_record(read_record(path)), args)
+    return check_files(args.files, check_record, args)

@@ -6,7 +6,7 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytest_fusionscope.base.errors import FusionscopeError
@@ -20,8 +20,15 @@ def add_json_flag(parser: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
 
 
+def exit_status(holds: bool, errors: Sequence[str] = ()) -> int:
+    return CANNOT_RUN if errors else HOLDS if holds else FAILS
+
+
 def print_json(value: dict[str, Any]) -> None:
-    text = json_text({"schema": SCHEMA} | value)
+    print_json_text(json_text({"schema": SCHEMA} | value))
+
+
+def print_json_text(text: str) -> None:
     if not text.isascii() and (sys.stdout.encoding or "").lower() != "utf-8":
         # JSON's own escapes survive any locale.
         units = memoryview(text.encode("utf-16-le", "surrogatepass")).cast("H")

@@ -7,13 +7,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_fusionscope.api import scope_files
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
-from pytest_fusionscope.base.settings import load_settings
 from pytest_fusionscope.cli.file_checks import add_output_flags, check_files
 from pytest_fusionscope.cli.running import FAILS, HOLDS, print_json, run
-from pytest_fusionscope.gate import scope_check
-from pytest_fusionscope.gate.samples import SAMPLES
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,30 +36,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _check(args: argparse.Namespace) -> int:
     paths = [*args.files, *args.file]
     if args.selftest:
-        problems = scope_check.selftest()
+        problems, samples = scope_files.selftest(), len(scope_files.SAMPLES)
         if problems or not paths:
             if args.json:
-                print_json({"file": None, "errors": problems, "findings": [], "samples": len(SAMPLES)})
+                print_json({"file": None, "errors": problems, "findings": [], "samples": samples})
             else:
-                print("\n".join(problems) or f"selftest: all {len(SAMPLES)} rules fire on their samples")
+                print("\n".join(problems) or f"selftest: all {samples} rules fire on their samples")
             return FAILS if problems else HOLDS
     if not paths:
         raise FusionscopeError("no file to check; give FILE, --file FILE or --selftest")
-    settings = load_settings()
-    ignore = scope_check.ignored_codes([*settings.ignore, *args.ignore])
+    ignore = scope_files.ignored_codes([*scope_files.ignored_here(), *args.ignore])
 
     def check(path: Path) -> list[Finding]:
-        if args.fix:
-            from pytest_fusionscope.gate.fixes import fix_file
-
-            if fix_file(path, ignore):
-                print(f"{path}: fixed", file=sys.stderr)
-        document = scope_check.read_document(path)
-        findings = [*scope_check.check(document), *scope_check.required(document, args.require)]
-        if args.profile:
-            from pytest_fusionscope.cli.scope_profile import against_profile
-
-            findings += against_profile(document, args.profile, settings)
-        return scope_check.reported(findings, ignore)
+        if args.fix and scope_files.fix_scope_file(path, ignore):
+            print(f"{path}: fixed", file=sys.stderr)
+        return scope_files.check_scope_file(path, ignore, args.require, args.profile)
 
     return check_files(paths, check, args)

@@ -7,14 +7,15 @@ import unicodedata
 from collections.abc import Iterator
 
 from pytest_fusionscope.base.findings import Finding
-from pytest_fusionscope.base.operators import family_of, operator_of
+from pytest_fusionscope.base.text import is_invisible
+from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.catalogue.operators import family_of, operator_of
 from pytest_fusionscope.gate import grammar as g
 from pytest_fusionscope.gate.document import Cell, Document, is_line_break
-from pytest_fusionscope.gate.members import member_lines, members_of
+from pytest_fusionscope.gate.members import FULL_ACLNN_NAME, member_lines, members_of
 from pytest_fusionscope.gate.structure_rules import is_intact
 
 _LOOK_ALIKE = re.compile("[\u0370-\u052f\u2010-\u2015\u2212]")  # Greek, Cyrillic, dashes
-FULL_ACLNN_NAME = re.compile(r"aclnn\w*_([^_]+)", re.ASCII)
 
 
 def _cells(document: Document, column: str) -> Iterator[tuple[int, Cell]]:
@@ -72,7 +73,7 @@ def members(document: Document) -> Iterator[Finding]:
                     f"{shown(name)} is not an operator name; put an odd name in backticks, "
                     f"and remarks in {g.NOTE}"
                 )
-            elif family_of(operator_of(unicodedata.normalize("NFKC", name))) == "attention":
+            elif family_of(operator_of(unicodedata.normalize("NFKC", name))) is OpFamily.ATTENTION:
                 code, message = (
                     "FS108",
                     f"{shown(name)} is attention, which no unit may hold; end the unit before it",
@@ -135,7 +136,7 @@ def recommendations(document: Document) -> Iterator[Finding]:
 def notes(document: Document) -> Iterator[Finding]:
     for _, line, cells in document.unit_rows():
         note = cells[g.NOTE].text
-        if all(character.isspace() or g.is_invisible(character) for character in note):
+        if all(character.isspace() or is_invisible(character) for character in note):
             yield Finding(
                 "FS113",
                 "the note is empty; write the rule, the model and the evidence",
@@ -166,7 +167,7 @@ def characters(document: Document) -> Iterator[Finding]:
     for line, column, cell in _data_cells(document):
         unquoted = "".join(token.content for token in cell.tokens if token.type == "text")
         spelled = cell.text if column == g.NAME else "" if column in (g.ADVICE, g.BLOCK) else unquoted
-        hidden = [character for character in cell.raw + unquoted if g.is_invisible(character)]
+        hidden = [character for character in cell.raw + unquoted if is_invisible(character)]
         alike = [
             c
             for c in spelled

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from typing import NamedTuple
 
 SERIAL, NAME, DETAIL, COUNT, BENEFIT, ADVICE, NOTE = UNIT_COLUMNS = (
@@ -23,7 +22,6 @@ BLOCK, BEFORE, AFTER, REDUCTION, TOTAL = SUMMARY_COLUMNS = (
     "块内收益合计",
 )
 DECLARED_FIELDS = ("数据", "规则版本", "收益模型")
-EXPLORATORY, ACCEPTED = "[探索]", "验收态"
 RECOMMENDED = "建议"
 STAGED = "建议分阶段融合"
 # The column allows only a range, and this is the one that claims nothing.
@@ -35,8 +33,6 @@ BARE_MEMBER = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
 POSITIVE_INTEGER = re.compile(r"[1-9][0-9]{0,11}")
 LINE_BREAK = re.compile(r"</?br\s*/?>", re.IGNORECASE)
 _PERCENT = r"([0-9]{1,9}(?:\.[0-9]{1,20})?)%"
-# Letters and marks that draw nothing.
-_BLANK_GLYPHS = re.compile("[\u034f\u115f\u1160\u2800\u3164\ufe00-\ufe0f\uffa0]")
 
 
 class Figure(NamedTuple):
@@ -61,12 +57,6 @@ def percent_range(text: str) -> tuple[Figure, Figure] | None:
 def valid_range(text: str) -> tuple[Figure, Figure] | None:
     ends = percent_range(text)
     return ends if ends and ends[0].value <= ends[1].value <= 100 else None
-
-
-def is_invisible(character: str) -> bool:
-    if character in " \t":
-        return False
-    return unicodedata.category(character)[0] in "CZ" or bool(_BLANK_GLYPHS.match(character))
 
 
 def wrapped(members: list[str]) -> str:

@@ -1,11 +1,16 @@
-"""Read the member list of a `融合kernel明细` cell."""
+"""The member list of a `融合kernel明细` cell: how it is read, and how an operator is spelt in it."""
 
 from __future__ import annotations
 
+import re
 from itertools import pairwise
 from typing import NamedTuple
 
+from pytest_fusionscope.base.text import printable
 from pytest_fusionscope.gate.document import Cell, is_line_break
+
+MAX_NAME_CHARACTERS = 200
+FULL_ACLNN_NAME = re.compile(r"aclnn\w*_([^_]+)", re.ASCII)
 
 
 class Member(NamedTuple):
@@ -42,3 +47,11 @@ def member_lines(cell: Cell) -> list[list[Member]]:
 
 def members_of(cell: Cell) -> list[Member]:
     return [member for line in member_lines(cell) for member in line]
+
+
+def member_name(op: str) -> str:
+    """The operator as the table spells it."""
+    if match := FULL_ACLNN_NAME.fullmatch(op):
+        op = match[1]
+    # Inside a table, a backslash before a pipe would be taken for the pipe's escape.
+    return printable(op[:MAX_NAME_CHARACTERS]).strip().replace("\\|", "\\ |") or "?"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from pytest_fusionscope.base.findings import Finding
+from pytest_fusionscope.base.verdicts import State
 from pytest_fusionscope.gate import grammar as g
 from pytest_fusionscope.gate.document import PIPE, Document, Table
 
@@ -33,10 +34,10 @@ def declaration(document: Document) -> Iterator[Finding]:
 
 
 def state(document: Document) -> Iterator[Finding]:
-    if not any(g.EXPLORATORY in text or g.ACCEPTED in text for _, text in document.prose):
+    if not any(State.EXPLORATORY in text or State.ACCEPTED in text for _, text in document.prose):
         message = (
-            f"no state is visible; write `- 状态：{g.EXPLORATORY}` for an estimate, "
-            f"or `{g.ACCEPTED}` once measured"
+            f"no state is visible; write `- 状态：{State.EXPLORATORY}` for an estimate, "
+            f"or `{State.ACCEPTED}` once measured"
         )
         yield Finding("FS002", message, line=1, column="状态")
 

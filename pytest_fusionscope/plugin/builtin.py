@@ -9,19 +9,19 @@ from typing import Any
 
 import pytest
 
-from pytest_fusionscope.capture.discovery import walk
-from pytest_fusionscope.gate import scope_check
+from pytest_fusionscope.api.analyses import AnalysisResult
+from pytest_fusionscope.api.chains import Refusal, Unit
+from pytest_fusionscope.api.profile import CaptureReport, Profile, Reading, UnitReport
+from pytest_fusionscope.api.scope_files import check_scope_file, ignored_codes
 from pytest_fusionscope.plugin.failures import as_failure
-from pytest_fusionscope.plugin.profile import Profile
-from pytest_fusionscope.report.scope_json import Json
-from pytest_fusionscope.report.terminal import finding_lines
 
+Properties = dict[str, object]
 ROOT_ID = "fusionscope"
 
 
 class Check(pytest.Item):
     def __init__(
-        self, *, check: Callable[[], None], source: int | None, properties: Json, **kwargs: Any
+        self, *, check: Callable[[], None], source: int | None, properties: Properties, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self._check = check
@@ -47,38 +47,32 @@ class BuiltinChecks(pytest.Collector):
         self._profile = profile
 
     def collect(self) -> Iterator[Check]:
-        profile, settings = self._profile, self._profile.method.settings
-        for digest in profile.digests.values():
-            figures: Json = {key: digest[key] for key in ("rows", "compute_us") if key in digest}
-            yield self._item(digest, "qualified", partial(_qualified, digest), figures)
-            if digest["drawn"]:
-                yield self._item(digest, "plan_is_consistent", partial(_consistent, digest), {})
-            for unit in digest["units"]:
-                check = partial(_recommended, digest, unit, settings.min_share_pct)
-                yield self._item(
-                    digest, f"unit[{unit['name']}]", check, unit_properties(unit, digest["model"])
-                )
-        for path in walk(profile.path) if profile.path.is_dir() else ():
-            if path.name == "fusion_scope.md":
-                name = path.relative_to(profile.path).as_posix()
-                yield Check.from_parent(
-                    self,
-                    name=name,
-                    check=partial(_well_formed, path, settings.ignore),
-                    source=None,
-                    properties={},
-                )
+        profile, settings = self._profile, self._profile.workspace.settings
+        for reading in profile.readings.values():
+            capture = reading.report
+            figures: Properties = {"rows": capture.rows, "compute_us": capture.compute_us}
+            yield self._item(reading, "qualified", partial(_qualified, capture), figures)
+            if capture.drawn:
+                yield self._item(reading, "plan_is_consistent", partial(_consistent, capture), {})
+            for unit in capture.units:
+                check = partial(_recommended, capture, unit, settings.min_share_pct)
+                yield self._item(reading, f"unit[{unit.name}]", check, unit_properties(unit, capture.model))
+        for path in profile.scope_files():
+            name, check = (
+                path.relative_to(profile.path).as_posix(),
+                partial(_well_formed, path, settings.ignore),
+            )
+            yield Check.from_parent(self, name=name, check=check, source=None, properties={})
 
-    def _item(self, digest: Json, name: str, check: Callable[[], None], properties: Json) -> Check:
-        return Check.from_parent(
-            self, name=f"{digest['id']}::{name}", check=check, source=digest["source"], properties=properties
-        )
+    def _item(self, reading: Reading, name: str, check: Callable[[], None], properties: Properties) -> Check:
+        name = f"{reading.report.id}::{name}"
+        return Check.from_parent(self, name=name, check=check, source=reading.source, properties=properties)
 
 
-def unit_properties(unit: Json, model: str | None) -> Json:
+def unit_properties(unit: UnitReport | Unit | Refusal, model: str | None) -> Properties:
     """Figures for --junitxml."""
-    properties = {"members": "+".join(unit["members"]), "block": unit["block"], "count": unit["count"]}
-    for name, ends in (("benefit_pct", unit["benefit_pct"]), ("saved_us", unit["saved_us"].get(model))):
+    properties: Properties = {"members": unit.chain, "block": unit.block, "count": unit.count}
+    for name, ends in (("benefit_pct", unit.benefit_pct), ("saved_us", unit.saved_us.get(model or ""))):
         if ends:
             properties |= {
                 f"{name}_low": round(ends[0], 4),
@@ -88,48 +82,46 @@ def unit_properties(unit: Json, model: str | None) -> Json:
     return properties
 
 
-def _qualified(digest: Json) -> None:
-    if digest["error"]:
-        pytest.fail(digest["error"], pytrace=False)
-    if digest["qualified"]:
+def _qualified(capture: CaptureReport) -> None:
+    if capture.error:
+        pytest.fail(capture.error, pytrace=False)
+    if capture.qualified:
         return
-    if digest["allowed"] or digest["drawn"]:
+    if capture.allowed or capture.drawn:
         pytest.skip(
-            f"{digest['id']} is not qualified, "
-            f"as {'allow_unqualified' if digest['allowed'] else 'structure-only'} allows"
+            f"{capture.id} is not qualified, "
+            f"as {'allow_unqualified' if capture.allowed else 'structure-only'} allows"
         )
     remedy = (
         "To keep it as it is, list it in allow_unqualified; for units without numbers, "
         "pass --fusion-structure-only."
     )
     pytest.fail(
-        "\n".join([f"{digest['id']} is not qualified", *finding_lines(digest), remedy]), pytrace=False
+        "\n".join([f"{capture.id} is not qualified", *AnalysisResult([capture]).finding_lines(), remedy]),
+        pytrace=False,
     )
 
 
-def _consistent(digest: Json) -> None:
-    if digest["problems"]:
-        pytest.fail("\n".join(digest["problems"]), pytrace=False)
+def _consistent(capture: CaptureReport) -> None:
+    if capture.problems:
+        pytest.fail("\n".join(capture.problems), pytrace=False)
 
 
-def _recommended(digest: Json, unit: Json, min_share_pct: float) -> None:
+def _recommended(capture: CaptureReport, unit: UnitReport, min_share_pct: float) -> None:
     """The figures that the report shows carry its recommendation."""
-    if digest["model"] is None:
+    if capture.model is None:
         pytest.skip("structure only: the unit is drawn, but has no benefit to check")
-    block = next(block for block in digest["blocks"] if block["name"] == unit["block"])
-    ceiling_us = unit["saved_us"][digest["model"]][1]
-    least_us = max(min_share_pct / 100 * block["compute_us"], block["noise_us"] or 0) / unit["count"]
-    if not least_us - 0.001 <= ceiling_us <= unit["duration_us"] + 0.001:  # figures are rounded
+    block = next(block for block in capture.blocks if block.name == unit.block)
+    ceiling_us = unit.saved_us[capture.model][1]
+    least_us = max(min_share_pct / 100 * block.compute_us, block.noise_us or 0) / unit.count
+    if not least_us - 0.001 <= ceiling_us <= (unit.duration_us or 0) + 0.001:
         message = (
-            f"its ceiling of {ceiling_us} us a site is not between {least_us:.3f} us and its own "
-            f"{unit['duration_us']} us"
+            f"its ceiling of {ceiling_us:.3f} us a site is not between {least_us:.3f} us and its own "
+            f"{unit.duration_us:.3f} us"
         )
-        pytest.fail(f"{unit['name']}: {message}", pytrace=False)
+        pytest.fail(f"{unit.name}: {message}", pytrace=False)
 
 
 def _well_formed(path: Path, ignore: tuple[str, ...]) -> None:
-    findings = scope_check.reported(
-        scope_check.check(scope_check.read_document(path)), scope_check.ignored_codes(ignore)
-    )
-    if findings:
+    if findings := check_scope_file(path, ignored_codes(ignore)):
         pytest.fail("\n".join(finding.render(str(path)) for finding in findings), pytrace=False)

@@ -6,27 +6,21 @@ from typing import Any
 
 import pytest
 
-from pytest_fusionscope.benefit.lookup import select_blocks
-from pytest_fusionscope.plugin.profile import Profile
-from pytest_fusionscope.report.review_report import combination_text
-from pytest_fusionscope.review.combinations import measure, predict
+from pytest_fusionscope.api.combinations import CombinationResult, combine_in
+from pytest_fusionscope.api.profile import Profile
+
+
+def measured(profile: Profile, arguments: dict[str, Any]) -> CombinationResult:
+    arms = {name: profile.arm(globs) for name, globs in arguments["arms"].items()}
+    return combine_in(
+        profile.workspace, profile.arm(arguments["base"]), arms, profile.arm(arguments["combined"])
+    )
 
 
 class CombinationClaim:
     """Microseconds are ceilings per repeat of the block if predicted, and savings per step if measured."""
 
-    def __init__(
-        self, item: pytest.Item, profile: Profile, capture_id: str | None, arguments: dict[str, Any]
-    ) -> None:
-        if capture_id is None:
-            arms = {name: profile.arm(globs) for name, globs in arguments["arms"].items()}
-            result = measure(
-                profile.arm(arguments["base"]), arms, profile.arm(arguments["combined"]), profile.method
-            )
-        else:
-            result = predict(
-                select_blocks(profile.drawn_analysis(capture_id), arguments.get("block")), arguments["chains"]
-            )
+    def __init__(self, item: pytest.Item, result: CombinationResult) -> None:
         self._result = result
         self.singles_us = result.singles_us
         self.residual_us = result.residual_us
@@ -42,7 +36,7 @@ class CombinationClaim:
     def _assert(self, holds: bool, claim: str) -> None:
         __tracebackhide__ = True
         if not holds:
-            raise AssertionError(f"claim: {claim}\n{combination_text(self._result)}")
+            raise AssertionError(f"claim: {claim}\n{self._result}")
 
     def assert_additive(self) -> None:
         __tracebackhide__ = True
@@ -56,6 +50,6 @@ class CombinationClaim:
         """Together they give this percentage of the block, or of the step when measured."""
         __tracebackhide__ = True
         self._assert(
-            self._result.supports(claimed_pct / 100 * self._result.total_us),
+            self._result.supports_pct(claimed_pct),
             f"together they save {claimed_pct:g}%",
         )

@@ -1,13 +1,12 @@
 """Spread captures over pytest-xdist workers.
 
 Every worker must collect the same tests, and there is one per unit, so collection needs every analysis.
-Each worker therefore reads only its share and swaps digests through the controller, over an execnet
+Each worker therefore reads only its share and swaps reports through the controller, over an execnet
 channel that also reaches remote workers. Tests then go to the worker that holds their capture.
 """
 
 from __future__ import annotations
 
-import json
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -17,28 +16,26 @@ from typing import Any
 
 import pytest
 
-from pytest_fusionscope.report.digest import Reports
-from pytest_fusionscope.report.scope_json import Json
+from pytest_fusionscope.api.profile import Reading, from_wire, to_wire
 
 _INPUT_KEY = "fusionscope"
-Read = Iterable[tuple[Json, Reports]]
 
 
 @dataclass
-class Findings:
-    """What the closing summary and the written reports are made from."""
+class Gathered:
+    """What the closing summary and the written reports are made from. Workers send theirs on."""
 
-    by_id: dict[str, Json] = field(default_factory=dict)
-    reports: dict[str, Reports] = field(default_factory=dict)
-    stale: set[str] = field(default_factory=set)
+    by_id: dict[str, Reading] = field(default_factory=dict)
+    stale_records: set[str] = field(default_factory=set)
+    # For each test of a capture, the index of the worker that read it.
+    owners: dict[str, int] = field(default_factory=dict)
 
-    def add(self, read: Read) -> None:
-        for digest, reports in read:
-            self.by_id[digest["id"]], self.reports[digest["id"]] = digest, reports
+    def add(self, readings: Iterable[Reading]) -> None:
+        self.by_id |= {reading.report.id: reading for reading in readings}
 
     @property
-    def digests(self) -> list[Json]:
-        return sorted(self.by_id.values(), key=lambda digest: digest["source"])
+    def readings(self) -> list[Reading]:
+        return sorted(self.by_id.values(), key=lambda reading: reading.source)
 
 
 @dataclass(frozen=True)
@@ -55,23 +52,23 @@ class Worker:
     def owns(self, source: int) -> bool:
         return source % self.count == self.index
 
-    def share(self, read: Read) -> None:
-        self.channel.send(json.dumps({"read": read}))
+    def share(self, readings: Iterable[Reading]) -> None:
+        self.channel.send(to_wire(Gathered({reading.report.id: reading for reading in readings})))
 
-    def exchange(self, read: Read) -> list[Json]:
-        self.share(read)
-        return list(json.loads(self.channel.receive()))
+    def exchange(self, readings: Iterable[Reading]) -> list[Reading]:
+        self.share(readings)
+        return from_wire(self.channel.receive(), list[Reading])
 
     def announce(self, sources: Mapping[str, int], stale: list[str]) -> None:
         owners = {nodeid: source % self.count for nodeid, source in sources.items()}
-        self.channel.send(json.dumps({"owners": owners, "stale": stale}))
+        self.channel.send(to_wire(Gathered(stale_records=set(stale), owners=owners)))
 
     def close(self) -> None:
         self.channel.close()
 
 
 class Controller:
-    def __init__(self, found: Findings) -> None:
+    def __init__(self, found: Gathered) -> None:
         self._found = found
         self._lock = threading.Lock()  # execnet calls back on one thread per worker
         self._nodes: list[Any] = []
@@ -79,7 +76,6 @@ class Controller:
         self._heard: set[int] = set()
         self._answered: set[int] = set()
         self._channels: dict[int, Any] = {}
-        self._owners: dict[str, int] = {}
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -89,19 +85,19 @@ class Controller:
         node.workerinput[_INPUT_KEY] = (channel, index, self._expected)
         channel.setcallback(partial(self._receive, index), endmarker=None)
 
-    def _receive(self, index: int, text: str | None) -> None:
-        """`text` is None when the worker is gone, so that the others never wait for it."""
-        message = json.loads(text) if text else {}
+    def _receive(self, index: int, data: bytes | None) -> None:
+        """`data` is None when the worker is gone, so that the others never wait for it."""
+        message = from_wire(data, Gathered) if data else Gathered()
         with self._lock:
-            self._found.add(message.get("read", ()))
-            self._found.stale.update(message.get("stale", ()))
-            self._owners |= message.get("owners", {})
+            self._found.add(message.readings)
+            self._found.stale_records |= message.stale_records
+            self._found.owners |= message.owners
             self._heard.add(index)
             if self._heard.issuperset(range(self._expected)):
                 for waiting in self._heard - self._answered:
                     self._answered.add(waiting)
                     with suppress(OSError):
-                        self._channels[waiting].send(json.dumps(self._found.digests))
+                        self._channels[waiting].send(to_wire([each.brief() for each in self._found.readings]))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
@@ -112,4 +108,4 @@ class Controller:
         return OwnerScheduling(config, log, self._owner_of)
 
     def _owner_of(self, nodeid: str) -> Any:
-        return self._nodes[self._owners[nodeid]] if nodeid in self._owners else None
+        return self._nodes[self._found.owners[nodeid]] if nodeid in self._found.owners else None

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_fusionscope.api.options import OPTIONS, PYTEST_PREFIX, add_options
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.settings import MODELS
 from pytest_fusionscope.plugin import markers
 from pytest_fusionscope.plugin.failures import as_failure
 
 if TYPE_CHECKING:
+    from pytest_fusionscope.api.profile import Profile
     from pytest_fusionscope.contracts.abi import AbiChecks
     from pytest_fusionscope.contracts.numerics import NumericsChecks
     from pytest_fusionscope.contracts.tiling import TilingChecks
     from pytest_fusionscope.plugin.combination_claim import CombinationClaim
-    from pytest_fusionscope.plugin.profile import Profile
     from pytest_fusionscope.plugin.review_claim import ReviewClaim
     from pytest_fusionscope.plugin.session import FusionSession
-    from pytest_fusionscope.plugin.unit_claim import Scope, UnitClaim
+    from pytest_fusionscope.plugin.unit_claim import ScopeFixture, UnitClaim
 
 _SESSION: pytest.StashKey[FusionSession] = pytest.StashKey()
 _NO_PROFILE = "no profile to check this claim against: pass --fusion-profile=<dir>"
@@ -31,12 +31,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--fusion-profile", metavar="DIR", help="a capture, or a folder of them; write it with '='")
     add("--fusion-out", metavar="DIR", help="write fusion_scope.md, .json and .html here")
     add("--fusion-update", action="store_true", help="write verdict records instead of checking them")
-    add("--fusion-model", choices=MODELS, help="the benefit model (default L0+; L1 needs peaks)")
-    add("--fusion-structure-only", action="store_true", default=None, help="units without numbers")
-    add("--fusion-source", action="append", metavar="FILE", help="the model's Python file; never run")
-    add("--fusion-peaks", metavar="FILE", help="a peak file from `fusionscope probe`")
-    add("--fusion-peak-bw-gbps", type=float, metavar="N", help="memory bandwidth, in GB/s")
-    add("--fusion-peak-tflops", type=float, metavar="N", help="bf16 matrix peak, in TFLOP/s")
+    add_options(add, OPTIONS, PYTEST_PREFIX)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -59,7 +54,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if session and "_fusion_capture" in metafunc.fixturenames:
         # A glob that matches nothing is that test's error, and the fixture raises it again.
         with suppress(FusionscopeError):
-            if len(ids := session.profile.ids_for(metafunc.definition)) > 1:
+            if len(ids := markers.capture_ids(metafunc.definition, session.profile)) > 1:
                 metafunc.parametrize("_fusion_capture", ids, indirect=True)
 
 
@@ -82,20 +77,20 @@ def _fusion_capture(request: pytest.FixtureRequest, fusion_profile: Profile) -> 
     if hasattr(request, "param"):
         return str(request.param)
     with as_failure():
-        return next(iter(fusion_profile.ids_for(request.node)), None)
+        return next(iter(markers.capture_ids(request.node, fusion_profile)), None)
 
 
 @pytest.fixture
-def fusion_scope(fusion_profile: Profile, _fusion_capture: str) -> Scope:
+def fusion_scope(pytestconfig: pytest.Config, _fusion_capture: str) -> ScopeFixture:
     """The analysis: blocks, units and refusals. Several captures give one test each."""
-    from pytest_fusionscope.plugin.unit_claim import Scope
+    from pytest_fusionscope.plugin.unit_claim import ScopeFixture
 
     with as_failure():
-        return Scope(fusion_profile.drawn_analysis(_fusion_capture))
+        return ScopeFixture(pytestconfig.stash[_SESSION].drawn_scope(_fusion_capture))
 
 
 @pytest.fixture
-def fusion_unit(request: pytest.FixtureRequest, fusion_scope: Scope) -> UnitClaim:
+def fusion_unit(request: pytest.FixtureRequest, fusion_scope: ScopeFixture) -> UnitClaim:
     """The unit that the test's `fusion_unit` marker names."""
     with as_failure():
         arguments = markers.required(request.node, "fusion_unit")
@@ -118,15 +113,14 @@ def fusion_combination(
     request: pytest.FixtureRequest, fusion_profile: Profile, _fusion_capture: str | None
 ) -> CombinationClaim:
     """Whether the candidates in the test's `fusion_combination` marker add up."""
-    from pytest_fusionscope.plugin.combination_claim import CombinationClaim
+    from pytest_fusionscope.plugin.combination_claim import CombinationClaim, measured
 
     with as_failure():
-        return CombinationClaim(
-            request.node,
-            fusion_profile,
-            _fusion_capture,
-            markers.required(request.node, "fusion_combination"),
-        )
+        arguments = markers.required(request.node, "fusion_combination")
+        if _fusion_capture is None:
+            return CombinationClaim(request.node, measured(fusion_profile, arguments))
+        scope = request.config.stash[_SESSION].drawn_scope(_fusion_capture)
+        return CombinationClaim(request.node, scope.combination(arguments["chains"], arguments.get("block")))
 
 
 @pytest.fixture

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.plugin.failures import as_failure
+
+if TYPE_CHECKING:
+    from pytest_fusionscope.api.profile import Profile
 
 HELP = (
     "fusion_unit(chain, capture=None, block=None): the unit that a claim is about, such as 'Add+RmsNorm'",
@@ -78,3 +81,18 @@ def validate(node: pytest.Item) -> None:
     with as_failure():
         for name in CLAIMS:
             arguments(node, name)
+
+
+def capture_ids(node: pytest.Item, profile: Profile) -> list[str]:
+    """The captures that a test runs on, one test each."""
+    claim = arguments(node, "fusion_unit") or arguments(node, "fusion_combination")
+    if claim and "base" in claim:
+        return []
+    if claim and "capture" in claim:
+        return profile.matching(claim["capture"])
+    if claim and len(profile) > 1:
+        raise FusionscopeError(
+            f'the profile holds {len(profile)} captures, so the marker needs capture="glob" '
+            f'("*" for all); the ids are {", ".join(profile.ids[:40])}'
+        )
+    return profile.ids

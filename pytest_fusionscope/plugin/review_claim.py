@@ -7,21 +7,11 @@ from typing import Any
 
 import pytest
 
-from pytest_fusionscope.base.domain import Domain
-from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.files import json_text, write_atomically
-from pytest_fusionscope.gate.review_records import VERDICTS, LaterRecord, malformed, read_record
+from pytest_fusionscope.api.profile import Profile
+from pytest_fusionscope.api.reviews import ReviewReport, ReviewResult, review_in
+from pytest_fusionscope.base.records import MalformedRecord
+from pytest_fusionscope.base.verdicts import Verdict, WorkStatus
 from pytest_fusionscope.plugin import record_files
-from pytest_fusionscope.plugin.profile import Profile
-from pytest_fusionscope.report.escalation import escalation_note
-from pytest_fusionscope.report.review_files import review_files
-from pytest_fusionscope.report.review_report import comparison_text
-from pytest_fusionscope.report.terminal import table_text
-from pytest_fusionscope.review.comparison import compare
-from pytest_fusionscope.review.isolation import leaks
-from pytest_fusionscope.review.records import record_of, regressions
-from pytest_fusionscope.review.results import Comparison, Review
-from pytest_fusionscope.review.sizes import check_sizes
 
 Globs = str | Sequence[str]
 
@@ -32,50 +22,43 @@ class ReviewClaim:
     def __init__(self, item: pytest.Item, profile: Profile, arguments: dict[str, Any]) -> None:
         self._item, self._profile = item, profile
         self._names = arguments.get("replaced"), arguments.get("fused")
-        self._comparison = comparison = self._compare(arguments["before"], arguments["after"])
-        self.reviews = comparison.reviews
-        self.outcome = comparison.outcome
-        self.drift = comparison.drift
-        item.user_properties.append(("outcome", self.outcome))
+        self._result = result = self._review(arguments["before"], arguments["after"])
+        self.reviews = result.reviews
+        self.outcome = result.outcome
+        self.drift = result.drift
+        # xdist carries only built-in types, so enums go as plain text.
+        item.user_properties.append(("outcome", str(self.outcome)))
         for review in self.reviews:
-            figures = {
-                name: getattr(review, name) for name in ("verdict", "before_us", "after_us", "busy_ratio")
-            }
-            item.user_properties += [(name, value) for name, value in figures.items() if value is not None]
+            figures = {name: getattr(review, name) for name in ("before_us", "after_us", "busy_ratio")}
+            item.user_properties.append(("verdict", str(review.verdict)))
+            item.user_properties += [
+                (name, float(value)) for name, value in figures.items() if value is not None
+            ]
         if out := item.config.getoption("fusion_out"):
-            folder = (
-                item.config.invocation_params.dir
-                / out
-                / "reviews"
-                / item.path.stem
-                / record_files.file_stem(item)
-            )
-            for name, text in review_files(comparison).items():
-                write_atomically(folder / name, text)
+            reviews = item.config.invocation_params.dir / out / "reviews"
+            result.write(reviews / item.path.stem / record_files.file_stem(item))
 
     def __repr__(self) -> str:
         return f"<fusion_review {', '.join(review.title for review in self.reviews) or 'of no fusion'}>"
 
-    def _compare(self, before: Globs, after: Globs) -> Comparison:
-        old, new = self._profile.arm(before), self._profile.arm(after)
-        if both := [capture.id for capture in old if capture in new]:
-            raise FusionscopeError(f"before= and after= both match {', '.join(both)}; narrow one of them")
-        return compare(old, new, self._profile.method, *self._names)
+    def _review(self, before: Globs, after: Globs) -> ReviewResult:
+        profile = self._profile
+        return review_in(profile.workspace, profile.arm(before), profile.arm(after), *self._names)
 
     @property
     def escalation_note(self) -> str:
         """Markdown for the kernel's author; empty unless a verdict is a defect."""
-        return escalation_note(self._comparison)
+        return self._result.escalation_note
 
-    def _assert_each(self, claim: str, holds: Callable[[Review], bool]) -> None:
+    def _assert_each(self, claim: str, holds: Callable[[ReviewReport], bool]) -> None:
         __tracebackhide__ = True
         if not self.reviews or not all(map(holds, self.reviews)):
-            raise AssertionError(f"claim: {claim}\n{comparison_text(self._comparison)}")
+            raise AssertionError(f"claim: {claim}\n{self._result}")
 
     def assert_equal_work(self) -> None:
         """The work arithmetic closes. Unverified is not equal."""
         __tracebackhide__ = True
-        self._assert_each("both arms do equal work", lambda review: review.work == "equal")
+        self._assert_each("both arms do equal work", lambda review: review.work is WorkStatus.EQUAL)
 
     def assert_busy_not_higher(self) -> None:
         """Core busy counts are known, comparable, and not higher beyond the noise."""
@@ -83,15 +66,17 @@ class ReviewClaim:
         self._assert_each(
             "core busy is not higher after the fusion",
             lambda review: (
-                review.busy_ratio is not None and not review.busy_higher and review.work != "unequal"
+                review.busy_ratio is not None
+                and not review.busy_higher
+                and review.work is not WorkStatus.UNEQUAL
             ),
         )
 
     def assert_verdict(self, *allowed: str) -> None:
         """Each verdict is one of `allowed`."""
         __tracebackhide__ = True
-        if not allowed or not set(allowed) <= set(VERDICTS):
-            raise ValueError(f"the verdicts are {', '.join(VERDICTS)}, not {allowed}")
+        if not allowed or not set(allowed) <= set(Verdict):
+            raise ValueError(f"the verdicts are {', '.join(Verdict)}, not {allowed}")
         self._assert_each(f"the verdict is {' or '.join(allowed)}", lambda review: review.verdict in allowed)
 
     def assert_verdict_unchanged(self) -> None:
@@ -99,43 +84,31 @@ class ReviewClaim:
         __tracebackhide__ = True
         record_files.mark_read(self._item)
         self._assert_each("there is a fusion to record", lambda _: True)
-        path, current = record_files.record_path(self._item), record_of(self._comparison)
+        path = record_files.record_path(self._item)
         if self._item.config.getoption("fusion_update"):
-            self._update(current)
+            self._result.write_record(path)
             return
         if not path.exists():
             message = f"no verdict record at {path}; read this review, then write it with --fusion-update"
-            raise AssertionError(f"{message}\n{comparison_text(self._comparison)}")
-        recorded = read_record(path)
-        if faults := list(malformed(recorded)):
-            raise AssertionError("\n".join(fault.render(str(path)) for fault in faults))
-        if rows := [list(map(str, row)) for row in regressions(recorded, current, self._comparison.settings)]:
-            table = table_text(("review", "field", "old", "new"), rows, 110, figures=(1, 2, 3))
+            raise AssertionError(f"{message}\n{self._result}")
+        try:
+            table = self._result.regressions_since(path)
+        except MalformedRecord as malformed:
+            raise AssertionError(str(malformed)) from None
+        if table:
             raise AssertionError(
                 f"the review changed since {path}\n{table}\nif that is meant, accept it with --fusion-update"
             )
 
-    def _update(self, record: dict[str, Any]) -> None:
-        path = record_files.record_path(self._item)
-        try:
-            read_record(path)
-        except LaterRecord:
-            raise
-        except FusionscopeError:
-            pass  # a missing or damaged record is what an update is for
-        write_atomically(path, json_text(record, sort_keys=True))
-
     def assert_isolated(self, domain: str, *, dims: Sequence[str] = (), kernel: str = "*") -> None:
         """No shape outside `domain` got slower or changed kernel. `dims` names the first input's axes."""
         __tracebackhide__ = True
-        parsed = Domain(domain)
-        names = dims.replace(",", " ").split() if isinstance(dims, str) else dims
-        if found := leaks(self._comparison, parsed, names or parsed.names, kernel):
+        if found := self._result.isolated_to(domain, dims, kernel).report.leaks:
             raise AssertionError("\n".join([f"claim: the change touches only {domain}", *found]))
 
     def assert_holds_across_sizes(self, *pairs: tuple[Globs, Globs]) -> None:
         """The Amdahl check: the saving keeps its percentage in these further (before, after) arms."""
         __tracebackhide__ = True
-        sizes = check_sizes([self._comparison, *(self._compare(*pair) for pair in pairs)])
-        if not sizes.holds:
+        sizes = self._result.across_sizes(self._review(*pair) for pair in pairs).report.sizes
+        if sizes and not sizes.holds:
             raise AssertionError(sizes.message)

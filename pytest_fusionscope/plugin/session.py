@@ -4,24 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_fusionscope.base.catalogue import is_extension, load_catalogue
+from pytest_fusionscope.api.analyses import AnalysisResult
+from pytest_fusionscope.api.chains import Scope
+from pytest_fusionscope.api.options import PYTEST_PREFIX, given_settings
+from pytest_fusionscope.api.profile import Profile, Reading
+from pytest_fusionscope.api.workspace import Workspace, is_extension
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.settings import Settings, load_settings
-from pytest_fusionscope.benefit.analysis import Method
 from pytest_fusionscope.plugin import markers, record_files
 from pytest_fusionscope.plugin.builtin import ROOT_ID, BuiltinChecks, Check
-from pytest_fusionscope.plugin.distribution import Controller, Findings, Worker
-from pytest_fusionscope.plugin.profile import Profile
-from pytest_fusionscope.report.scope_files import write_reports
-from pytest_fusionscope.report.scope_json import Json
-from pytest_fusionscope.report.terminal import plan_lines, reading_progress
+from pytest_fusionscope.plugin.distribution import Controller, Gathered, Worker
 
 
 @contextmanager
@@ -35,8 +32,10 @@ def _as_usage_error() -> Iterator[None]:
 class FusionSession:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._found = Findings()
+        self._found = Gathered()
         self._closing_lines: list[str] = []
+        # The captures whose built-in qualification check is selected.
+        self._checked: set[str] = set()
         self._worker = Worker.of(config)
         if not self._worker and config.pluginmanager.hasplugin("xdist"):
             config.pluginmanager.register(Controller(self._found), "fusionscope-controller")
@@ -51,20 +50,28 @@ class FusionSession:
                 "pytest may take the folder for rootdir and lose your config"
             )
             config.issue_config_time_warning(pytest.PytestWarning(message), 2)
-        with _as_usage_error():
-            flags = {field.name: config.getoption(f"fusion_{field.name}", None) for field in fields(Settings)}
-            self._settings = load_settings(config.inipath.parent if config.inipath else folder).overridden(
-                **flags
-            )
 
     def _new_profile(self) -> Profile:
-        extensions = [
-            plugin
-            for _, plugin in self._config.pluginmanager.list_name_plugin()
-            if plugin and is_extension(plugin)
-        ]
+        config = self._config
+        plugins = [plugin for _, plugin in config.pluginmanager.list_name_plugin()]
         with _as_usage_error():
-            return Profile(self._path, Method.of(self._settings, load_catalogue(extensions)), self._survey)
+            workspace = Workspace(
+                given_settings(config.option, PYTEST_PREFIX),
+                [plugin for plugin in plugins if plugin and is_extension(plugin)],
+                folder=config.inipath.parent if config.inipath else config.invocation_params.dir,
+                show_progress=True,
+            )
+            return Profile(self._path, workspace, self._survey)
+
+    def drawn_scope(self, capture_id: str) -> Scope:
+        scope = self.profile.scope(capture_id)
+        if scope.analysis.drawn:
+            return scope
+        message = f"{capture_id} is not qualified: {scope.analysis.findings[0].message}"
+        # It fails once: in its built-in check if that runs, and otherwise here.
+        if capture_id in self._checked or self.profile.readings[capture_id].report.allowed:
+            pytest.skip(message)
+        raise FusionscopeError(message)
 
     @cached_property
     def profile(self) -> Profile:
@@ -82,47 +89,46 @@ class FusionSession:
                 "move them to the top conftest.py"
             )
 
-    def _survey(self, profile: Profile) -> list[Json]:
+    def _survey(self, profile: Profile) -> list[Reading]:
         everything = range(len(profile.sources))
         if not self._worker:
             self._found.add(self._read(profile, everything))
-            return self._found.digests
-        digests = self._worker.exchange(self._read(profile, filter(self._worker.owns, everything)))
+            return self._found.readings
+        readings = self._worker.exchange(self._read(profile, filter(self._worker.owns, everything)))
         # A worker that died leaves its share unread.
-        unread = sorted(set(everything) - {digest["source"] for digest in digests})
+        unread = sorted(set(everything) - {reading.source for reading in readings})
         if late := self._read(profile, unread):
             self._worker.share(late)
-        return sorted([*digests, *(digest for digest, _ in late)], key=lambda digest: digest["source"])
+        return sorted([*readings, *late], key=lambda reading: reading.source)
 
-    def _read(self, profile: Profile, indices: Iterable[int]) -> list[Any]:
+    def _read(self, profile: Profile, indices: Iterable[int]) -> list[Reading]:
         capturing = self._config.pluginmanager.getplugin("capturemanager")
-        with (
-            capturing.global_and_fixture_disabled() if capturing else nullcontext(),
-            reading_progress() as progress,
-        ):
-            return [
-                each for index in indices for each in profile.read(index, progress, render=bool(self._out))
-            ]
+        with capturing.global_and_fixture_disabled() if capturing else nullcontext():
+            return [reading for index in indices for reading in profile.read(index)]
+
+    @property
+    def _result(self) -> AnalysisResult:
+        return AnalysisResult([reading.report for reading in self._found.readings])
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> Generator[None]:
         stale = record_files.without_a_test(self._config, items)
-        _ = self.profile.digests  # here, where a usage error is not taken for a collection error
+        _ = self.profile.readings  # here, where a usage error is not taken for a collection error
         items[:0] = session.genitems(
             BuiltinChecks.from_parent(session, name=ROOT_ID, nodeid=ROOT_ID, profile=self.profile)
         )
         yield
         selected = {item.name for item in items if isinstance(item, Check)}
-        self.profile.checked = {name for name in self.profile.ids if f"{name}::qualified" in selected}
+        self._checked = {name for name in self.profile.ids if f"{name}::qualified" in selected}
         if self._worker:
             self._worker.announce(
                 {item.nodeid: source for item in items if (source := self._source_of(item)) is not None},
                 stale,
             )
         else:
-            self._found.stale.update(stale)
+            self._found.stale_records.update(stale)
 
     def _source_of(self, item: pytest.Item) -> int | None:
         """The run that a test reads first."""
@@ -135,8 +141,8 @@ class FusionSession:
             elif review := markers.arguments(item, "fusion_review"):
                 ids = self.profile.matching(review["before"])
             elif "fusion_profile" in getattr(item, "fixturenames", ()):
-                ids = self.profile.ids_for(item)
-        return int(self.profile.digests[ids[0]]["source"]) if ids else None
+                ids = markers.capture_ids(item, self.profile)
+        return self.profile.readings[ids[0]].source if ids else None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -147,14 +153,14 @@ class FusionSession:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if stale := getattr(report, "fusion_stale_record", None):
-            self._found.stale.add(stale)
+            self._found.stale_records.add(stale)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._worker:
             self._worker.close()
-        elif self._out and self._found.digests and not self._config.getoption("collectonly"):
+        elif self._out and self._found.readings and not self._config.getoption("collectonly"):
             try:
-                if written := write_reports(self._out, self._found.digests, self._found.reports):
+                if written := self._result.write(self._out):
                     self._closing_lines.append(
                         f"wrote {len(written)} files in {self._out}; open {written[-1]}"
                     )
@@ -163,13 +169,14 @@ class FusionSession:
                 session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._worker or not self._found.digests or self._config.getoption("collectonly"):
+        if self._worker or not self._found.readings or self._config.getoption("collectonly"):
             return
         terminalreporter.section("fusion units")
         stale = [
-            f"stale record, which no test reads; delete it: {path}" for path in sorted(self._found.stale)
+            f"stale record, which no test reads; delete it: {path}"
+            for path in sorted(self._found.stale_records)
         ]
         width = self._config.get_terminal_writer().fullwidth
         terminalreporter.line(
-            "\n".join([*plan_lines(self._found.digests, width), *stale, *self._closing_lines]).rstrip()
+            "\n".join([self._result.text(width), "", *stale, *self._closing_lines]).rstrip()
         )

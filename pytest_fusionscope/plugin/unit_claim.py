@@ -3,56 +3,50 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import pytest
 
-from pytest_fusionscope.benefit.lookup import find_units, nearest, select_blocks
-from pytest_fusionscope.benefit.results import CANNOT_PAY, Analysis, BlockPlan, Range, Unit
-from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.api.chains import Chain, Range, Refusal, Scope, Unit
 from pytest_fusionscope.plugin.builtin import unit_properties
-from pytest_fusionscope.report.formatting import percent_span, span
 
 
-class Scope:
+class ScopeFixture:
     """One capture's analysis."""
 
-    def __init__(self, analysis: Analysis) -> None:
-        self._analysis = analysis
-        self.capture: Capture = analysis.capture
-        self.model = analysis.model
-        self.blocks = analysis.blocks
-        self.units = analysis.units
-        self.refusals = analysis.refusals
-        self.findings = analysis.findings
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self.capture = scope.analysis.capture
+        self.model = scope.analysis.model
+        self.blocks = scope.analysis.blocks
+        self.units = scope.analysis.units
+        self.refusals = scope.analysis.refusals
+        self.findings = scope.analysis.findings
 
     def unit(self, chain: str, *, block: str | int | None = None) -> UnitClaim:
         """What the `fusion_unit` fixture gives for this chain."""
-        return UnitClaim(self._analysis, select_blocks(self._analysis, block), chain)
+        return UnitClaim(self._scope.chain(chain, block))
 
 
 class UnitClaim:
     """A named chain, and assertions on it. A chain that the capture lacks fails each of them."""
 
-    def __init__(self, analysis: Analysis, blocks: Sequence[BlockPlan], chain: str) -> None:
-        self._analysis, self._blocks, self._chain = analysis, blocks, chain
-        found = find_units(blocks, chain)
-        self._unit = found[0] if found else None
-        if len(found) > 1:
-            places = ", ".join(unit.block for unit in found[:8])
+    def __init__(self, chain: Chain) -> None:
+        self._chain = chain
+        if len(chain.found) > 1:
+            places = ", ".join(unit.block for unit in chain.found[:8])
             message = (
-                f"{chain} runs in {places}; the claim is about {found[0].block}, where it saves most. "
-                "Choose with block="
+                f"{chain.text} runs in {places}; the claim is about {chain.found[0].block}, "
+                "where it saves most. Choose with block="
             )
             warnings.warn(pytest.PytestWarning(message), stacklevel=2)
 
     def __repr__(self) -> str:
-        return f"<fusion_unit {self._chain}>"
+        return f"<fusion_unit {self._chain.text}>"
 
-    def _found(self, claim: str = "the unit exists") -> Unit:
+    def _found(self, claim: str = "the unit exists") -> Unit | Refusal:
         __tracebackhide__ = True
-        return self._unit or self._fail(claim)
+        return self._chain.unit or self._fail(claim)
 
     @property
     def name(self) -> str:
@@ -85,12 +79,8 @@ class UnitClaim:
 
     @property
     def properties(self) -> list[tuple[str, Any]]:
-        if not self._unit:
-            return []
-        figures = {
-            key: getattr(self._unit, key) for key in ("members", "block", "count", "benefit_pct", "saved_us")
-        }
-        return list(unit_properties(figures, self._analysis.model).items())
+        unit = self._chain.unit
+        return list(unit_properties(unit, self._chain.model).items()) if unit else []
 
     def assert_benefit(self, at_least: float) -> None:
         """The low end of the range reaches `at_least` percent of the block."""
@@ -122,46 +112,8 @@ class UnitClaim:
 
     def _range(self, claim: str) -> Range:
         __tracebackhide__ = True
-        unit = self._found(claim)
-        return unit.benefit_pct if unit.benefit_pct and unit.code not in CANNOT_PAY else self._fail(claim)
+        return self._chain.claimable_pct or self._fail(claim)
 
     def _fail(self, claim: str) -> NoReturn:
         __tracebackhide__ = True
-        raise AssertionError("\n".join([f"claim: {self._chain} {claim}", *self._evidence()]))
-
-    def _evidence(self) -> Iterator[str]:
-        unit, analysis = self._unit, self._analysis
-        if unit is None:
-            missing = [
-                op
-                for op in self._chain.split("+")
-                if op.strip().lower() not in map(str.lower, analysis.capture.op.values)
-            ]
-            why = (
-                f"it runs no {', '.join(missing)}"
-                if missing
-                else "these operators never follow one another, or link"
-            )
-            yield f"absent from {analysis.capture.id}: {why}"
-        else:
-            if unit.benefit_pct:
-                yield (
-                    f"measured: {percent_span(unit.benefit_pct)} of "
-                    f"{unit.block}{' as an increment' * (unit.table == 2)} under "
-                    f"{analysis.model}, {span(unit.saved_us[analysis.settings.model])} us a site"
-                )
-            else:
-                yield "measured: no benefit is estimated" + (
-                    "" if analysis.priced else ", as only structure was asked for"
-                )
-            yield f"members: {unit.chain}, {unit.count} a block"
-            rows = unit.rows
-            yield f"rows of {analysis.capture.file_label}: {str(rows[:3])[1:-1]}" + (
-                f" and {len(rows) - 3} more sites" if len(rows) > 3 else ""
-            )
-            if unit.reason:
-                yield f"refused as {unit.code}: {unit.reason}" if unit.code else unit.reason
-        if (unit is None or not unit.recommended) and (near := nearest(self._blocks, self._chain)):
-            yield "nearest: " + "; ".join(
-                f"{each.chain} in {each.block}, {percent_span(each.benefit_pct)}" for each in near
-            )
+        raise AssertionError("\n".join([f"claim: {self._chain.text} {claim}", *self._chain.evidence()]))

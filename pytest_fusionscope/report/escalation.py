@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pytest_fusionscope.base.tensors import describe
-from pytest_fusionscope.gate.review_records import ESCALATING
+from pytest_fusionscope.base.verdicts import ESCALATING
 from pytest_fusionscope.report.formatting import UNKNOWN, markdown_text, number
-from pytest_fusionscope.report.review_report import busy_rows, comparison_facts, review_facts
-from pytest_fusionscope.review.results import Comparison, Review
+from pytest_fusionscope.report.review_model import ComparisonReport, ReviewReport
+from pytest_fusionscope.report.review_text import busy_rows, comparison_facts, review_facts
 
 
-def escalation_note(comparison: Comparison) -> str:
+def escalation_note(comparison: ComparisonReport) -> str:
     """Markdown for the kernel's author; empty when no verdict is a defect."""
     defects = [review for review in comparison.reviews if review.verdict in ESCALATING]
     return "\n".join(line for review in defects for line in _escalation(comparison, review))
 
 
-def _escalation(comparison: Comparison, review: Review) -> Iterator[str]:
+def _escalation(comparison: ComparisonReport, review: ReviewReport) -> Iterator[str]:
     assert review.before and review.after
     sides = (("before", review.before), ("after", review.after))
     facts = dict(review_facts(review))
@@ -61,8 +60,8 @@ def _escalation(comparison: Comparison, review: Review) -> Iterator[str]:
                 str(row),
                 kernel.name,
                 f"{kernel.duration_us:.1f}",
-                describe(kernel.inputs),
-                describe(kernel.outputs),
+                kernel.inputs,
+                kernel.outputs,
             )
             yield f"| {' | '.join(map(markdown_text, cells))} |"
     yield from ("", "## Work arithmetic", "", facts["work"], "")

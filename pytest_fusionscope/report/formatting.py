@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
-from pytest_fusionscope.gate.grammar import is_invisible
+from pytest_fusionscope.base.text import printable
 
 UNKNOWN = "unknown"
 # A bracket makes a link only before another, and an underscore makes emphasis only at a word's edge.
@@ -24,24 +22,6 @@ def span(ends: Sequence[float] | None, digits: int = 1, unit: str = "") -> str:
 
 def percent_span(ends: Sequence[float] | None) -> str:
     return "<0.01%" if ends and 0 < ends[1] < 0.005 else span(ends, 2, "%")
-
-
-def plain(value: Any) -> Any:
-    """A value for JSON: figures rounded to four decimals, infinity as null, tuples as lists."""
-    if isinstance(value, float):
-        return round(float(value), 4) if math.isfinite(value) else None
-    if isinstance(value, dict):
-        return {key: plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(each) for each in value]
-    return value
-
-
-def printable(text: str) -> str:
-    """Control and invisible characters as escapes, so that a name cannot break a line or hide."""
-    if text.isascii() and text.isprintable():
-        return text
-    return "".join(c.encode("unicode_escape").decode() if is_invisible(c) or c == "\t" else c for c in text)
 
 
 def markdown_text(text: str) -> str:

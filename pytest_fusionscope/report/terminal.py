@@ -1,22 +1,23 @@
-"""Tables and progress for a terminal."""
+"""Analyses as text for a terminal."""
 
 from __future__ import annotations
 
 import io
-import sys
-import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
 
-from pytest_fusionscope.base.progress import Progress, silent
-from pytest_fusionscope.report.formatting import number, percent_span, printable, span
-from pytest_fusionscope.report.ranks import compare_ranks
-from pytest_fusionscope.report.scope_json import Json
+from pytest_fusionscope.base.text import printable
+from pytest_fusionscope.report.formatting import number, percent_span, span
+from pytest_fusionscope.report.model import (
+    CaptureReport,
+    QualificationReport,
+    TheoryReport,
+    UnitReport,
+)
+from pytest_fusionscope.report.ranks import compare_ranks, step_share
 
 _MAX_UNITS, _MAX_UNITS_EACH, _MAX_DISAGREEMENTS = 20, 5, 8
 _MIN_WIDTH, _FIGURES_WIDTH = 100, 62
-_PROGRESS_AFTER_S = 0.5
 
 
 def table_text(
@@ -40,49 +41,49 @@ def table_text(
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
-def finding_lines(digest: Json) -> Iterator[str]:
-    for finding in digest["findings"]:
-        column = f" column {finding['column']!r}," if finding["column"] else ""
-        yield f"{finding['severity']}: {digest['file']}: {finding['code']}:{column} {finding['message']}"
+def finding_lines(capture: QualificationReport) -> Iterator[str]:
+    for finding in capture.findings:
+        column = f" column {finding.column!r}," if finding.column else ""
+        yield f"{finding.severity}: {capture.file}: {finding.code}:{column} {finding.message}"
 
 
-def plan_lines(digests: Sequence[Json], width: int) -> Iterator[str]:
-    several = len(digests) > 1
-    for digest in digests:
-        if digest["error"]:
-            yield f"{digest['id']}: unreadable: {digest['error']}"
+def plan_lines(captures: Sequence[CaptureReport], width: int) -> Iterator[str]:
+    several = len(captures) > 1
+    for capture in captures:
+        if capture.error:
+            yield f"{capture.id}: unreadable: {capture.error}"
             continue
         how = (
-            f"model {digest['model']}, estimates"
-            if digest["model"]
+            f"model {capture.model}, estimates"
+            if capture.model
             else "structure only"
-            if digest["drawn"]
+            if capture.drawn
             else "not qualified"
         )
         yield (
-            f"{digest['id']}: {digest['rows']:,} rows, "
-            f"{digest['compute_us'] / 1000:,.2f} ms of compute, {how}"
+            f"{capture.id}: {capture.rows:,} rows, "
+            f"{(capture.compute_us or 0) / 1000:,.2f} ms of compute, {how}"
         )
-        yield from finding_lines(digest)
-        yield from (f"error: the plan is inconsistent: {problem}" for problem in digest["problems"])
-        if digest["drawn"]:
-            yield from _unit_lines(digest, width, _MAX_UNITS_EACH if several else _MAX_UNITS)
+        yield from finding_lines(capture)
+        yield from (f"error: the plan is inconsistent: {problem}" for problem in capture.problems)
+        if capture.drawn:
+            yield from _unit_lines(capture, width, _MAX_UNITS_EACH if several else _MAX_UNITS)
         yield ""
     if several:
-        yield from _disagreement_lines(digests)
+        yield from _disagreement_lines(captures)
 
 
-def _unit_lines(digest: Json, width: int, most: int) -> Iterator[str]:
-    units = sorted(digest["units"], key=lambda unit: -(unit["step_pct"] or (0, 0))[1])
+def _unit_lines(capture: CaptureReport, width: int, most: int) -> Iterator[str]:
+    units = sorted(capture.units, key=step_share, reverse=True)
     shown = units[:most]
     rows = [
         [
-            unit["block"],
-            _chain_lines(unit["parts"], width) + "".join(f" ({tag})" for tag in _tags(unit)),
-            str(unit["count"]),
-            span(unit["saved_us"].get(digest["model"])),
-            percent_span(unit["benefit_pct"]),
-            percent_span(unit["step_pct"]),
+            unit.block,
+            _chain_lines(unit.parts, width) + "".join(f" ({tag})" for tag in _tags(unit)),
+            str(unit.count),
+            span(unit.saved_us.get(capture.model or "")),
+            percent_span(unit.benefit_pct),
+            percent_span(unit.step_pct),
         ]
         for unit in shown
     ]
@@ -90,25 +91,25 @@ def _unit_lines(digest: Json, width: int, most: int) -> Iterator[str]:
     yield table_text(columns, rows, width, figures=(2, 3, 4, 5)) if rows else "no unit is recommended"
     if len(units) > most:
         yield f"and {len(units) - most} smaller units, listed in the reports"
-    used = {unit["block"] for unit in shown}
-    for block in (block for block in digest["blocks"] if block["name"] in used):
+    used = {unit.block for unit in shown}
+    for block in (block for block in capture.blocks if block.name in used):
         yield (
-            f"{block['name']}: {block['kernels']} kernels x {block['count']}, "
-            f"{number(block['compute_us'])} us each, "
-            f"noise {number(block['noise_us'], unit=' us')}"
+            f"{block.name}: {block.kernels} kernels x {block.count}, "
+            f"{number(block.compute_us)} us each, "
+            f"noise {number(block.noise_us, unit=' us')}"
         )
-    carried = {c["op"]: c["at_every_site"] for block in digest["blocks"] for c in block["carried"]}
+    carried = {c.op: c.at_every_site for block in capture.blocks for c in block.carried}
     if carried:
         yield "already fused: " + ", ".join(
             op + ("" if everywhere else " (not at every site)") for op, everywhere in carried.items()
         )
-    if digest["unanchored_pct"] is not None:
+    if capture.unanchored_pct is not None:
         yield (
-            f"unanchored: {digest['unanchored_pct']:.1f}% of the compute time has no theory, "
+            f"unanchored: {capture.unanchored_pct:.1f}% of the compute time has no theory, "
             "which is not 'no benefit'"
         )
-    if digest["refusals"]:
-        yield "refused: " + ", ".join(f"{count} {code}" for code, count in digest["refusals"].items())
+    if refused := Counter(refusal.code for refusal in capture.refusals):
+        yield "refused: " + ", ".join(f"{count} {code}" for code, count in refused.most_common())
 
 
 def _chain_lines(parts: Sequence[str], width: int) -> str:
@@ -123,18 +124,18 @@ def _chain_lines(parts: Sequence[str], width: int) -> str:
     return "\n".join(lines)
 
 
-def _tags(unit: Json) -> Iterator[str]:
-    if unit["table"] == 2:
+def _tags(unit: UnitReport) -> Iterator[str]:
+    if unit.table == 2:
         yield "increment"
-    if unit["cube_slack_us"]:
-        yield f"{unit['cube_slack_us']:.0f} us of it needs a faster Cube"
-    if unit["operator"]:
-        yield f"ready-made: {unit['operator'].split(' (')[0]}"
-    yield from dict.fromkeys(advice["action"] for advice in unit["advice"])
+    if unit.cube_slack_us:
+        yield f"{unit.cube_slack_us:.0f} us of it needs a faster Cube"
+    if unit.operator:
+        yield f"ready-made: {unit.operator.split(' (')[0]}"
+    yield from dict.fromkeys(advice.action for advice in unit.advice)
 
 
-def _disagreement_lines(digests: Sequence[Json]) -> Iterator[str]:
-    differing = [entry for entry in compare_ranks(digests) if entry["absent"] or entry["outliers"]]
+def _disagreement_lines(captures: Sequence[CaptureReport]) -> Iterator[str]:
+    differing = [entry for entry in compare_ranks(captures) if entry.absent or entry.outliers]
     yield (
         f"units on which the captures disagree: {len(differing)}"
         if differing
@@ -142,47 +143,33 @@ def _disagreement_lines(digests: Sequence[Json]) -> Iterator[str]:
     )
     for entry in differing[:_MAX_DISAGREEMENTS]:
         causes = [
-            f"{cause} {_few(entry[key])}"
-            for key, cause in (("absent", "absent in"), ("outliers", "differs in"))
-            if entry[key]
+            f"{cause} {_few(names)}"
+            for names, cause in ((entry.absent, "absent in"), (entry.outliers, "differs in"))
+            if names
         ]
-        yield f"  {'+'.join(entry['members'])}: {'; '.join(causes)}"
+        yield f"  {'+'.join(entry.members)}: {'; '.join(causes)}"
 
 
 def _few(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-@contextmanager
-def reading_progress(stream: Any = None) -> Iterator[Progress]:
-    """A bar that appears once a read has lasted, and only on a terminal."""
-    stream = stream or sys.stderr
-    if not stream.isatty():
-        yield silent
-        return
-    began = time.monotonic()
-    bars: list[Any] = []
-    with ExitStack() as stack:
+def qualification_lines(capture: QualificationReport) -> Iterator[str]:
+    verdict = "qualified" if capture.qualified else "not qualified"
+    yield f"{capture.id}: {verdict}, {capture.rows} rows, {capture.compute_us:.3f} us of compute"
+    yield from (f"  {line}" for line in finding_lines(capture))
 
-        def report(label: str, done: int, total: int) -> None:
-            if not bars and time.monotonic() - began >= _PROGRESS_AFTER_S:
-                from rich import progress
-                from rich.console import Console
 
-                columns = (
-                    progress.TextColumn("{task.description}", markup=False),
-                    progress.BarColumn(),
-                    progress.DownloadColumn(),
-                )
-                bar = progress.Progress(
-                    *columns,
-                    console=Console(file=stream),
-                    transient=True,
-                    redirect_stdout=False,
-                    redirect_stderr=False,
-                )
-                bars.extend((stack.enter_context(bar), bar.add_task("")))
-            if bars:
-                bars[0].update(bars[1], description=f"reading {label}", completed=done, total=total)
-
-        yield report
+def theory_lines(summary: TheoryReport) -> Iterator[str]:
+    yield (
+        f"{summary.id}: {number(summary.unanchored_pct, unit='%')} of the compute time is unanchored; "
+        f"outside attention {number(summary.anchored_outside_attention_pct, unit='%')} is anchored"
+    )
+    for why, time_us in summary.unanchored_us.items():
+        yield f"  unanchored, {why}: {time_us:,.1f} us"
+    differing = summary.bound_type_disagrees
+    listed = ", ".join(f"{op} x{count}" for op, count in list(differing.items())[:8])
+    yield (
+        f"  bound_type disagrees with the counters' memory_bound on {sum(differing.values())} of "
+        f"{summary.bound_type_checked} rows" + (f": {listed}" if listed else "")
+    )

@@ -14,18 +14,19 @@ import numpy as np
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
+from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import scrambled
 from pytest_fusionscope.capture.table import Floats, Integers, Mask
 from pytest_fusionscope.review.samples import Sample
-from pytest_fusionscope.review.steps import Run
+from pytest_fusionscope.review.steps import SteppedCapture
 
 _MAX_FORMS_PAIRED_BY_SHAPE = 32
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
+class AlikeSteps:
     """The steps of an arm that launch the same kernels. An arm has one form, unless shapes change."""
 
     kinds: Integers
@@ -42,9 +43,8 @@ class Form:
     def op(self, place: int) -> str:
         return self.capture.op[self.row(place)]
 
-    def family(self, place: int) -> str:
-        row = self.row(place)
-        return "communication" if self.capture.communication[row] else self.capture.family[row]
+    def family(self, place: int) -> OpFamily:
+        return self.capture.family_at(self.row(place))
 
     def sizes(self, place: int, *, outputs_only: bool = False) -> set[int]:
         """Element counts of a kernel's tensors, which survive the reshaping that a fusion may do."""
@@ -58,13 +58,13 @@ class Form:
 
 
 # A form, and for each site in it the places of the site's kernels.
-Sites = Sequence[tuple[Form, Integers]]
+Sites = Sequence[tuple[AlikeSteps, Integers]]
 
 
 @dataclass(frozen=True, eq=False)
 class Arm:
-    runs: Sequence[Run]
-    forms: Sequence[Form]
+    runs: Sequence[SteppedCapture]
+    forms: Sequence[AlikeSteps]
 
     @property
     def ids(self) -> tuple[str, ...]:
@@ -78,8 +78,8 @@ class Arm:
         return fmean(periods) if periods else None
 
 
-def build_arm(runs: Sequence[Run]) -> Arm:
-    steps: dict[int, dict[Run, list[Integers]]] = defaultdict(lambda: defaultdict(list))
+def build_arm(runs: Sequence[SteppedCapture]) -> Arm:
+    steps: dict[int, dict[SteppedCapture, list[Integers]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         sums = np.concatenate((np.zeros(1, np.uint64), np.cumsum(scrambled(run.kinds))))
         contents = (sums[run.steps[:, 1]] - sums[run.steps[:, 0]]).tolist()
@@ -94,7 +94,7 @@ def build_arm(runs: Sequence[Run]) -> Arm:
     return Arm(runs, [_form(by_run) for by_run in steps.values()])
 
 
-def _form(spans: dict[Run, list[Integers]]) -> Form:
+def _form(spans: dict[SteppedCapture, list[Integers]]) -> AlikeSteps:
     first = next(iter(spans))
     kinds = first.kinds[slice(*spans[first][0])]
     rows = {}
@@ -105,7 +105,7 @@ def _form(spans: dict[Run, list[Integers]]) -> Form:
             by_kind = np.take_along_axis(index, np.argsort(run.kinds[index], axis=1, kind="stable"), 1)
             index[:, np.argsort(kinds, kind="stable")] = by_kind
         rows[run.capture] = run.rows[index]
-    return Form(kinds, rows)
+    return AlikeSteps(kinds, rows)
 
 
 def best_pairs(olds: Sequence[T], news: Sequence[T], likeness: Callable[[T, T], float]) -> list[tuple[T, T]]:
@@ -117,7 +117,7 @@ def best_pairs(olds: Sequence[T], news: Sequence[T], likeness: Callable[[T, T], 
     return pairs
 
 
-def paired_forms(before: Arm, after: Arm, findings: list[Finding]) -> list[tuple[Form, Form]]:
+def paired_forms(before: Arm, after: Arm, findings: list[Finding]) -> list[tuple[AlikeSteps, AlikeSteps]]:
     pairs = list(zip(before.forms, after.forms, strict=False))
     if 1 < max(len(before.forms), len(after.forms)) <= _MAX_FORMS_PAIRED_BY_SHAPE:
         sizes = {
@@ -153,7 +153,7 @@ def per_site(sites: Sites, measure: Callable[[Capture, Integers], Floats]) -> Sa
     return Sample(joined) if joined and all(map(len, joined)) else None
 
 
-def step_total(forms: Sequence[Form], counted: Sequence[Mask]) -> Sample:
+def step_total(forms: Sequence[AlikeSteps], counted: Sequence[Mask]) -> Sample:
     """Time per step. Several forms are averaged, and each one's spread is taken about its own median."""
     by_capture = defaultdict(list)
     for form, mask in zip(forms, counted, strict=True):

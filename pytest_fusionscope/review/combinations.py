@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, permutations
 
+from pytest_fusionscope.analysis.configuration import Configuration
+from pytest_fusionscope.analysis.lookup import find_in_block, kernels_of, nearest
+from pytest_fusionscope.analysis.results import BlockPlan, Proposal
+from pytest_fusionscope.analysis.rivals import residual_us
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
-from pytest_fusionscope.benefit.analysis import Method
-from pytest_fusionscope.benefit.lookup import find_in_block, kernels_of, nearest
-from pytest_fusionscope.benefit.plan import residual_us
-from pytest_fusionscope.benefit.results import CANNOT_PAY, BlockPlan, Unit
+from pytest_fusionscope.base.verdicts import Outcome, Verdict
+from pytest_fusionscope.base.vocabulary import Rule
+from pytest_fusionscope.benefit.thresholds import CANNOT_PAY
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.review.comparison import compare
 from pytest_fusionscope.scope.declared import split_chain
@@ -90,13 +93,13 @@ def predict(blocks: Sequence[BlockPlan], chains: Sequence[str]) -> Combination:
     )
 
 
-def _given(unit: Unit, others: Sequence[Unit]) -> float:
+def _given(unit: Proposal, others: Sequence[Proposal]) -> float:
     """The unit's ceiling in the block, once `others` hold their kernels."""
     lost = set().union(*map(kernels_of, others))
     total = 0.0
     for site in unit.sites:
-        candidate = Candidate(site, "declared")
-        if lost.isdisjoint(member % len(unit.view.graph) for member in site):
+        candidate = Candidate(site, Rule.DECLARED)
+        if lost.isdisjoint(unit.view.graph.ring.folded(site)):
             total += unit.view.ceiling_us(candidate) or 0.0
         else:
             total += residual_us(unit.view, candidate, lost)
@@ -107,15 +110,15 @@ def measure(
     base: Sequence[Capture],
     arms: Mapping[str, Sequence[Capture]],
     combined: Sequence[Capture],
-    method: Method,
+    configuration: Configuration,
 ) -> Combination:
     if len(arms) < 2:
         raise FusionscopeError("a combination takes two or more arms, each with one candidate applied")
-    singles = {name: compare(base, captures, method) for name, captures in arms.items()}
-    together = compare(base, combined, method)
+    singles = {name: compare(base, captures, configuration) for name, captures in arms.items()}
+    together = compare(base, combined, configuration)
     for name, comparison in (*singles.items(), ("combined", together)):
-        if comparison.outcome == "unknown":
-            causes = [r.work_arithmetic for r in comparison.reviews if r.verdict == "unequal-work"]
+        if comparison.outcome is Outcome.UNKNOWN:
+            causes = [r.work_arithmetic for r in comparison.reviews if r.verdict is Verdict.UNEQUAL_WORK]
             causes += [finding.message for finding in comparison.findings]
             raise FusionscopeError(f"arm {name} cannot be compared with the baseline: {'; '.join(causes)}")
     saved = {name: comparison.step.saved for name, comparison in singles.items()}

@@ -6,25 +6,27 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 
+from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
-from pytest_fusionscope.benefit.analysis import Method
+from pytest_fusionscope.base.verdicts import Outcome, Verdict
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.review.arms import Arm, Form, Sites, build_arm, paired_forms, step_total
+from pytest_fusionscope.review.arms import AlikeSteps, Arm, Sites, build_arm, paired_forms, step_total
+from pytest_fusionscope.review.deciding import StepFacts, judge
 from pytest_fusionscope.review.drift import Drift, find_drift
+from pytest_fusionscope.review.measuring import measure_fusion
 from pytest_fusionscope.review.replacements import Pairs, Replacement, find_replacements, survivors
 from pytest_fusionscope.review.results import Comparison, Review
 from pytest_fusionscope.review.samples import Sample, change
 from pytest_fusionscope.review.sides import cores_seen, measure_side
 from pytest_fusionscope.review.steps import NOT_STEADY, complete_steps, launch_bursts, read_runs, reconciled
-from pytest_fusionscope.review.verdicts import Circumstances, judge
 from pytest_fusionscope.scope.declared import split_chain
 
 
 def compare(
     before: Sequence[Capture],
     after: Sequence[Capture],
-    method: Method,
+    configuration: Configuration,
     replaced: str | None = None,
     fused: str | None = None,
 ) -> Comparison:
@@ -47,7 +49,7 @@ def compare(
         _step_time([pair[0] for pair in pairs], [each.before for each in replacements]),
         _step_time([pair[1] for pair in pairs], [each.after for each in replacements]).divided(drift.time),
     ]
-    step = change(totals[0], totals[1], method.settings, method.settings.total_noise_pct)
+    step = change(totals[0], totals[1], configuration.settings, configuration.settings.total_noise_pct)
     steady = not any(finding.code == NOT_STEADY for finding in findings)
     mismatch = _mismatch(pairs, replacements)
     cores_of_kind = cache(partial(cores_seen, [*before, *after]))
@@ -59,16 +61,22 @@ def compare(
         sides = measure_side(each.before), measure_side(each.after, drift.time, drift.cycles)
         cores = cores_of_kind(cube=any(kernel.is_cube for kernel in sides[0].kernels))
         reviews.append(
-            judge(*sides, Circumstances(method, step.outcome, steady, mismatch, survivors(each, new), cores))
+            judge(
+                measure_fusion(*sides, cores, configuration),
+                StepFacts(step.outcome, steady, mismatch),
+                survivors(each, new),
+            )
         )
 
-    void = not steady or unnamed or mismatch or any(review.verdict == "unequal-work" for review in reviews)
+    void = (
+        not steady or unnamed or mismatch or any(review.verdict is Verdict.UNEQUAL_WORK for review in reviews)
+    )
     periods = old.period_us, new.period_us
-    findings += _period_findings(step.outcome, periods, drift, method)
+    findings += _period_findings(step.outcome, periods, drift, configuration)
     return Comparison(
         old.ids,
         new.ids,
-        "unknown" if void else step.outcome,
+        Outcome.UNKNOWN if void else step.outcome,
         step,
         (totals[0].repeats, totals[1].repeats),
         periods,
@@ -76,7 +84,7 @@ def compare(
         drift.note,
         tuple(reviews),
         (*findings, *([warning("different-workloads", mismatch)] if mismatch else [])),
-        method.settings,
+        configuration.settings,
         pairs,
     )
 
@@ -96,7 +104,7 @@ def _arms(
     return arms[0], arms[1]
 
 
-def _step_time(forms: Sequence[Form], sides: Sequence[Sites]) -> Sample:
+def _step_time(forms: Sequence[AlikeSteps], sides: Sequence[Sites]) -> Sample:
     counted = {form: form.critical.copy() for form in forms}
     for form, places in (site for sites in sides for site in sites):
         counted[form][places] |= form.capture.communication[form.rows[form.capture][0][places]]
@@ -127,20 +135,22 @@ def _not_engaged(replacement: Replacement, fused: tuple[str, ...]) -> Review:
         "for these members"
     )
     if not replacement.before:
-        return Review((), fused, "not-engaged", reason)
+        return Review((), fused, Verdict.NOT_ENGAGED, reason)
     side = measure_side(replacement.before)
-    return Review(side.ops, fused, "not-engaged", reason, side.shape, before_us=side.time.centre, before=side)
+    return Review(
+        side.ops, fused, Verdict.NOT_ENGAGED, reason, side.shape, before_us=side.time.centre, before=side
+    )
 
 
 def _period_findings(
-    outcome: str, periods: tuple[float | None, float | None], drift: Drift, method: Method
+    outcome: Outcome, periods: tuple[float | None, float | None], drift: Drift, configuration: Configuration
 ) -> Iterator[Finding]:
     old, new = periods
     if (
-        outcome == "gain"
+        outcome is Outcome.GAIN
         and old
         and new
-        and new / (drift.time or 1) > old * (1 + method.settings.total_noise_pct / 100)
+        and new / (drift.time or 1) > old * (1 + configuration.settings.total_noise_pct / 100)
     ):
         message = (
             f"the device gained, but the step period rose from {old:,.1f} to {new:,.1f} us; "

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pytest_fusionscope.capture.table import Floats, Integers, column_medians
-from pytest_fusionscope.review.arms import Form
+from pytest_fusionscope.review.arms import AlikeSteps
 from pytest_fusionscope.review.matching import untouched_kinds
 
 MIN_CONTROL_KINDS = 5
@@ -27,7 +27,7 @@ class Drift:
     note: str
 
 
-def find_drift(pairs: Sequence[tuple[Form, Form]]) -> Drift:
+def find_drift(pairs: Sequence[tuple[AlikeSteps, AlikeSteps]]) -> Drift:
     olds, news, kinds = [], [], set()
     for before, after in pairs:
         controls = untouched_kinds(before, after)
@@ -63,7 +63,7 @@ def find_drift(pairs: Sequence[tuple[Form, Form]]) -> Drift:
     )
 
 
-def _figures(form: Form, kinds: Integers) -> Floats:
+def _figures(form: AlikeSteps, kinds: Integers) -> Floats:
     """Rows of time, cycles and pipe ratios; a column per kind."""
     places = np.flatnonzero(np.isin(form.kinds, kinds))
     column = np.searchsorted(kinds, form.kinds[places])

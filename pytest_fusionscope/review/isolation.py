@@ -11,7 +11,8 @@ import numpy as np
 from pytest_fusionscope.base.domain import Domain
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.tensors import describe
-from pytest_fusionscope.review.arms import Form, per_site
+from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.review.arms import AlikeSteps, per_site
 from pytest_fusionscope.review.results import Comparison
 from pytest_fusionscope.review.samples import change
 
@@ -26,7 +27,7 @@ def leaks(comparison: Comparison, domain: Domain, dims: Sequence[str], kernel: s
             form, place = (before, old[0]) if len(old) else (after, new[0])
             row = form.row(place)
             name, inputs = form.capture.table.text("name")[row], form.capture.tensors(row)[0]
-            if form.family(place) == "communication" or not any(
+            if form.family(place) == OpFamily.COMMUNICATION or not any(
                 fnmatchcase(n, kernel) for n in (name, form.op(place))
             ):
                 continue
@@ -52,7 +53,7 @@ def _sizes(shape: tuple[int, ...], dims: Sequence[str]) -> dict[str, int]:
     return dict(zip(dims, (math.prod(padded[:leading]), *padded[leading:]), strict=True))
 
 
-def _problems(comparison: Comparison, *sides: tuple[Form, np.ndarray]) -> Iterator[str]:
+def _problems(comparison: Comparison, *sides: tuple[AlikeSteps, np.ndarray]) -> Iterator[str]:
     counts = [len(places) for _, places in sides]
     if counts[0] != counts[1]:
         yield f"changed kernel: {counts[0]} launches a step before, {counts[1]} after"

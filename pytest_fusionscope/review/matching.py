@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_fusionscope.base.operators import stem
+from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.table import Mask
-from pytest_fusionscope.review.arms import Form
+from pytest_fusionscope.catalogue.operators import stem
+from pytest_fusionscope.review.arms import AlikeSteps
 
 Places = list[int]
 # How many untouched kernels may stand between the members of one site.
@@ -28,12 +29,12 @@ class Swap:
     added: Places
 
 
-def untouched_kinds(before: Form, after: Form) -> Mask:
+def untouched_kinds(before: AlikeSteps, after: AlikeSteps) -> Mask:
     size = int(max(before.kinds.max(), after.kinds.max())) + 1
     return np.asarray(np.bincount(before.kinds, minlength=size) == np.bincount(after.kinds, minlength=size))
 
 
-def find_swaps(before: Form, after: Form) -> tuple[list[Swap], list[Swap]]:
+def find_swaps(before: AlikeSteps, after: AlikeSteps) -> tuple[list[Swap], list[Swap]]:
     """The sites, and the changes that belong to none. Untouched kernels cut both steps into matching gaps."""
     untouched = untouched_kinds(before, after)
     off_stream = np.concatenate((before.kinds[~before.critical], after.kinds[~after.critical]))
@@ -50,7 +51,9 @@ def find_swaps(before: Form, after: Form) -> tuple[list[Swap], list[Swap]]:
     return _attach_leftovers(before, after, swaps)
 
 
-def _without_survivors(before: Form, after: Form, removed: Places, added: Places) -> tuple[Places, Places]:
+def _without_survivors(
+    before: AlikeSteps, after: AlikeSteps, removed: Places, added: Places
+) -> tuple[Places, Places]:
     """Cancel kernels that stand on both sides, a stretch at a time so that the rest stay whole sites."""
     text = "".join(chr(kind + 1) for kind in before.kinds[removed].tolist())
     later = "".join(chr(kind + 1) for kind in after.kinds[added].tolist())
@@ -79,7 +82,9 @@ def _repeat_count(ops: Sequence[str]) -> int:
     return len(ops) // next(lengths)
 
 
-def _split(before: Form, after: Form, removed: Places, added: Places) -> Iterator[tuple[Places, Places]]:
+def _split(
+    before: AlikeSteps, after: AlikeSteps, removed: Places, added: Places
+) -> Iterator[tuple[Places, Places]]:
     """Several sites may stand side by side: the same fusion over and over, or different ones."""
     if not removed or not added:
         yield removed, added
@@ -95,10 +100,10 @@ def _split(before: Form, after: Form, removed: Places, added: Places) -> Iterato
 
 
 def _split_by_output(
-    before: Form, after: Form, removed: Places, added: Places
+    before: AlikeSteps, after: AlikeSteps, removed: Places, added: Places
 ) -> Iterator[tuple[Places, Places]]:
     """Each fused kernel ends where the old chain gives its result. One that split in two stays one site."""
-    cores = [index for index, place in enumerate(added) if after.family(place) != "layout"]
+    cores = [index for index, place in enumerate(added) if after.family(place) != OpFamily.LAYOUT]
     start = 0
     for number, core in enumerate(cores[:-1]):
         result, following = after.sizes(added[core], outputs_only=True), after.sizes(added[cores[number + 1]])
@@ -129,9 +134,11 @@ def _only_end(ends: list[int], *, sizes_differ: bool) -> int | None:
     return unbroken[-1] if len(unbroken) == 1 or (unbroken and sizes_differ) else None
 
 
-def _attach_leftovers(before: Form, after: Form, swaps: list[Swap]) -> tuple[list[Swap], list[Swap]]:
+def _attach_leftovers(
+    before: AlikeSteps, after: AlikeSteps, swaps: list[Swap]
+) -> tuple[list[Swap], list[Swap]]:
     """Members launched apart from their fused kernel, and layout kernels that it brought, join its site."""
-    sites = [s for s in swaps if any(after.family(place) != "layout" for place in s.added)]
+    sites = [s for s in swaps if any(after.family(place) != OpFamily.LAYOUT for place in s.added)]
     sites = sites or [swap for swap in swaps if swap.added and swap.removed]
     gaps = np.array([site.gap for site in sites])
     sizes = [set().union(*map(after.sizes, s.added), *map(before.sizes, s.removed)) for s in sites]
@@ -159,7 +166,7 @@ def _attach_leftovers(before: Form, after: Form, swaps: list[Swap]) -> tuple[lis
     return [site for site in sites if site.removed], unmatched + [site for site in sites if not site.removed]
 
 
-def describe_unmatched(before: Form, after: Form, unmatched: Sequence[Swap]) -> str:
+def describe_unmatched(before: AlikeSteps, after: AlikeSteps, unmatched: Sequence[Swap]) -> str:
     vanished = Counter(before.op(place) for swap in unmatched for place in swap.removed)
     appeared = Counter(after.op(place) for swap in unmatched for place in swap.added)
     return "; ".join(

@@ -10,8 +10,9 @@ import numpy as np
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
+from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.table import Mask
-from pytest_fusionscope.review.arms import Arm, Form, Sites, best_pairs
+from pytest_fusionscope.review.arms import AlikeSteps, Arm, Sites, best_pairs
 from pytest_fusionscope.review.matching import (
     MAX_DISTANCE,
     Places,
@@ -21,7 +22,7 @@ from pytest_fusionscope.review.matching import (
 )
 from pytest_fusionscope.scope.declared import is_named
 
-Pairs = Sequence[tuple[Form, Form]]
+Pairs = Sequence[tuple[AlikeSteps, AlikeSteps]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,20 +41,20 @@ class _Groups:
     """Sites by the kinds that they hold."""
 
     def __init__(self) -> None:
-        self.sites: dict[object, dict[Form, list[Places]]] = defaultdict(lambda: defaultdict(list))
+        self.sites: dict[object, dict[AlikeSteps, list[Places]]] = defaultdict(lambda: defaultdict(list))
 
-    def add(self, key: object, form: Form, places: Places) -> None:
+    def add(self, key: object, form: AlikeSteps, places: Places) -> None:
         self.sites[key][form].append(places)
 
     def of(self, key: object) -> Sites:
         return [(form, np.array(places)) for form, places in self.sites[key].items()]
 
 
-def _kinds(form: Form, places: Places) -> tuple[int, ...]:
+def _kinds(form: AlikeSteps, places: Places) -> tuple[int, ...]:
     return tuple(form.kinds[places].tolist())
 
 
-def _answers_to(form: Form, place: int, wanted: str) -> bool:
+def _answers_to(form: AlikeSteps, place: int, wanted: str) -> bool:
     return is_named(wanted, form.op(place), form.capture.table.text("name")[form.row(place)])
 
 
@@ -100,7 +101,7 @@ def _unaided(pairs: Pairs, findings: list[Finding]) -> list[Replacement]:
     return [Replacement(removed.of(key), added.of(key)) for key in list(removed.sites)]
 
 
-def _chains(form: Form, wanted: Sequence[str], allowed: Mask | None = None) -> list[Places]:
+def _chains(form: AlikeSteps, wanted: Sequence[str], allowed: Mask | None = None) -> list[Places]:
     """Disjoint sites of a chain, each as tight as it can be."""
     kinds, first = np.unique(form.kinds, return_index=True)
     matching = []
@@ -124,16 +125,18 @@ def _named(pairs: Pairs, replaced: Sequence[str], fused: Sequence[str]) -> list[
     removed, added = _Groups(), _Groups()
     for before, after in pairs:
         changed = ~untouched_kinds(before, after)
-        for site in _named_sites(before, replaced, changed[before.kinds], "communication"):
+        for site in _named_sites(before, replaced, changed[before.kinds], OpFamily.COMMUNICATION):
             removed.add(_kinds(before, site), before, site)
-        for site in _named_sites(after, fused, changed[after.kinds], "layout") if fused else ():
+        for site in _named_sites(after, fused, changed[after.kinds], OpFamily.LAYOUT) if fused else ():
             added.add(_kinds(after, site), after, site)
     olds, news = ([groups.of(key) for key in list(groups.sites)] for groups in (removed, added))
     partner = {id(old): new for old, new in best_pairs(olds, news, _likeness)}
     return [Replacement(old, partner.get(id(old), ())) for old in olds]
 
 
-def _named_sites(form: Form, names: Sequence[str], changed: Mask, charged_family: str) -> list[Places]:
+def _named_sites(
+    form: AlikeSteps, names: Sequence[str], changed: Mask, charged_family: OpFamily
+) -> list[Places]:
     """A chain's sites, each with the changed kernels of `charged_family` that stand next to it."""
     # The same operators may run elsewhere, untouched; they count only if nothing else answers.
     sites = _chains(form, names, changed) or _tightest(_chains(form, names))
@@ -162,7 +165,7 @@ def survivors(replacement: Replacement, after: Arm) -> int:
     if not replacement.before:
         return 0
     form, sites = replacement.before[0]
-    places = sites[0][[form.family(place) != "communication" for place in sites[0].tolist()]]
+    places = sites[0][[form.family(place) != OpFamily.COMMUNICATION for place in sites[0].tolist()]]
     if len(places) < 2:  # one kernel alone may run for any reason
         return 0
     offsets, count = places - places[0], 0

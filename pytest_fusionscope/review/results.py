@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.settings import Settings
-from pytest_fusionscope.gate.grammar import EXPLORATORY
-from pytest_fusionscope.gate.review_records import CLOSING
-from pytest_fusionscope.review.arms import Form
+from pytest_fusionscope.base.verdicts import CLOSING, Outcome, State, Verdict, WorkStatus
+from pytest_fusionscope.review.arms import AlikeSteps
 from pytest_fusionscope.review.samples import Change
 from pytest_fusionscope.review.sides import Side
 
@@ -20,12 +19,12 @@ class Review:
 
     replaced: tuple[str, ...]
     fused: tuple[str, ...]
-    verdict: str
+    verdict: Verdict
     reason: str
     shape: str = ""
-    outcome: str = "unknown"
-    state: str = EXPLORATORY
-    work: str = "unverified"
+    outcome: Outcome = Outcome.UNKNOWN
+    state: State = State.EXPLORATORY
+    work: WorkStatus = WorkStatus.UNVERIFIED
     work_arithmetic: str = ""
     before_us: float | None = None
     after_us: float | None = None
@@ -59,7 +58,7 @@ class Review:
 class Comparison:
     before_ids: tuple[str, ...]
     after_ids: tuple[str, ...]
-    outcome: str
+    outcome: Outcome
     # Critical-stream compute per step, and the collectives that a fusion absorbed.
     step: Change
     repeats: tuple[int, int]
@@ -69,7 +68,7 @@ class Comparison:
     reviews: tuple[Review, ...]
     findings: tuple[Finding, ...]
     settings: Settings = field(repr=False)
-    pairs: Sequence[tuple[Form, Form]] = field(repr=False)
+    pairs: Sequence[tuple[AlikeSteps, AlikeSteps]] = field(repr=False)
 
     @property
     def holds(self) -> bool:

@@ -10,6 +10,7 @@ from statistics import fmean
 import numpy as np
 
 from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.base.verdicts import Outcome
 from pytest_fusionscope.capture.repeats import MIN_REPEATS
 from pytest_fusionscope.capture.table import Floats, robust_deviation
 
@@ -58,8 +59,14 @@ class Change:
         return self.before - self.after
 
     @property
-    def outcome(self) -> str:
-        return "indistinguishable" if abs(self.saved) <= self.noise else "gain" if self.saved > 0 else "loss"
+    def ratio(self) -> float | None:
+        return self.after / self.before if self.before else None
+
+    @property
+    def outcome(self) -> Outcome:
+        if abs(self.saved) <= self.noise:
+            return Outcome.INDISTINGUISHABLE
+        return Outcome.GAIN if self.saved > 0 else Outcome.LOSS
 
 
 def change(before: Sample, after: Sample, settings: Settings, unknown_noise_pct: float) -> Change:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pytest_fusionscope.base.tensors import describe
+from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Floats, Integers
@@ -62,7 +63,7 @@ class Side:
 def measure_side(sites: Sites, time_drift: float | None = None, cycle_drift: float | None = None) -> Side:
     capture, rows = next(site_rows(sites))
     kernels = median_kernels(capture, rows.reshape(-1, rows.shape[2]))
-    on_cores = np.array([kernel.family != "communication" for kernel in kernels])
+    on_cores = np.array([kernel.family != OpFamily.COMMUNICATION for kernel in kernels])
     counters = {}
 
     def summed(figure: str, pipe: str) -> Sample | None:
@@ -78,8 +79,8 @@ def measure_side(sites: Sites, time_drift: float | None = None, cycle_drift: flo
     assert time is not None
     cycles = {pipe: sample.divided(cycle_drift) for pipe in PIPES if (sample := summed("busy_cycles", pipe))}
     times = {pipe: sample.divided(time_drift).centre for pipe in PIPES if (sample := summed("time_us", pipe))}
-    leading = [k.is_cube or k.family == "fused-communication" for k in kernels]
-    leading = leading if any(leading) else [kernel.family != "layout" for kernel in kernels]
+    leading = [k.is_cube or k.family == OpFamily.FUSED_COMMUNICATION for k in kernels]
+    leading = leading if any(leading) else [kernel.family != OpFamily.LAYOUT for kernel in kernels]
     blocks = np.nan_to_num(capture.table.number("block_dim")[rows[0, 0][leading]]).max(initial=0)
     return Side(
         kernels,

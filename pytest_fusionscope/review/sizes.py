@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.verdicts import Outcome
 from pytest_fusionscope.review.results import Comparison
 
 
@@ -21,7 +22,7 @@ def check_sizes(comparisons: Sequence[Comparison]) -> SizeCheck:
     if len(comparisons) < 2:
         raise FusionscopeError("the Amdahl check takes a before and an after arm at two or more sizes")
     for each in comparisons:
-        if each.outcome == "unknown" or not each.step.before:
+        if each.outcome is Outcome.UNKNOWN or not each.step.before:
             raise FusionscopeError(
                 f"{each.before_ids[0]} and {each.after_ids[0]} do not compare; review that pair first"
             )

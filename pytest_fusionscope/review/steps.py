@@ -10,11 +10,11 @@ from statistics import median
 import numpy as np
 
 from pytest_fusionscope.base.findings import Finding, warning
-from pytest_fusionscope.base.operators import stable_name
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import find_runs
 from pytest_fusionscope.capture.signatures import signatures
 from pytest_fusionscope.capture.table import Integers, Labels, group_rows
+from pytest_fusionscope.catalogue.operators import stable_name
 
 NOT_STEADY = "not-steady-state"
 _MAX_INFERRED_STEP = 20_000
@@ -25,7 +25,7 @@ _WARM_UP = "let autotuning and compilation finish in warm-up steps, then profile
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class SteppedCapture:
     """A capture's warm kernels, each collective once. A kind is a full name with its shapes."""
 
     capture: Capture
@@ -43,7 +43,7 @@ class Run:
         return Counter(self.kinds[low:high].tolist())
 
 
-def read_runs(captures: Sequence[Capture]) -> list[Run]:
+def read_runs(captures: Sequence[Capture]) -> list[SteppedCapture]:
     """Kinds are numbered alike across the captures. If one has no shapes, names alone are compared."""
     with_shapes = all(any(capture.table.text("input_shapes").values) for capture in captures)
     numbers: dict[tuple[str, str], int] = {}
@@ -61,11 +61,15 @@ def read_runs(captures: Sequence[Capture]) -> list[Run]:
         rows = np.flatnonzero(capture.warm & ~capture.repeated)
         step = capture.table.number("step")[rows]
         if np.isnan(step).any():
-            runs.append(Run(capture, rows, kinds[groups[rows]], _inferred_steps(kinds[groups[rows]]), True))
+            runs.append(
+                SteppedCapture(capture, rows, kinds[groups[rows]], _inferred_steps(kinds[groups[rows]]), True)
+            )
         else:
             order = np.argsort(step, kind="stable")
             edges = np.concatenate(([0], np.flatnonzero(np.diff(step[order])) + 1, [len(rows)]))
-            runs.append(Run(capture, rows[order], kinds[groups[rows[order]]], _spans(edges), False))
+            runs.append(
+                SteppedCapture(capture, rows[order], kinds[groups[rows[order]]], _spans(edges), False)
+            )
     return runs
 
 
@@ -80,7 +84,7 @@ def _inferred_steps(kinds: Integers) -> Integers:
     return _spans(np.arange(run.start, run.end + 1, run.period))
 
 
-def regrouped(run: Run, steps_per_step: float) -> Run:
+def regrouped(run: SteppedCapture, steps_per_step: float) -> SteppedCapture:
     """Join inferred steps, or fall back on the whole capture where they do not divide."""
     if not run.inferred or steps_per_step == 1:
         return run
@@ -89,7 +93,9 @@ def regrouped(run: Run, steps_per_step: float) -> Run:
     return replace(run, steps=_spans(np.append(run.steps[:, 0], run.steps[-1, 1])[:: int(steps_per_step)]))
 
 
-def reconciled(before: list[Run], after: list[Run], named: tuple[int, int]) -> tuple[list[Run], list[Run]]:
+def reconciled(
+    before: list[SteppedCapture], after: list[SteppedCapture], named: tuple[int, int]
+) -> tuple[list[SteppedCapture], list[SteppedCapture]]:
     """Make an inferred step mean the same work in both arms. `named` holds any named chains' lengths."""
     first, second = before[0].step_counts(), after[0].step_counts()
     ratios = [second[kind] / first[kind] for kind in first.keys() & second.keys()]
@@ -106,7 +112,7 @@ def reconciled(before: list[Run], after: list[Run], named: tuple[int, int]) -> t
     return [regrouped(run, factors[0]) for run in before], [regrouped(run, factors[1]) for run in after]
 
 
-def complete_steps(run: Run, findings: list[Finding]) -> Run:
+def complete_steps(run: SteppedCapture, findings: list[Finding]) -> SteppedCapture:
     lengths = run.steps[:, 1] - run.steps[:, 0]
     usual, times = max(Counter(lengths.tolist()).items(), key=lambda item: item[::-1])
     if lengths.max() >= 2 * np.median(lengths) + _BURST_LAUNCHES:
@@ -127,7 +133,7 @@ def complete_steps(run: Run, findings: list[Finding]) -> Run:
     return replace(run, steps=run.steps[keep])
 
 
-def launch_bursts(before: Run, after: Run) -> Iterator[Finding]:
+def launch_bursts(before: SteppedCapture, after: SteppedCapture) -> Iterator[Finding]:
     """New launches far beyond the kernels that they could have replaced."""
     size = int(max(before.kinds.max(), after.kinds.max())) + 1
     earlier, later = (np.bincount(run.kinds, minlength=size) for run in (before, after))

@@ -1,1 +1,1 @@
-"""Link a block's kernels and draw candidate units."""
+"""Find operators in a block's dataflow, and draw candidate units by the rules."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.capture.kernels import Kernel
-from pytest_fusionscope.scope.graph import Graph, Link, Members, connected_parts
-from pytest_fusionscope.scope.links import MAX_LOOKBACK
+from pytest_fusionscope.dataflow.declared_links import bridging_links
+from pytest_fusionscope.dataflow.graph import Graph, Members
+from pytest_fusionscope.dataflow.ring import Ring
+from pytest_fusionscope.dataflow.shape_links import MAX_LOOKBACK
 
 
 def split_chain(chain: str) -> tuple[str, ...]:
@@ -24,15 +25,15 @@ def is_named(wanted: str, op: str, name: str = "") -> bool:
     return wanted.lower() in (op.lower(), name.lower())
 
 
-def find_chain(graph: Graph, ops: Sequence[str], block_length: int) -> list[Members]:
+def find_chain(graph: Graph, ops: Sequence[str], block: Ring) -> list[Members]:
     """Disjoint sites that start in the first repeat. Linked sites displace merely adjacent ones."""
     sites: list[Members] = []
     taken: set[int] = set()
-    for start in range(block_length):
-        site = _site_from(graph, ops, start, block_length)
-        if site and not taken & {member % block_length for member in site}:
+    for start in range(block.length):
+        site = _site_from(graph, ops, start, block.length)
+        if site and taken.isdisjoint(block.folded(site)):
             sites.append(site)
-            taken.update(member % block_length for member in site)
+            taken |= block.folded(site)
     linked = [site for site in sites if not bridging_links(graph, site)]
     return linked or sites
 
@@ -56,13 +57,3 @@ def _site_from(graph: Graph, ops: Sequence[str], start: int, block_length: int) 
             return None
         members.append(chosen)
     return tuple(members)
-
-
-def bridging_links(graph: Graph, members: Members) -> list[Link]:
-    """The links that the user's word adds, to make `members` one chain."""
-    links = [link for link in graph.links_within(members) if link.evidence != "order"]
-    added: list[Link] = []
-    for producer, consumer in pairwise(members):
-        if not any(producer in part and consumer in part for part in connected_parts(members, links + added)):
-            added.append(Link(producer, consumer, "declared", True))
-    return added

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_fusionscope.base.extension_types import Pattern
-from pytest_fusionscope.base.operators import family_of
-from pytest_fusionscope.base.pattern_language import Matcher, words_for
-from pytest_fusionscope.base.patterns import LAYOUT_CHAIN
-from pytest_fusionscope.scope.graph import MAX_MEMBERS, Graph, Members, connected_parts
+from pytest_fusionscope.base.vocabulary import OpFamily, Rule
+from pytest_fusionscope.catalogue.extension_types import Pattern
+from pytest_fusionscope.catalogue.pattern_language import Matcher
+from pytest_fusionscope.catalogue.patterns import LAYOUT_CHAIN
+from pytest_fusionscope.dataflow.graph import Graph, Members, connected_parts
+from pytest_fusionscope.scope.objections import MAX_MEMBERS, objection_to
 
 _TAKEN = " "  # a letter that no word matches
 
@@ -18,7 +19,7 @@ _TAKEN = " "  # a letter that no word matches
 @dataclass(frozen=True, slots=True, eq=False)
 class Candidate:
     members: Members
-    rule: str
+    rule: Rule
     pattern: Pattern | None = None
     # Whether the pattern accounts for every member, so that its ready-made operator replaces the unit.
     whole: bool = False
@@ -58,12 +59,16 @@ class Patterns:
                 while match := expression.search(text, start):
                     start, members = match.start() + 1, sequence[match.start() : match.end()]
                     if self._is_unit(members):
-                        found.append(Candidate(members, "1" if kind == "rejoin" else "3", pattern, True))
+                        found.append(
+                            Candidate(
+                                members, Rule.REJOINED if kind == "rejoin" else Rule.VECTOR, pattern, True
+                            )
+                        )
                         self._taken.update(members)
                         text = text[: match.start()] + _TAKEN * len(members) + text[match.end() :]
         for candidate in found:
             if candidate.pattern and (op := candidate.pattern.becomes):
-                node = Node(candidate.members, words_for(op, family_of(op)))
+                node = Node(candidate.members, self.matcher.words_of(op))
                 for member in candidate.members:
                     self._nodes[member] = node
         return found
@@ -98,14 +103,16 @@ class Patterns:
         return (
             1 < len(members) <= MAX_MEMBERS
             and len(connected_parts(members, self.graph.links_within(members))) == 1
-            and not self.graph.objection(members)
+            and not objection_to(self.graph, members)
             and not self._feeds_a_weight(members)
         )
 
     def _feeds_a_weight(self, members: Members) -> bool:
         """An Add that computes a norm's `1 + weight` looks like Add+norm, but is not the residual."""
         links = self.graph.links_within(members)
-        return any(link.input_slot and self.graph.kernels[link.consumer].family == "norm" for link in links)
+        return any(
+            link.input_slot and self.graph.kernels[link.consumer].family == OpFamily.NORM for link in links
+        )
 
     def node(self, position: int) -> Node:
         return self._nodes[position]
@@ -117,7 +124,7 @@ class Patterns:
             return None
         return found[0], tuple(sorted(member for node in nodes[: found[1]] for member in node.members))
 
-    def named(self, members: Members, rule: str) -> Candidate:
+    def named(self, members: Members, rule: Rule) -> Candidate:
         kernels = [self.graph.kernels[member] for member in members]
         nodes = plain = [self._plain[member] for member in members]
         if any(self._nodes[member] is not self._plain[member] for member in members):
@@ -132,5 +139,5 @@ class Patterns:
             match = None if match and self._feeds_a_weight(members) else match
         if match:
             return Candidate(members, rule, match[0], match[1] == members)
-        moves_data = all(k.family in ("layout", "slice") or "cast" in k.words for k in kernels)
+        moves_data = all(k.family in (OpFamily.LAYOUT, OpFamily.SLICE) or "cast" in k.words for k in kernels)
         return Candidate(members, rule, LAYOUT_CHAIN if moves_data else None, moves_data)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import accumulate
 
-from pytest_fusionscope.base.operators import EPILOGUE_FAMILIES, SOFT_ANCHORS
-from pytest_fusionscope.scope.graph import MAX_MEMBERS, Graph, Members, Objection
+from pytest_fusionscope.base.vocabulary import Evidence, OpFamily, RefusalCode, Rule
+from pytest_fusionscope.catalogue.operators import EPILOGUE_FAMILIES, SOFT_ANCHORS
+from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.scope.matching import Candidate, Node, Patterns
+from pytest_fusionscope.scope.objections import MAX_MEMBERS, Objection, objection_to, too_long
 
 _EPILOGUE_WORDS = frozenset(f"@{family}" for family in EPILOGUE_FAMILIES)
 _ANCHOR_WORDS = frozenset(f"@{family}" for family in SOFT_ANCHORS)
@@ -18,7 +20,9 @@ def draw(patterns: Patterns) -> tuple[list[Candidate], list[Objection]]:
     objections: list[Objection] = []
     candidates = patterns.claim("rejoin") + patterns.claim("vector")
     closed = {member for candidate in candidates for member in candidate.members}
-    candidates += [patterns.named(members, "3") for members in _vector_groups(patterns, closed, objections)]
+    candidates += [
+        patterns.named(members, Rule.VECTOR) for members in _vector_groups(patterns, closed, objections)
+    ]
     for position, kernel in enumerate(patterns.graph.kernels):
         if kernel.is_cube and (candidate := _cube_led(patterns, position, objections)):
             candidates.append(candidate)
@@ -37,7 +41,7 @@ def _vector_groups(patterns: Patterns, closed: set[int], objections: list[Object
     for position, kernel in enumerate(graph.kernels):
         for link in graph.inputs[position]:
             pair = (link.producer, position)
-            if link.producer < 0 or link.evidence == "order":
+            if link.producer < 0 or link.evidence is Evidence.ORDER:
                 continue
             if link.producer not in groups or position not in groups:
                 objections += _unknown_neighbour(graph, pair) if link.firm else ()
@@ -48,7 +52,7 @@ def _vector_groups(patterns: Patterns, closed: set[int], objections: list[Object
                     reason = (
                         f"{kernel.op}'s input matches several outputs, or the two are one loop over tensors"
                     )
-                    objections.append(Objection("weak-link", pair, reason))
+                    objections.append(Objection(RefusalCode.WEAK_LINK, pair, reason))
             else:
                 merged = tuple(sorted(groups[link.producer] + groups[position]))
                 held = sum(is_anchor[member] for member in merged)
@@ -56,27 +60,21 @@ def _vector_groups(patterns: Patterns, closed: set[int], objections: list[Object
                 # A second norm or rope ends the region; rule 5 may still merge across it.
                 if held > 1 or spanned > held:
                     continue
-                if objection := graph.objection(merged) or too_long(merged):
+                if objection := objection_to(graph, merged) or too_long(merged):
                     objections.append(objection)
                 else:
                     groups |= dict.fromkeys(merged, merged)
     return [members for first, members in groups.items() if len(members) > 1 and members[0] == first]
 
 
-def too_long(members: Members) -> Objection | None:
-    if len(members) > MAX_MEMBERS:
-        return Objection("too-long", members, f"a unit holds at most {MAX_MEMBERS} kernels")
-    return None
-
-
 def _unknown_neighbour(graph: Graph, pair: Members) -> Iterator[Objection]:
     for one, other in (pair, pair[::-1]):
-        if graph.kernels[one].family == "unknown" and (
+        if graph.kernels[one].family == OpFamily.UNKNOWN and (
             graph.kernels[other].is_vector or graph.kernels[other].is_cube
         ):
             op = graph.kernels[one].op
             reason = f"{op} is in no operator family; add it with the fusionscope_operator_families hook"
-            yield Objection("unknown-operator", pair, reason)
+            yield Objection(RefusalCode.UNKNOWN_OPERATOR, pair, reason)
 
 
 def _cube_led(patterns: Patterns, cube: int, objections: list[Objection]) -> Candidate | None:
@@ -91,11 +89,11 @@ def _cube_led(patterns: Patterns, cube: int, objections: list[Objection]) -> Can
     match = patterns.leading(
         [patterns.node(cube), *_downstream(graph, {cube}, nodes, for_pattern=True)], "cube"
     )
-    seed = set(match[1]) if match and not graph.objection(match[1]) else {cube}
+    seed = set(match[1]) if match and not objection_to(graph, match[1]) else {cube}
     members = tuple(sorted(seed))
     for node in _downstream(graph, seed, nodes, for_pattern=False):
         grown = tuple(sorted(members + node.members))
-        if objection := graph.objection(grown) or too_long(grown):
+        if objection := objection_to(graph, grown) or too_long(grown):
             objections.append(objection)
             break
         members = grown
@@ -103,7 +101,12 @@ def _cube_led(patterns: Patterns, cube: int, objections: list[Objection]) -> Can
         objections += _why_alone(graph, cube)
         return None
     vector_us = sum(graph.kernels[member].duration_us for member in members[1:])
-    return patterns.named(members, "4a" if vector_us <= graph.kernels[cube].duration_us else "4b")
+    return patterns.named(
+        members,
+        Rule.CUBE_WITH_SMALL_EPILOGUE
+        if vector_us <= graph.kernels[cube].duration_us
+        else Rule.CUBE_WITH_LARGE_EPILOGUE,
+    )
 
 
 def _downstream(graph: Graph, seed: set[int], nodes: list[Node], *, for_pattern: bool) -> Iterator[Node]:
@@ -126,21 +129,25 @@ def _why_alone(graph: Graph, cube: int) -> Iterator[Objection]:
     pair, after = (cube, cube + 1), graph.kernels[cube + 1]
     links = [link for link in graph.inputs[cube + 1] if link.producer == cube]
     if not after.is_vector:
-        if any(link.firm for link in links) and (objection := graph.objection(pair)):
+        if any(link.firm for link in links) and (objection := objection_to(graph, pair)):
             yield objection
     elif not any(link.firm for link in links):
         why = (
-            "no shapes are recorded" if links and links[0].evidence == "order" else "no input firmly matches"
+            "no shapes are recorded"
+            if links and links[0].evidence is Evidence.ORDER
+            else "no input firmly matches"
         )
         yield Objection(
-            "no-link", pair, f"nothing shows that {after.op} reads the Cube's output: {why} (rule 4b)"
+            RefusalCode.NO_LINK,
+            pair,
+            f"nothing shows that {after.op} reads the Cube's output: {why} (rule 4b)",
         )
     else:
         reason = (
             f"a Cube's unit stops before {after.op}, "
             f"which is or begins a {_stopper(graph, cube + 1)} (rule 4c)"
         )
-        yield graph.objection(pair) or Objection("epilogue-stops", pair, reason)
+        yield objection_to(graph, pair) or Objection(RefusalCode.EPILOGUE_STOPS, pair, reason)
 
 
 def _stopper(graph: Graph, position: int) -> str:

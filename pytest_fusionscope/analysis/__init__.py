@@ -1,0 +1,1 @@
+"""From a capture to its tables, and a table checked against its capture."""

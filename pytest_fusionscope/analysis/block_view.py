@@ -1,0 +1,98 @@
+"""One block, ready to be priced: its graph, its totals and the way back to the capture's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from pytest_fusionscope.analysis.configuration import Configuration
+from pytest_fusionscope.base.peaks import Peaks
+from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.base.vocabulary import Rule
+from pytest_fusionscope.benefit.models import BenefitModel
+from pytest_fusionscope.benefit.pricing import Price, price
+from pytest_fusionscope.benefit.site import measure_site
+from pytest_fusionscope.capture.blocks import Block
+from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.repeats import MIN_REPEATS
+from pytest_fusionscope.capture.table import Integers, robust_deviation
+from pytest_fusionscope.catalogue.pattern_language import Matcher
+from pytest_fusionscope.dataflow.graph import Graph, Members
+from pytest_fusionscope.scope.matching import Candidate
+
+
+@dataclass(frozen=True, eq=False)
+class BlockView:
+    capture: Capture
+    block: Block
+    graph: Graph
+    matcher: Matcher
+    configuration: Configuration
+    # From the first warm kernel's start to the last one's end, idle time and communication included.
+    elapsed_us: float
+    _prices: dict[Members, Price] = field(default_factory=dict)
+
+    @property
+    def settings(self) -> Settings:
+        return self.configuration.settings
+
+    @property
+    def model(self) -> BenefitModel:
+        return self.configuration.model
+
+    @property
+    def peaks(self) -> Peaks | None:
+        return self.configuration.peaks
+
+    @property
+    def priced(self) -> bool:
+        return self.capture.qualified and not self.settings.structure_only
+
+    @cached_property
+    def compute_us(self) -> float:
+        return sum(kernel.duration_us for kernel in self.graph.kernels)
+
+    @cached_property
+    def noise_us(self) -> float | None:
+        """The least saving per repeat that a measurement of the block could show."""
+        if len(self.block.rows) < MIN_REPEATS:
+            known_pct = self.peaks.noise_floor_pct if self.peaks else None
+            return None if known_pct is None else known_pct / 100 * self.compute_us
+        times = self.capture.duration_us[self.block.rows].sum(axis=1)
+        # A growing length is a trend, not noise; neighbouring repeats still differ by noise alone.
+        deviation = (
+            robust_deviation(np.diff(times)) / 2**0.5 if self.block.shapes_vary else robust_deviation(times)
+        )
+        return self.settings.noise_sigmas * deviation
+
+    @cached_property
+    def unrolled(self) -> Graph:
+        """The graph, followed by a second repeat where one follows. Sites index into this."""
+        return self.graph.twice() if self.graph.cyclic else self.graph
+
+    def price(self, candidate: Candidate) -> Price:
+        members = candidate.members
+        if candidate.rule is Rule.DECLARED:
+            return price(measure_site(self.unrolled, members, self.settings, self.peaks, declared=True))
+        if members not in self._prices:
+            self._prices[members] = price(measure_site(self.graph, members, self.settings, self.peaks))
+        return self._prices[members]
+
+    def ceiling_us(self, candidate: Candidate) -> float | None:
+        return self.price(candidate).ceilings_us.get(self.model.name) if self.priced else None
+
+    def positions(self, sites: Sequence[Members]) -> Integers:
+        """Capture positions, a row per occurrence. A wrapping site occurs only where a repeat follows."""
+        repeat, column = self.graph.ring.repeats_and_columns(sites)
+        wraps = repeat[:, -1] > 0
+        if not wraps.any():
+            return self.block.rows[:, column].reshape(-1, column.shape[1])
+        starts, site = np.nonzero(~wraps | self.block.continues[:, None])
+        return np.asarray(self.block.rows[starts[:, None] + repeat[site], column[site]])
+
+    def occurrences(self, members: Members) -> int:
+        wraps = self.graph.ring.wraps(members)
+        return int(self.block.continues.sum()) if wraps else len(self.block.rows)

@@ -1,0 +1,32 @@
+"""Everything that an analysis or a review needs beside its captures."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.peaks import PEAKS_NEEDED, Peaks, load_peaks
+from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.benefit.models import BenefitModel, model_named
+from pytest_fusionscope.catalogue.extensions import Catalogue
+from pytest_fusionscope.dataflow.link_source import Clues
+from pytest_fusionscope.dataflow.source_trace import trace_source
+
+
+@dataclass(frozen=True)
+class Configuration:
+    settings: Settings
+    catalogue: Catalogue
+    model: BenefitModel
+    peaks: Peaks | None
+    clues: Clues
+
+    @staticmethod
+    def of(settings: Settings, catalogue: Catalogue) -> Configuration:
+        """Reads and checks the files that the settings name."""
+        model, peaks = model_named(settings.model), load_peaks(settings)
+        if model.from_theory and not (peaks or settings.structure_only):
+            raise FusionscopeError(PEAKS_NEEDED)
+        traced = [function for path in settings.source for function in trace_source(Path(path))]
+        return Configuration(settings, catalogue, model, peaks, Clues(traced if settings.source else None))

@@ -1,0 +1,39 @@
+"""Check a finished plan against the capture's own rows, apart from the code that drew it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pytest_fusionscope.analysis.results import Analysis
+from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.scope.objections import objection_to
+
+_ROUNDING = 1e-6
+
+
+def inconsistencies(analysis: Analysis) -> Iterator[str]:
+    capture = analysis.capture
+    attention = capture.in_families(OpFamily.ATTENTION)
+    on_stream = np.zeros(capture.rows, bool)
+    on_stream[capture.critical.rows] = True
+    anchors_before = np.cumsum(attention & on_stream & ~capture.communication)
+    held = [np.zeros(0, np.int64)]
+    for block in analysis.blocks:
+        for unit in block.units:
+            rows = block.view.positions(unit.sites)
+            if unit.table == 1:
+                held.append(rows.ravel())
+            if attention[rows].any() or (anchors_before[rows[:, 0]] != anchors_before[rows[:, -1]]).any():
+                yield f"{unit.name} holds or crosses attention"
+            for objection in filter(None, (objection_to(block.view.graph, site) for site in unit.sites)):
+                yield f"{unit.name} cannot be built: {objection.reason}"
+            for model, (low, high) in unit.saved_us.items():
+                if not 0 <= low <= high <= (unit.duration_us or 0) + _ROUNDING:
+                    yield f"{unit.name}: {model} saves {high:.3f} us of the members' {unit.duration_us} us"
+        if sum(unit.benefit_pct[1] for unit in block.units if unit.benefit_pct) > 100 + _ROUNDING:
+            yield f"the units of {block.name} save more than its whole time"
+    holders = np.bincount(np.concatenate(held))
+    if (holders > 1).any():
+        yield f"data row {capture.table.row[holders.argmax()]} is in two units of table 1"

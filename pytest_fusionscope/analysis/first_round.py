@@ -1,0 +1,114 @@
+"""Table 1: choose disjoint units among the candidates, and keep the losers as rivals."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+from pytest_fusionscope.analysis.block_view import BlockView
+from pytest_fusionscope.analysis.refusals import (
+    judged,
+    refusals_from,
+    refused_sites,
+    site_objection,
+    too_brief,
+)
+from pytest_fusionscope.analysis.results import Refusal, Unit
+from pytest_fusionscope.analysis.rivals import rival_refusal, select_disjoint
+from pytest_fusionscope.analysis.units import build_unit, grouped
+from pytest_fusionscope.scope.matching import Candidate, Patterns
+
+_MAX_RESELECTIONS = 4
+
+
+class Names:
+    """Unit names, unique within a capture."""
+
+    def __init__(self) -> None:
+        self._used: set[str] = set()
+
+    def given(self, unit: Unit) -> Unit:
+        options = (unit.name if number == 1 else f"{unit.name}_{number}" for number in count(1))
+        name = next(option for option in options if option not in self._used)
+        self._used.add(name)
+        return replace(unit, name=name)
+
+
+@dataclass(frozen=True)
+class FirstRound:
+    units: list[Unit]
+    refusals: list[Refusal]
+    # Every site that won its kernels, with its name in table 1, or None if it fell under a threshold.
+    winners: dict[Candidate, str | None]
+
+
+@dataclass(frozen=True)
+class _Selection:
+    # The candidate that holds each kernel.
+    owner: dict[int, Candidate]
+    losers: list[Candidate]
+    # The winners, grouped into units and judged.
+    outcomes: list[tuple[list[Candidate], Unit | Refusal]]
+
+
+def first_round(
+    view: BlockView, patterns: Patterns, candidates: Sequence[Candidate], names: Names
+) -> FirstRound:
+    viable, refusals = _screened(view, candidates)
+    selection, withdrawn = _settled(view, patterns, viable)
+    refusals += withdrawn
+    units = []
+    winners: dict[Candidate, str | None] = {}
+    for sites, outcome in selection.outcomes:
+        if isinstance(outcome, Refusal):
+            refusals.append(outcome)
+            winners |= dict.fromkeys(sites)
+        else:
+            units.append(names.given(outcome))
+            winners |= dict.fromkeys(sites, units[-1].name)
+    rivals = [
+        rival_refusal(view, sites, selection.owner, winners) for sites in grouped(view, selection.losers)
+    ]
+    return FirstRound(units, rivals + refusals, winners)
+
+
+def _screened(view: BlockView, candidates: Sequence[Candidate]) -> tuple[list[Candidate], list[Refusal]]:
+    """The candidates that might pay, and refusals for the rest."""
+    brief = [
+        each
+        for sites in grouped(view, candidates)
+        for each in too_brief(view, [site.members for site in sites])
+    ]
+    spared = {objection.members for objection in brief}
+    checked = [(each, site_objection(view, each)) for each in candidates if each.members not in spared]
+    refusals = refused_sites(view, [(candidate, objection) for candidate, objection in checked if objection])
+    return [each for each, objection in checked if not objection], refusals + refusals_from(view, brief)
+
+
+def _selection(view: BlockView, patterns: Patterns, pool: Sequence[Candidate]) -> _Selection:
+    owner, losers = select_disjoint(view, patterns, pool)
+    groups = grouped(view, set(owner.values()))
+    return _Selection(owner, losers, [(sites, judged(build_unit(view, sites, 1))) for sites in groups])
+
+
+def _settled(view: BlockView, patterns: Patterns, pool: list[Candidate]) -> tuple[_Selection, list[Refusal]]:
+    """A winner that is then refused must not keep its rivals out of the table, so choose again without it."""
+    selection, refusals = _selection(view, patterns, pool), []
+    for _ in range(_MAX_RESELECTIONS):
+        owner, offered = selection.owner, set(pool)
+        contested = {owner[m] for loser in selection.losers for m in loser.members if m in owner}
+        blocking = [
+            (sites, outcome)
+            for sites, outcome in selection.outcomes
+            if isinstance(outcome, Refusal)
+            and not contested.isdisjoint(sites)
+            and not offered.isdisjoint(sites)
+        ]
+        if not blocking:
+            break
+        refusals += [refusal for _, refusal in blocking]
+        withdrawn = {site for sites, _ in blocking for site in sites}
+        pool = [candidate for candidate in pool if candidate not in withdrawn]
+        selection = _selection(view, patterns, pool)
+    return selection, refusals

@@ -1,0 +1,137 @@
+"""Rule 5: merge the pure-Vec units of the last round, for as long as an increment pays."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+from pytest_fusionscope.analysis.block_view import BlockView
+from pytest_fusionscope.analysis.first_round import FirstRound, Names
+from pytest_fusionscope.analysis.refusals import (
+    judged,
+    refusals_from,
+    refused_sites,
+    site_objection,
+    too_brief,
+)
+from pytest_fusionscope.analysis.results import Refusal, Unit
+from pytest_fusionscope.analysis.units import build_unit
+from pytest_fusionscope.base.vocabulary import RefusalCode, Rule
+from pytest_fusionscope.benefit.thresholds import CANNOT_PAY
+from pytest_fusionscope.dataflow.graph import Members
+from pytest_fusionscope.scope.matching import Candidate, Patterns
+from pytest_fusionscope.scope.objections import objection_to, too_long
+
+
+class _Piece(NamedTuple):
+    """A unit or a lone kernel. Only a piece that a table lists has a `name`, and a benefit to take off."""
+
+    members: Members
+    name: str | None
+
+
+_Merge = tuple[_Piece, _Piece]
+
+
+def later_rounds(
+    view: BlockView, patterns: Patterns, first: FirstRound, names: Names
+) -> tuple[list[Unit], list[Refusal]]:
+    """Table 2, and the merges that were turned down."""
+    graph = view.graph
+    piece = {p: _Piece((p,), None) for p, kernel in enumerate(graph.kernels) if kernel.is_vector}
+    for winner, name in first.winners.items():
+        for member in winner.members:
+            if graph.kernels[winner.members[0]].is_cube and name:
+                piece.pop(member, None)
+            elif not graph.kernels[winner.members[0]].is_cube:
+                piece[member] = _Piece(winner.members, name)
+    # Its parts fare no better, so such a chain stays whole and is not offered again pair by pair.
+    for site in (
+        site
+        for unit in first.refusals
+        if unit.code in (*CANNOT_PAY, RefusalCode.UNANCHORED)
+        for site in unit.sites
+    ):
+        if all(piece.get(member) == _Piece((member,), None) for member in site):
+            piece |= dict.fromkeys(site, _Piece(site, None))
+    units: list[Unit] = []
+    refusals: list[Refusal] = []
+    seen = {
+        site for refusal in first.refusals if refusal.code is not RefusalCode.RIVAL for site in refusal.sites
+    }
+    while merges := _possible_merges(view, piece, seen, refusals):
+        proposals = [(_merged_unit(view, patterns, group), group) for group in merges]
+        changed: set[int] = set()
+        for unit, group in sorted(proposals, key=lambda each: -(each[0].benefit_pct or (0, 0))[1]):
+            kernels = {member for site in unit.sites for member in site}
+            if not changed.isdisjoint(kernels):
+                continue  # priced against pieces that have just grown; the next round prices it again
+            seen.update(unit.sites)
+            if isinstance(unit, Refusal):
+                refusals.append(unit)
+                continue
+            units.append(unit := names.given(unit))
+            changed |= kernels
+            for merge in group:
+                piece |= dict.fromkeys(_members(merge), _Piece(_members(merge), unit.name))
+    return units, refusals
+
+
+def _members(merge: _Merge) -> Members:
+    return tuple(sorted(merge[0].members + merge[1].members))
+
+
+def _parts(view: BlockView, merge: _Merge) -> tuple[str, ...]:
+    listed = [(each.members[0], each.name) for each in merge if each.name]
+    loose = [
+        (member, view.graph.kernels[member].op) for each in merge if not each.name for member in each.members
+    ]
+    return tuple(name for _, name in sorted(listed + loose))
+
+
+def _possible_merges(
+    view: BlockView, piece: dict[int, _Piece], seen: set[Members], refusals: list[Refusal]
+) -> list[list[_Merge]]:
+    """Linked pairs of pieces not yet judged, grouped by what they would be. A group's sites are disjoint."""
+    graph = view.graph
+    groups: dict[tuple[tuple[str, ...], ...], dict[Members, _Merge]] = defaultdict(dict)
+    held: dict[tuple[tuple[str, ...], ...], set[int]] = defaultdict(set)
+    unpriced = []
+    for position in piece:
+        for link in graph.inputs[position]:
+            if not link.firm or link.producer not in piece or piece[link.producer] == piece[position]:
+                continue
+            merge = (piece[link.producer], piece[position])
+            members = _members(merge)
+            if members in seen:
+                continue
+            if objection := objection_to(graph, members) or too_long(members):
+                unpriced.append(objection)
+                seen.add(members)
+            elif held[key := (graph.ops(members), _parts(view, merge))].isdisjoint(members):
+                groups[key][members] = merge
+                held[key].update(members)
+    unprofitable = []
+    for group in groups.values():
+        brief = too_brief(view, list(group))
+        ruled_out = (
+            [] if brief else [o for site in group if (o := site_objection(view, Candidate(site, Rule.MERGE)))]
+        )
+        unpriced += brief
+        unprofitable += [(Candidate(objection.members, Rule.MERGE), objection) for objection in ruled_out]
+        for objection in (*brief, *ruled_out):
+            seen.add(objection.members)
+            del group[objection.members]
+    refusals += refusals_from(view, unpriced, table=2)
+    # Their figures would be the whole merge's, where table 2 speaks of increments.
+    refusals += [
+        replace(u, saved_us={}, benefit_pct=None, step_pct=None) for u in refused_sites(view, unprofitable, 2)
+    ]
+    return [list(group.values()) for group in groups.values() if group]
+
+
+def _merged_unit(view: BlockView, patterns: Patterns, group: list[_Merge]) -> Unit | Refusal:
+    sites = [patterns.named(_members(merge), Rule.MERGE) for merge in group]
+    listed = [[Candidate(each.members, Rule.MERGE) for each in merge if each.name] for merge in group]
+    return judged(replace(build_unit(view, sites, 2, listed), parts=_parts(view, group[0])))

@@ -1,0 +1,145 @@
+"""From a Capture to its Analysis."""
+
+from __future__ import annotations
+
+import gc
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+from pytest_fusionscope.analysis.block_view import BlockView
+from pytest_fusionscope.analysis.configuration import Configuration
+from pytest_fusionscope.analysis.first_round import Names, first_round
+from pytest_fusionscope.analysis.merges import later_rounds
+from pytest_fusionscope.analysis.refusals import refusals_from
+from pytest_fusionscope.analysis.results import AlreadyFused, Analysis, BlockPlan, Proposal
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.findings import Finding, warning
+from pytest_fusionscope.base.origins import Origin
+from pytest_fusionscope.base.progress import Progress, silent
+from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.base.vocabulary import OpFamily, RefusalCode
+from pytest_fusionscope.benefit.theory import capture_theory
+from pytest_fusionscope.capture.blocks import Block, find_blocks
+from pytest_fusionscope.capture.kernels import median_kernels
+from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.stacks import read_origins
+from pytest_fusionscope.catalogue.operators import is_already_fused, stem
+from pytest_fusionscope.catalogue.pattern_language import Matcher
+from pytest_fusionscope.dataflow.link_source import Overruled
+from pytest_fusionscope.dataflow.linking import Linker
+from pytest_fusionscope.scope.matching import Patterns
+from pytest_fusionscope.scope.objections import Objection
+from pytest_fusionscope.scope.opening import best_opening
+from pytest_fusionscope.scope.rules import draw
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A long remainder makes millions of acyclic objects, which the collector would keep walking."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
+def analyze(capture: Capture, configuration: Configuration, progress: Progress = silent) -> Analysis:
+    settings, catalogue, peaks = configuration.settings, configuration.catalogue, configuration.peaks
+    if not (capture.qualified or settings.structure_only):
+        return Analysis(capture, configuration, (), capture.findings)
+    capture.require_order()
+    findings = [*capture.findings, *_stream_findings(capture, settings)]
+    blocks = find_blocks(capture)
+    origins = _origins(capture, blocks, findings, progress) if settings.stacks else {}
+    matcher, linker, names = (
+        Matcher(catalogue.patterns, catalogue.family),
+        Linker(configuration.clues),
+        Names(),
+    )
+    elapsed_us = float(capture.end_ns[capture.warm].max() - capture.table.start_ns[capture.warm].min()) / 1000
+    plans = []
+    for block in blocks:
+        graph, overruled = linker.block(
+            median_kernels(capture, block.rows),
+            block.waits.tolist(),
+            [origins.get(row) for row in block.rows[0].tolist()],
+            partial(best_opening, matcher=matcher) if block.continues.any() else None,
+        )
+        plans.append(
+            _plan(BlockView(capture, block, graph, matcher, configuration, elapsed_us), names, overruled)
+        )
+    findings += linker.findings()
+    unanchored_pct = capture_theory(capture, peaks).unanchored_pct if peaks else None
+    return Analysis(capture, configuration, _with_coverage(plans), tuple(findings), unanchored_pct)
+
+
+def _plan(view: BlockView, names: Names, overruled: Sequence[Overruled]) -> BlockPlan:
+    patterns = Patterns(view.graph, view.matcher)
+    candidates, objections = draw(patterns)
+    objections += [Objection(RefusalCode.CODE_OVERRULES, (one, other), why) for one, other, why in overruled]
+    entries = frozenset(
+        c.members[0] for c in candidates if c.rejoined and "@norm" in patterns.node(c.members[0]).words
+    )
+    if entries:
+        view = replace(view, graph=replace(view.graph, norm_entries=entries))
+    first = first_round(view, patterns, candidates, names)
+    merges, refused_merges = later_rounds(view, patterns, first, names) if view.priced else ([], [])
+    units = (*first.units, *merges)
+    # An early objection is moot where its kernels ended up in one unit after all.
+    home = {member: site for unit in units for site in unit.sites for member in site}
+    standing = [o for o in objections if len({home.get(m, (m,)) for m in o.members}) > 1]
+    stated = {objection.members for objection in standing}
+    refused_merges = [merge for merge in refused_merges if not stated.issuperset(merge.sites)]
+    fused = Counter(kernel.op for kernel in view.graph.kernels if is_already_fused(kernel.op, kernel.family))
+    carried = tuple(AlreadyFused(op, count) for op, count in fused.items())
+    return BlockPlan(view, units, (*first.refusals, *refused_merges, *refusals_from(view, standing)), carried)
+
+
+def _with_coverage(plans: list[BlockPlan]) -> tuple[BlockPlan, ...]:
+    """Rule 6: a fused kernel does not run at every site if the capture also holds what it replaces."""
+    proposals: list[Proposal] = [each for plan in plans for each in (*plan.units, *plan.refusals)]
+    unfused = {stem(each.operator.split()[0]) for each in proposals if each.operator}
+    return tuple(
+        replace(
+            plan, carried=tuple(replace(c, at_every_site=stem(c.op) not in unfused) for c in plan.carried)
+        )
+        for plan in plans
+    )
+
+
+def _origins(
+    capture: Capture, blocks: list[Block], findings: list[Finding], progress: Progress
+) -> dict[int, Origin]:
+    try:
+        return read_origins(capture, (row for block in blocks for row in block.rows[0].tolist()), progress)
+    except FusionscopeError as error:
+        findings.append(warning("stacks-unreadable", f"{error}, so units name no function"))
+        return {}
+
+
+def _stream_findings(capture: Capture, settings: Settings) -> Iterator[Finding]:
+    critical = capture.critical
+    waiting = capture.in_families(OpFamily.FUSED_COMMUNICATION)
+    if (waiting_us := capture.duration_us[waiting].sum()) > capture.compute_us / 2:
+        yield warning(
+            "peer-wait",
+            f"{100 * waiting_us / capture.compute_us:.0f}% of the compute time is in kernels "
+            "that also wait for "
+            "peers, which shrinks every percentage; read the microseconds, or profile a balanced step",
+        )
+    if (
+        critical.runner_up is not None
+        and 100 * critical.runner_up_ns >= settings.runner_up_pct * critical.busy_ns
+    ):
+        yield warning(
+            "critical-stream-close",
+            f"only stream {'+'.join(critical.streams)} is priced, but stream {critical.runner_up} covers "
+            f"{100 * critical.runner_up_ns / (critical.busy_ns or 1):.0f}% as much time; "
+            "review which one the step waits for",
+        )

@@ -1,0 +1,161 @@
+"""FS301 to FS304: the rows of a fusion_scope.md against the capture that they describe."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_fusionscope.analysis.configuration import Configuration
+from pytest_fusionscope.analysis.lookup import find_in_block, kernels_of, nearest
+from pytest_fusionscope.analysis.pipeline import analyze
+from pytest_fusionscope.analysis.results import Analysis, BlockPlan, Refusal, Unit
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.findings import Finding
+from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.benefit.models import BENEFIT_MODELS
+from pytest_fusionscope.benefit.thresholds import CANNOT_PAY
+from pytest_fusionscope.capture.discovery import find_sources
+from pytest_fusionscope.capture.loading import load_source
+from pytest_fusionscope.catalogue.extensions import Catalogue
+from pytest_fusionscope.gate import grammar as g
+from pytest_fusionscope.gate.document import Cell, Document
+from pytest_fusionscope.gate.members import member_name, members_of
+from pytest_fusionscope.gate.structure_rules import declared
+from pytest_fusionscope.gate.summary_rules import block_names, block_of
+
+
+@dataclass(frozen=True)
+class _Listed:
+    line: int
+    table: int
+    ops: tuple[str, ...]
+    unit: Unit | Refusal
+    # The ceiling of everything that it holds, earlier rows included.
+    whole_pct: float
+
+
+def against_profile(
+    document: Document, profile: Path, settings: Settings, catalogue: Catalogue
+) -> Iterator[Finding]:
+    analysis = _analysis(document, profile, settings, catalogue)
+    spelled = {member_name(op): op for op in analysis.capture.op.values}
+    blocks = block_names(document)
+    listed: dict[str, _Listed] = {}
+    holders: dict[str, list[_Listed]] = defaultdict(list)
+    for table, line, cells in document.unit_rows():
+        names = [member.name for member in members_of(cells[g.DETAIL])]
+        if not all(names):
+            continue
+        parents = [listed[name] for name in names if table > 1 and name in listed]
+        ops = tuple(
+            op for n in names for op in (listed[n].ops if table > 1 and n in listed else [spelled.get(n, n)])
+        )
+        named = [plan for plan in analysis.blocks if plan.name == block_of(cells[g.NOTE].text, blocks)]
+        unit = _best_match(named or analysis.blocks, table, ops, cells)
+        if unit is None or (unit.code and not unit.rules):
+            why = (
+                unit.reason
+                if unit
+                else f"nearest: {', '.join(u.chain for u in nearest(analysis.blocks, '+'.join(ops)))}"
+            )
+            message = (
+                f"{'+'.join(ops)} is not a unit of {analysis.capture.id} ({why}); list what the capture runs"
+            )
+            yield Finding("FS301", message, line=line, column=g.DETAIL)
+            continue
+        inherited = sum(p.whole_pct * min(1, unit.count / p.unit.count) for p in parents)
+        own_pct = 0.0 if unit.code in CANNOT_PAY or not unit.benefit_pct else unit.benefit_pct[1]
+        # The plan's own table-2 figure is an increment already.
+        ceiling_pct = own_pct if unit.table == 2 else max(0.0, own_pct - inherited)
+        row = listed[cells[g.NAME].text] = _Listed(line, table, ops, unit, ceiling_pct + inherited)
+        yield from _figures(row, cells, ceiling_pct)
+        yield from _rivals(row, holders[unit.block], parents)
+        holders[unit.block].append(row)
+
+
+def _analysis(document: Document, profile: Path, settings: Settings, catalogue: Catalogue) -> Analysis:
+    written = (declared(document, "收益模型") or (0, ""))[1]
+    model = max(
+        (each.name for each in BENEFIT_MODELS if written.startswith(each.name)), key=len, default=None
+    )
+    configuration = Configuration.of(settings.overridden(model=model, structure_only=not model), catalogue)
+    data = (declared(document, "数据") or (0, ""))[1]
+    sources = find_sources(profile, catalogue.readers)
+    sources = [s for s in sources if len(sources) == 1 or s.root.name in re.split(r"[/\\\s]", data)]
+    captures = load_source(sources[0], catalogue) if len(sources) == 1 else []
+    captures = [c for c in captures if len(captures) == 1 or c.id.rsplit("/", 1)[-1] in data.split()]
+    if len(captures) != 1:
+        raise FusionscopeError(
+            f"{profile} holds several captures and 数据 singles out none; give --profile one of them"
+        )
+    analysis = analyze(captures[0], configuration)
+    if not analysis.drawn:
+        raise FusionscopeError(f"{profile} cannot check benefits: {analysis.findings[0].message}")
+    return analysis
+
+
+def _best_match(
+    blocks: Sequence[BlockPlan], table: int, ops: tuple[str, ...], cells: dict[str, Cell]
+) -> Unit | Refusal | None:
+    found: list[Unit | Refusal] = []
+    for plan in blocks:
+        # A merge's kernels may interleave, so table 2 cannot keep their order.
+        own = [
+            u
+            for u in plan.units
+            if u.table == table and (sorted(u.members) == sorted(ops) if table > 1 else u.members == ops)
+        ]
+        found += own or filter(None, [find_in_block(plan, ops)])
+    name, count = cells[g.NAME].text, cells[g.COUNT].text
+    return max(
+        found, key=lambda u: (str(u.count) == count, u.name == name, u.benefit_pct or (0, 0)), default=None
+    )
+
+
+def _figures(row: _Listed, cells: dict[str, Cell], ceiling_pct: float) -> Iterator[Finding]:
+    unit, count = row.unit, cells[g.COUNT].text
+    if g.POSITIVE_INTEGER.fullmatch(count) and int(count) != unit.count:
+        yield Finding(
+            "FS302",
+            f"{unit.block} has {unit.count} such sites, not {count}; write {unit.count}",
+            line=row.line,
+            column=g.COUNT,
+        )
+    ends = g.valid_range(cells[g.BENEFIT].text)
+    if not ends or (not unit.view.priced and cells[g.BENEFIT].text == g.NOT_ESTIMATED):
+        return
+    if not unit.benefit_pct and ends[1].value:
+        models = ", ".join(model.name for model in BENEFIT_MODELS)
+        why = unit.reason if unit.view.priced else f"收益模型 names none of {models}"
+        yield Finding(
+            "FS303",
+            f"the capture gives no ceiling to check ({why}); write {g.NOT_ESTIMATED}",
+            line=row.line,
+            column=g.BENEFIT,
+        )
+    elif ends[1].value - ends[1].rounding > ceiling_pct + 1e-9:
+        message = (
+            f"{cells[g.BENEFIT].text} exceeds the {unit.view.settings.model} ceiling; "
+            f"write at most {ceiling_pct:.2f}%"
+        )
+        yield Finding("FS303", message, line=row.line, column=g.BENEFIT)
+
+
+def _rivals(row: _Listed, earlier: Sequence[_Listed], parents: Sequence[_Listed]) -> Iterator[Finding]:
+    mine = kernels_of(row.unit)
+    inherited = set().union(*(kernels_of(parent.unit) for parent in parents))
+    for other in earlier:
+        if (mine - inherited) & kernels_of(other.unit):
+            message = (
+                f"it shares kernels with its rival {other.unit.chain} on line {other.line}, "
+                "so the two cannot be summed"
+            )
+            yield Finding(
+                "FS304",
+                f"{message}; keep one, and give the other's residual in {g.NOTE}",
+                line=row.line,
+                column=g.DETAIL,
+            )

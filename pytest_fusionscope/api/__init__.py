@@ -1,0 +1,27 @@
+"""The one way in, for notebooks, the plugin and the commands. docs/api.md describes it.
+
+The names in `__all__` are public. This package's modules hold what else the plugin and the commands call,
+and are private. Each name loads on first use, so that the plugin and the gates start without NumPy.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytest_fusionscope.api.analyses import analyze
+    from pytest_fusionscope.api.captures import load
+    from pytest_fusionscope.api.combinations import combine
+    from pytest_fusionscope.api.reviews import review
+else:
+    _MODULES = {"analyze": "analyses", "combine": "combinations", "load": "captures", "review": "reviews"}
+
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__():
+        return __all__
+
+
+__all__ = ["analyze", "combine", "load", "review"]

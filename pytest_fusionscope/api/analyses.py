@@ -1,0 +1,82 @@
+"""`analyze`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_fusionscope.api.workspace import PathLike, Where, Workspace, write_files
+from pytest_fusionscope.report.analysis_report import capture_report
+from pytest_fusionscope.report.fields import Json, document, document_text
+from pytest_fusionscope.report.model import CaptureReport
+from pytest_fusionscope.report.starter_tests import starter_tests
+from pytest_fusionscope.report.terminal import finding_lines, plan_lines
+
+_DEFAULT_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class AnalysisResult:
+    """Public: `captures`, `holds`, `to_json`, `write`, and the text and HTML that show it."""
+
+    captures: Sequence[CaptureReport]
+
+    @property
+    def errors(self) -> list[str]:
+        return [capture.error for capture in self.captures if capture.error]
+
+    @property
+    def holds(self) -> bool:
+        """Whether `fusionscope analyze` exits 0."""
+        return not any(c.error or c.problems or not (c.drawn or c.allowed) for c in self.captures)
+
+    def to_json(self) -> Json:
+        """What `fusionscope analyze --json` prints."""
+        return document({"captures": self.captures})
+
+    def write(self, folder: PathLike) -> list[Path]:
+        """Write the reports, as `--out` does. The last path is the page to open."""
+        # The renderers take a twentieth of a second to import.
+        from pytest_fusionscope.report.report_files import analysis_files
+
+        return write_files(folder, analysis_files(self.captures))
+
+    def json_text(self) -> str:
+        return document_text({"captures": self.captures})
+
+    def text(self, width: int = _DEFAULT_WIDTH) -> str:
+        return "\n".join(plan_lines(self.captures, width)).rstrip()
+
+    def finding_lines(self) -> list[str]:
+        return [line for capture in self.captures for line in finding_lines(capture)]
+
+    def starter_tests(self, command: str) -> str:
+        return starter_tests(self.captures, command)
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def _repr_html_(self) -> str:
+        from pytest_fusionscope.report.html import in_a_frame, ranks_html, scope_html
+
+        first, *others = self.captures
+        return in_a_frame(
+            scope_html(first) if first.drawn and not others else ranks_html(self.captures, linked=False)
+        )
+
+
+def analyze(path: Where, *, extensions: Iterable[object] = (), **settings: Any) -> AnalysisResult:
+    """Draw and price the fusion units of each capture at `path`."""
+    return analyze_in(Workspace(settings, extensions), path)
+
+
+def analyze_in(workspace: Workspace, path: Where) -> AnalysisResult:
+    _ = workspace.configuration  # a bad setting is the caller's error, not each capture's
+    reports = workspace.each(
+        path,
+        lambda capture: capture_report(workspace.analysis(capture)),
+        lambda capture_id, error: CaptureReport(id=capture_id, error=error),
+    )
+    return AnalysisResult(list(reports))

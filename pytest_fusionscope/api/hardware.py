@@ -1,0 +1,56 @@
+"""Theory and the probe, for their commands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_fusionscope.api.workspace import Workspace
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.files import json_text, write_atomically
+from pytest_fusionscope.base.peaks import PEAKS_NEEDED, load_peaks
+from pytest_fusionscope.benefit.probe import MIN_SCALING, probe, torch_device
+from pytest_fusionscope.benefit.theory import capture_theory
+from pytest_fusionscope.capture.loading import is_database
+from pytest_fusionscope.report.analysis_report import theory_report
+from pytest_fusionscope.report.fields import document_text
+from pytest_fusionscope.report.model import TheoryReport
+from pytest_fusionscope.report.terminal import theory_lines
+from pytest_fusionscope.report.theory_csv import write_theory_csv
+
+__all__ = ["MIN_SCALING", "measure_peaks", "theory"]
+
+
+@dataclass(frozen=True)
+class TheoryResult:
+    captures: Sequence[TheoryReport]
+
+    def json_text(self) -> str:
+        return document_text({"captures": self.captures})
+
+    def __str__(self) -> str:
+        return "\n".join(line for capture in self.captures for line in theory_lines(capture))
+
+
+def theory(workspace: Workspace, path: Path, out: Path | None) -> TheoryResult:
+    peaks = load_peaks(workspace.settings)
+    if peaks is None:
+        raise FusionscopeError(PEAKS_NEEDED)
+    source, *others = workspace.sources(path)
+    if out and others:
+        raise FusionscopeError(f"{path} holds {len(others) + 1} runs, and one CSV takes one; name its folder")
+    if out and out.resolve() in [file.resolve() for file in (*source.files, *source.counter_files)]:
+        raise FusionscopeError(f"{out} is the capture itself; write the theory to another file")
+    theories = [capture_theory(capture, peaks) for capture in workspace.captures(path)]
+    if out:
+        write_theory_csv(theories, out, from_csv=not source.reader and not is_database(source.files[0]))
+    return TheoryResult(list(map(theory_report, theories)))
+
+
+def measure_peaks(device: str | None, out: Path) -> dict[str, Any]:
+    """Write a peak file, and return its content."""
+    peaks = probe(torch_device(device))
+    write_atomically(out, json_text(peaks))
+    return peaks

@@ -1,0 +1,121 @@
+"""The captures under one folder, for a test run. Each is read and analysed once, when first needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from pytest_fusionscope.analysis.results import Analysis
+from pytest_fusionscope.api.chains import Scope
+from pytest_fusionscope.api.workspace import Capture, Workspace
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.capture.discovery import matching_ids, walk
+from pytest_fusionscope.report.analysis_report import capture_report
+from pytest_fusionscope.report.fields import from_wire, to_wire
+from pytest_fusionscope.report.model import CaptureReport, UnitReport
+
+__all__ = ["CaptureReport", "Profile", "Reading", "UnitReport", "from_wire", "to_wire"]
+
+
+class Reading(msgspec.Struct, frozen=True):
+    """One capture's report, which workers exchange in place of the capture."""
+
+    # Its run's place in `Profile.sources`.
+    source: int
+    report: CaptureReport
+    readable: bool = True
+
+    def brief(self) -> Reading:
+        """Enough to collect tests from."""
+        blocks = tuple(
+            replace(
+                block,
+                units=tuple(replace(unit, row_matrix=unit.row_matrix[:1], places=[]) for unit in block.units),
+                refusals=(),
+                timeline=(),
+            )
+            for block in self.report.blocks
+        )
+        return replace(self, report=replace(self.report, blocks=blocks))
+
+
+class Profile:
+    """Public: `len`, iteration, indexing by position or id, and `ids`."""
+
+    def __init__(self, path: Path, workspace: Workspace, survey: Callable[[Profile], list[Reading]]) -> None:
+        """`survey` reads every run, or under xdist its own share, and learns of the rest."""
+        _ = workspace.configuration  # a bad setting is the caller's error, not each capture's
+        self.path = path
+        self.workspace = workspace
+        self.sources = workspace.sources(path)
+        self._survey = survey
+        self._captures: dict[int, list[Capture]] = {}
+        self._analyses: dict[str, Analysis] = {}
+
+    @cached_property
+    def readings(self) -> dict[str, Reading]:
+        return {reading.report.id: reading for reading in self._survey(self)}
+
+    @property
+    def ids(self) -> list[str]:
+        return list(self.readings)
+
+    def __len__(self) -> int:
+        return len(self.readings)
+
+    def __iter__(self) -> Iterator[Capture]:
+        return (self[capture_id] for capture_id in self.readings)
+
+    def __getitem__(self, key: int | str) -> Capture:
+        reading = self.readings[self.ids[key] if isinstance(key, int) else key]
+        if not reading.readable:
+            raise FusionscopeError(reading.report.error)
+        return next(capture for capture in self._loaded(reading.source) if capture.id == reading.report.id)
+
+    def _loaded(self, index: int) -> list[Capture]:
+        if index not in self._captures:
+            self._captures[index] = self.workspace.read(self.sources[index])
+        return self._captures[index]
+
+    def _analysis(self, capture: Capture) -> Analysis:
+        if capture.id not in self._analyses:
+            self._analyses[capture.id] = self.workspace.analysis(capture)
+        return self._analyses[capture.id]
+
+    def read(self, index: int) -> Iterator[Reading]:
+        """Analyse one run. A fault becomes that capture's error, and the others are still read."""
+        try:
+            captures = self._loaded(index)
+        except FusionscopeError as error:
+            yield Reading(index, CaptureReport(id=self.sources[index].id, error=str(error)), readable=False)
+            return
+        for capture in captures:
+            try:
+                yield Reading(index, capture_report(self._analysis(capture)))
+            except FusionscopeError as error:
+                yield Reading(index, CaptureReport(id=capture.id, error=str(error)))
+
+    def scope(self, capture_id: str) -> Scope:
+        return Scope(self._analysis(self[capture_id]))
+
+    def scope_files(self) -> list[Path]:
+        return (
+            [path for path in walk(self.path) if path.name == "fusion_scope.md"] if self.path.is_dir() else []
+        )
+
+    def matching(self, globs: str | Sequence[str]) -> list[str]:
+        found = []
+        for glob in [globs] if isinstance(globs, str) else globs or [""]:
+            if not (ids := matching_ids(self.ids, glob)):
+                raise FusionscopeError(
+                    f"no capture matches {glob!r}; the ids under {self.path} are {', '.join(self.ids[:40])}"
+                )
+            found += ids
+        return list(dict.fromkeys(found))
+
+    def arm(self, globs: str | Sequence[str]) -> list[Capture]:
+        return [self[capture_id] for capture_id in self.matching(globs)]

@@ -1,0 +1,5 @@
+"""Check a stored record."""
+
+from pytest_fusionscope.gate.review_records import check_record
+
+__all__ = ["check_record"]

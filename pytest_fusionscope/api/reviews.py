@@ -1,0 +1,141 @@
+"""`review`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from pytest_fusionscope.api.workspace import PathLike, Where, Workspace, write_files
+from pytest_fusionscope.base.domain import Domain
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.findings import Finding
+from pytest_fusionscope.base.records import read_record, write_record
+from pytest_fusionscope.base.verdicts import Outcome
+from pytest_fusionscope.report.escalation import escalation_note
+from pytest_fusionscope.report.fields import Json, document, document_text, filled
+from pytest_fusionscope.report.html import in_a_frame, review_html
+from pytest_fusionscope.report.report_files import review_files
+from pytest_fusionscope.report.review_model import ComparisonReport, ReviewReport, SizesReport
+from pytest_fusionscope.report.review_report import comparison_report
+from pytest_fusionscope.report.review_text import comparison_text
+from pytest_fusionscope.report.terminal import table_text
+from pytest_fusionscope.review.comparison import compare
+from pytest_fusionscope.review.isolation import leaks
+from pytest_fusionscope.review.records import record_of, regressions
+from pytest_fusionscope.review.results import Comparison
+from pytest_fusionscope.review.sizes import check_sizes
+
+__all__ = ["ReviewReport", "ReviewResult", "review", "review_in"]
+
+_TABLE_WIDTH = 110
+
+
+class ReviewResult:
+    """docs/api.md lists what is public."""
+
+    def __init__(self, comparison: Comparison, report: ComparisonReport | None = None) -> None:
+        self._comparison = comparison
+        self.report = report or comparison_report(comparison)
+        self.reviews: Sequence[ReviewReport] = self.report.reviews
+        self.outcome: Outcome = self.report.outcome
+        self.drift: float | None = self.report.drift
+        self.findings: Sequence[Finding] = self.report.findings
+
+    @property
+    def holds(self) -> bool:
+        """Whether `fusionscope review` exits 0."""
+        report = self.report
+        if report.sizes and not report.sizes.holds:
+            return False
+        if report.leaks is None:
+            return self._comparison.holds
+        # A new route inside one kernel replaces nothing, and the claim can hold all the same.
+        return not report.leaks and all(each.closes for each in self.reviews)
+
+    @property
+    def escalation_note(self) -> str:
+        """Markdown for the kernel's author; empty unless a verdict is a defect."""
+        return escalation_note(self.report)
+
+    def to_json(self) -> Json:
+        """What `fusionscope review --json` prints."""
+        return document(self.report)
+
+    def write(self, folder: PathLike) -> list[Path]:
+        """Write the reports, as `--out` does."""
+        return write_files(folder, review_files(self.report))
+
+    def json_text(self) -> str:
+        return document_text(self.report)
+
+    def isolated_to(self, domain: str, dims: str | Sequence[str] | None, kernel: str) -> ReviewResult:
+        parsed = Domain(domain)
+        names = dims.replace(",", " ").split() if isinstance(dims, str) else dims
+        found = tuple(leaks(self._comparison, parsed, names or parsed.names, kernel))
+        return ReviewResult(self._comparison, replace(self.report, leaks=found, only_in=domain))
+
+    def across_sizes(self, others: Iterable[ReviewResult]) -> ReviewResult:
+        sizes = check_sizes([self._comparison, *(other._comparison for other in others)])
+        return ReviewResult(self._comparison, replace(self.report, sizes=filled(SizesReport, sizes)))
+
+    def write_record(self, path: Path) -> None:
+        write_record(path, record_of(self._comparison))
+
+    def regressions_since(self, path: Path) -> str:
+        """A table of what got worse than the record says; empty if nothing did."""
+        found = regressions(read_record(path), record_of(self._comparison), self._comparison.settings)
+        rows = [list(map(str, regression)) for regression in found]
+        return table_text(("review", "field", "old", "new"), rows, _TABLE_WIDTH, (1, 2, 3)) if rows else ""
+
+    def __repr__(self) -> str:
+        return f"<review of {', '.join(each.title for each in self.reviews) or 'no fusion'}: {self.outcome}>"
+
+    def __str__(self) -> str:
+        return comparison_text(self.report)
+
+    def _repr_html_(self) -> str:
+        return in_a_frame(review_html(self.report))
+
+
+def review(
+    before: Where,
+    after: Where,
+    *,
+    replaced: str | None = None,
+    fused: str | None = None,
+    only_in: str | None = None,
+    dims: str | Sequence[str] | None = None,
+    kernel: str = "*",
+    sizes: Iterable[tuple[Where, Where]] = (),
+    extensions: Iterable[object] = (),
+    **settings: Any,
+) -> ReviewResult:
+    """Judge the fusions between two arms. The keywords are the flags of `fusionscope review`."""
+    return review_in(
+        Workspace(settings, extensions), before, after, replaced, fused, only_in, dims, kernel, sizes
+    )
+
+
+def review_in(
+    workspace: Workspace,
+    before: Where,
+    after: Where,
+    replaced: str | None = None,
+    fused: str | None = None,
+    only_in: str | None = None,
+    dims: str | Sequence[str] | None = None,
+    kernel: str = "*",
+    sizes: Iterable[tuple[Where, Where]] = (),
+) -> ReviewResult:
+    configuration = workspace.configuration
+    old, new = workspace.captures(before), workspace.captures(after)
+    if both := [one.id for one in old if any(one.identity == other.identity for other in new)]:
+        raise FusionscopeError(f"{', '.join(both)} is in both the before and the after arm; name it in one")
+    result = ReviewResult(compare(old, new, configuration, replaced, fused))
+    if only_in:
+        result = result.isolated_to(only_in, dims, kernel)
+    others = [review_in(workspace, one, other, replaced, fused) for one, other in sizes]
+    return result.across_sizes(others) if others else result

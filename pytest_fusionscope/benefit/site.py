@@ -1,0 +1,102 @@
+"""One site of a unit, measured: everything that a benefit model may use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pytest_fusionscope.base.peaks import Peaks
+from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.benefit.theory import Theory, theory_of
+from pytest_fusionscope.capture.kernels import Kernel, Pipes
+from pytest_fusionscope.capture.work import touched_bytes
+from pytest_fusionscope.dataflow.declared_links import bridging_links
+from pytest_fusionscope.dataflow.graph import Graph, Link, Members
+
+
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    """The share of a member's load and store that passes between members, and the bytes that do not."""
+
+    load: float
+    store: float
+    external_bytes: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """Sequences run over the members. None is unknown."""
+
+    kernels: Sequence[Kernel]
+    traffic: Sequence[Traffic]
+    peaks: Peaks | None
+    # Each member's duration above theory. None for a member that has no theory, or beats it.
+    slack_us: Sequence[float | None]
+
+    @property
+    def duration_us(self) -> float:
+        return sum(kernel.duration_us for kernel in self.kernels)
+
+    @property
+    def pipes(self) -> Pipes | None:
+        known = [kernel.pipes for kernel in self.kernels if kernel.pipes]
+        return Pipes(*map(sum, zip(*known, strict=True))) if len(known) == len(self.kernels) else None
+
+    @property
+    def launch_us(self) -> float:
+        """The least time that any member spends outside its core."""
+        return max(0.0, min((k.duration_us - k.pipes.core for k in self.kernels if k.pipes), default=0.0))
+
+    @property
+    def internal_us(self) -> tuple[list[float], list[float]] | None:
+        """Each member's time spent loading from other members, and storing for them."""
+        known = [(k.pipes, share) for k, share in zip(self.kernels, self.traffic, strict=True) if k.pipes]
+        if len(known) < len(self.kernels):
+            return None
+        return [p.load * share.load for p, share in known], [p.store * share.store for p, share in known]
+
+    @property
+    def external_bytes(self) -> float | None:
+        sizes = [each.external_bytes for each in self.traffic if each.external_bytes is not None]
+        return sum(sizes) if len(sizes) == len(self.kernels) else None
+
+
+def measure_site(
+    graph: Graph, members: Members, settings: Settings, peaks: Peaks | None, *, declared: bool = False
+) -> Site:
+    kernels = [graph.kernels[member] for member in members]
+    links = graph.links_within(members) + (bridging_links(graph, members) if declared else [])
+    traffic = [_traffic(graph, member, members, links) for member in members]
+    return Site(kernels, traffic, peaks, [_slack_us(k, peaks, settings) if peaks else None for k in kernels])
+
+
+def _slack_us(kernel: Kernel, peaks: Peaks, settings: Settings) -> float | None:
+    """Duration above theory; None for a member that is unanchored."""
+    theory = theory_of(kernel, peaks)
+    if not isinstance(theory, Theory) or kernel.duration_us < theory.time_us:
+        return None
+    near_theory = kernel.duration_us <= theory.time_us * (1 + settings.theory_margin_pct / 100)
+    return 0.0 if near_theory else kernel.duration_us - theory.time_us
+
+
+def _traffic(graph: Graph, member: int, members: Members, links: Sequence[Link]) -> Traffic:
+    fed = {link.input_slot for link in links if link.consumer == member}
+    passed_on = {link.output_slot for link in links if link.producer == member}
+    # A result that something outside reads must still be written.
+    needed = {k.output_slot for k in graph.outputs[member] if k.firm and k.consumer not in members}
+    if graph.keeps_store(member) or None in needed:
+        passed_on = set()
+    touched = touched_bytes(graph.kernels[member])
+    if touched is None:
+        return Traffic(float(bool(fed)), float(bool(passed_on - needed)), None)
+    read, written = touched
+    loaded, stored = _bytes_in(fed, read, set()), _bytes_in(passed_on, written, needed)
+    return Traffic(
+        loaded / (sum(read) or 1), stored / (sum(written) or 1), sum(read) - loaded + sum(written) - stored
+    )
+
+
+def _bytes_in(slots: set[int | None], sizes: list[float], excluded: set[int | None]) -> float:
+    """A link that names no slot stands for the largest."""
+    named = {sizes.index(max(sizes)) if slot is None else slot for slot in slots}
+    return sum(sizes[slot] for slot in named - excluded)

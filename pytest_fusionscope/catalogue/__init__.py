@@ -1,0 +1,1 @@
+"""Declarations only, with no NumPy: operator families, patterns, and what extensions add."""

@@ -1,0 +1,29 @@
+"""Extension hooks. Define them in a conftest.py or in a module on the `fusionscope` entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import pluggy
+
+from pytest_fusionscope.catalogue.extension_types import CaptureReader, Family, Pattern
+
+hookspec = pluggy.HookspecMarker("fusionscope")
+
+
+@hookspec
+def fusionscope_capture_readers() -> Iterable[CaptureReader]:
+    """Return readers for further file formats. They are tried before the built-in ones."""
+    return ()
+
+
+@hookspec
+def fusionscope_operator_families() -> Iterable[Family]:
+    """Return operators to file under a family. They override the built-in table."""
+    return ()
+
+
+@hookspec
+def fusionscope_patterns() -> Iterable[Pattern]:
+    """Return patterns for the catalogue. They are tried before the built-in ones."""
+    return ()

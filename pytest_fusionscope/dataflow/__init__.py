@@ -1,0 +1,1 @@
+"""Which kernel feeds which, and on what evidence."""

@@ -1,0 +1,113 @@
+"""Fill the report model from an analysis."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from pytest_fusionscope.analysis.consistency import inconsistencies
+from pytest_fusionscope.analysis.results import RULES_VERSION, Analysis, BlockPlan, Proposal, Unit
+from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.base.tensors import describe
+from pytest_fusionscope.benefit.theory import CaptureTheory
+from pytest_fusionscope.capture.discovery import is_listed
+from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.report.fields import filled
+from pytest_fusionscope.report.model import (
+    AdviceReport,
+    AlreadyFusedReport,
+    BlockReport,
+    CaptureReport,
+    KernelReport,
+    QualificationReport,
+    RefusalReport,
+    RivalReport,
+    TheoryReport,
+    UnitReport,
+)
+
+_MAX_OPERATORS = 500
+# The page is for reading. The JSON holds every block.
+_BLOCKS_WITH_A_TIMELINE, _TIMELINE_KERNELS = 40, 480
+
+
+def qualification_report(capture: Capture, settings: Settings) -> QualificationReport:
+    return QualificationReport(
+        id=capture.id,
+        file=capture.file_label,
+        rows=capture.rows,
+        compute_us=capture.compute_us,
+        qualified=capture.qualified,
+        findings=capture.findings,
+        allowed=is_listed(capture.id, capture.root, settings.allow_unqualified),
+    )
+
+
+def capture_report(analysis: Analysis) -> CaptureReport:
+    qualification = msgspec.structs.asdict(qualification_report(analysis.capture, analysis.settings))
+    qualification["findings"] = analysis.findings
+    heaviest = sorted(analysis.blocks, key=lambda block: -block.count * block.compute_us)
+    shown = set(heaviest[:_BLOCKS_WITH_A_TIMELINE])
+    return CaptureReport(
+        **qualification,
+        rules_version=RULES_VERSION,
+        model=analysis.model,
+        unanchored_pct=analysis.unanchored_pct,
+        blocks=tuple(_block_report(block, block in shown) for block in analysis.blocks),
+        drawn=analysis.drawn,
+        from_theory=analysis.configuration.model.from_theory,
+        peaks=analysis.configuration.peaks,
+        operators=tuple(sorted(analysis.capture.op.values)[:_MAX_OPERATORS]),
+        problems=tuple(inconsistencies(analysis)) if analysis.drawn else (),
+    )
+
+
+def kernel_report(kernel: Kernel, *, waits: bool = False) -> KernelReport:
+    return filled(
+        KernelReport, kernel, inputs=describe(kernel.inputs), outputs=describe(kernel.outputs), waits=waits
+    )
+
+
+def _block_report(block: BlockPlan, with_timeline: bool) -> BlockReport:
+    graph = block.view.graph
+    shown = map(graph.ring.in_line, range(min(len(graph), _TIMELINE_KERNELS) if with_timeline else 0))
+    return filled(
+        BlockReport,
+        block,
+        noise_us=block.view.noise_us,
+        shapes_vary=block.view.block.shapes_vary,
+        carried=tuple(filled(AlreadyFusedReport, each) for each in block.carried),
+        units=tuple(_unit_report(block, unit) for unit in block.units),
+        refusals=tuple(
+            filled(RefusalReport, each, **_proposal_fields(each), row_matrix=each.first_rows)
+            for each in block.refusals
+        ),
+        timeline=tuple(kernel_report(graph.kernels[at], waits=graph.waits[at]) for at in shown),
+    )
+
+
+def _proposal_fields(proposal: Proposal) -> dict[str, Any]:
+    return {"advice": tuple(filled(AdviceReport, advice) for advice in proposal.advice)}
+
+
+def _unit_report(block: BlockPlan, unit: Unit) -> UnitReport:
+    return filled(
+        UnitReport,
+        unit,
+        **_proposal_fields(unit),
+        rivals=tuple(filled(RivalReport, rival) for rival in block.rivals_of(unit)),
+        places=list(map(block.view.graph.ring.in_block, unit.sites)),
+    )
+
+
+def theory_report(theory: CaptureTheory) -> TheoryReport:
+    return filled(
+        TheoryReport,
+        theory,
+        id=theory.capture.id,
+        anchored_outside_attention_pct=theory.anchored_pct(outside_attention=True),
+        bound_type_checked=theory.cross_checked,
+        bound_type_disagrees=dict(theory.disagreeing.most_common()),
+    )

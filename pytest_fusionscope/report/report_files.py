@@ -1,0 +1,45 @@
+"""The files that `--out` writes, by their path below the folder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pytest_fusionscope.report.escalation import escalation_note
+from pytest_fusionscope.report.fields import document_text
+from pytest_fusionscope.report.html import ranks_html, review_html, scope_html
+from pytest_fusionscope.report.model import CaptureReport
+from pytest_fusionscope.report.ranks import compare_ranks
+from pytest_fusionscope.report.review_model import ComparisonReport
+from pytest_fusionscope.report.scope_markdown import scope_markdown
+
+
+def analysis_files(captures: Sequence[CaptureReport]) -> dict[str, str]:
+    """Several captures get a folder each, and one merged report above them."""
+    if len(captures) == 1:
+        return _capture_files(captures[0])
+    files = {f"{each.id}/{name}": text for each in captures for name, text in _capture_files(each).items()}
+    merged = {"captures": [capture.id for capture in captures], "units": compare_ranks(captures)}
+    return files | {
+        "fusion_scope.json": document_text({"captures": captures}),
+        "fusion_ranks.json": document_text(merged),
+        "fusion_scope.html": ranks_html(captures),
+    }
+
+
+def _capture_files(capture: CaptureReport) -> dict[str, str]:
+    if not capture.blocks:
+        return {}
+    return {
+        "fusion_scope.md": scope_markdown(capture),
+        "fusion_scope.json": document_text({"captures": [capture]}),
+        "fusion_scope.html": scope_html(capture),
+    }
+
+
+def review_files(comparison: ComparisonReport) -> dict[str, str]:
+    return {
+        "fusion_review.json": document_text(comparison),
+        "fusion_scope.html": review_html(comparison),
+        # Always written, so that a note from an earlier run cannot outlive its defect.
+        "escalation.md": escalation_note(comparison) or "No verdict of this review is a defect.\n",
+    }

@@ -1,0 +1,92 @@
+"""The report model's part for reviews and combinations. docs/commands.md says what the fields mean."""
+
+from __future__ import annotations
+
+from pytest_fusionscope.base.findings import Finding
+from pytest_fusionscope.base.verdicts import Outcome, State, Verdict, WorkStatus
+from pytest_fusionscope.report.fields import InJsonIfSet, NotInJson, Report
+from pytest_fusionscope.report.model import KernelReport, Range
+
+
+class SideReport(Report, frozen=True, kw_only=True):
+    kernels: tuple[KernelReport, ...]
+    first_rows: tuple[int, ...]
+    # Per site, by pipe; a pipe whose counters are unavailable is absent.
+    busy_cycles: dict[str, float]
+    busy_us: dict[str, float]
+    hidden_share: float
+
+
+class ReviewReport(Report, frozen=True, kw_only=True):
+    """Pairs are before and after."""
+
+    replaced: tuple[str, ...]
+    fused: tuple[str, ...]
+    shape: str
+    verdict: Verdict
+    reason: str
+    outcome: Outcome
+    state: State
+    before_us: float | None
+    after_us: float | None
+    noise_us: float | None
+    noise_known: bool
+    predicted_us: Range | None
+    work: WorkStatus
+    work_arithmetic: str
+    busy_ratio: float | None
+    load_busy_ratio: float | None
+    epilogue_us: tuple[float, float] | None
+    cores: tuple[int, int] | None
+    idle_cores: int | None
+    actionable_us: float | None
+    notes: tuple[str, ...]
+    suspects: tuple[str, ...]
+    busy: str
+    sites: tuple[int, int]
+    traffic_bytes: tuple[float | None, float | None]
+    title: NotInJson[str]
+    closes: NotInJson[bool]
+    core_pipe: NotInJson[str]
+    busy_higher: NotInJson[bool]
+    before: NotInJson[SideReport | None]
+    after: NotInJson[SideReport | None]
+
+
+class SizesReport(Report, frozen=True, kw_only=True):
+    holds: bool
+    message: str
+
+
+class ComparisonReport(Report, frozen=True, kw_only=True):
+    before: tuple[str, ...]
+    after: tuple[str, ...]
+    outcome: Outcome
+    drift: float | None
+    drift_note: str
+    step_us: tuple[float, float]
+    step_noise_us: float
+    step_period_us: tuple[float | None, float | None]
+    repeats: tuple[int, int]
+    reviews: tuple[ReviewReport, ...]
+    findings: tuple[Finding, ...]
+    # What changed outside the domain `only_in`, where one was declared.
+    leaks: InJsonIfSet[tuple[str, ...] | None] = None
+    only_in: NotInJson[str | None] = None
+    sizes: InJsonIfSet[SizesReport | None] = None
+
+
+class CombinationReport(Report, frozen=True, kw_only=True):
+    measured: bool
+    singles_us: dict[str, float]
+    residual_us: dict[str, float | None]
+    combined_us: float
+    additive: bool | None
+    total_us: float
+    noise_us: float | None
+    scope: str
+    findings: tuple[Finding, ...]
+    claim_holds: bool | None
+    claim_us: NotInJson[float | None]
+    combined_pct: NotInJson[float]
+    shared_sites: NotInJson[dict[tuple[str, str], list[int]]]

@@ -1,0 +1,123 @@
+"""Reviews and combinations as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pytest_fusionscope.report.formatting import UNKNOWN, number, span
+from pytest_fusionscope.report.review_model import (
+    CombinationReport,
+    ComparisonReport,
+    ReviewReport,
+    SideReport,
+)
+from pytest_fusionscope.review.sides import PIPES
+
+UNAVAILABLE = "unavailable"
+
+
+def busy_rows(review: ReviewReport) -> list[tuple[str, float | None, float | None]]:
+    """Busy cycles per site, by pipe, leaving out pipes that neither side used."""
+
+    def cycles(side: SideReport | None, pipe: str) -> float | None:
+        return side.busy_cycles.get(pipe) if side else None
+
+    rows = [(pipe, cycles(review.before, pipe), cycles(review.after, pipe)) for pipe in PIPES]
+    return [row for row in rows if row[1] or row[2]]
+
+
+def _megabytes(byte_count: float | None) -> str:
+    return UNKNOWN if byte_count is None else f"{byte_count / 1e6:,.2f} MB"
+
+
+def review_facts(review: ReviewReport) -> Iterator[tuple[str, str]]:
+    if review.before_us is None or review.after_us is None:
+        return
+    noise = number(review.noise_us, 2, " us") + ("" if review.noise_known else " (a fixed allowance)")
+    yield (
+        "time a site",
+        f"{review.before_us:.1f} -> {review.after_us:.1f} us: {review.outcome}, noise {noise}",
+    )
+    yield (
+        "saving",
+        f"{review.before_us - review.after_us:.1f} us measured, predicted {span(review.predicted_us)}",
+    )
+    yield "sites a step", f"{review.sites[0]} -> {review.sites[1]}, at {review.shape}"
+    yield "work", f"{review.work}: {review.work_arithmetic}"
+    ratios = f"{review.core_pipe} x{number(review.busy_ratio, 2)}, load x{number(review.load_busy_ratio, 2)}"
+    yield "busy counts", UNAVAILABLE if review.busy_ratio is None else ratios
+    if review.epilogue_us:
+        yield (
+            "epilogue",
+            f"{review.epilogue_us[0]:.1f} -> {review.epilogue_us[1]:.1f} us outside the "
+            f"{review.core_pipe} pipe's work",
+        )
+    yield "traffic", " -> ".join(map(_megabytes, review.traffic_bytes))
+    if review.cores:
+        yield "cores", f"{review.cores[0]} -> {review.cores[1]}"
+    if review.actionable_us is not None:
+        yield "actionable", f"{review.actionable_us:.1f} us a site"
+
+
+def comparison_facts(comparison: ComparisonReport) -> Iterator[tuple[str, str]]:
+    before_us, after_us = comparison.step_us
+    yield "arms", f"{', '.join(comparison.before)} -> {', '.join(comparison.after)}"
+    yield (
+        "compute a step",
+        f"{before_us:,.1f} -> {after_us:,.1f} us: {comparison.outcome}, "
+        f"noise {comparison.step_noise_us:,.1f} us",
+    )
+    yield "step period", " -> ".join(number(period, unit=" us") for period in comparison.step_period_us)
+    yield "repeats", " -> ".join(map(str, comparison.repeats))
+    yield "drift", comparison.drift_note
+
+
+def comparison_text(comparison: ComparisonReport) -> str:
+    lines = [f"{label}: {text}" for label, text in comparison_facts(comparison)]
+    lines += [f"{finding.severity}: {finding.code}: {finding.message}" for finding in comparison.findings]
+    for review in comparison.reviews:
+        lines += ["", f"{review.verdict} {review.state}: {review.title}", f"  {review.reason}"]
+        lines += [f"  {label}: {text}" for label, text in review_facts(review)]
+        lines += [
+            *(f"  note: {note}" for note in review.notes),
+            *(f"  suspect: {each}" for each in review.suspects),
+        ]
+    if not comparison.reviews:
+        lines += ["", "no fusion found: no kernels were replaced by others"]
+    return "\n".join([*lines, *claim_lines(comparison)])
+
+
+def claim_lines(comparison: ComparisonReport) -> Iterator[str]:
+    """The answers to `only_in` and `sizes`."""
+    if comparison.leaks == ():
+        yield f"nothing changed outside {comparison.only_in}"
+    yield from (f"outside {comparison.only_in}: {leak}" for leak in comparison.leaks or ())
+    if comparison.sizes:
+        yield f"across sizes, {comparison.sizes.message}"
+
+
+def combination_text(combination: CombinationReport) -> str:
+    kind = "measured savings" if combination.measured else "predicted ceilings"
+    lines = [
+        (
+            f"{kind} in {combination.scope} ({combination.total_us:,.1f} us, "
+            f"noise {number(combination.noise_us, unit=' us')}):"
+        )
+    ]
+    for name, alone in combination.singles_us.items():
+        lines.append(
+            f"  {name}: {alone:.1f} us alone; "
+            f"residual given the others {number(combination.residual_us[name], unit=' us')}"
+        )
+    verdict = {True: "additive", False: "not additive", None: "additivity is within the noise"}[
+        combination.additive
+    ]
+    lines.append(f"  together: {combination.combined_us:.1f} us ({combination.combined_pct:.2f}%): {verdict}")
+    for (one, other), rows in combination.shared_sites.items():
+        lines.append(
+            f"  {one} and {other} share {len(rows)} kernels, from data row {rows[0] if rows else UNKNOWN}"
+        )
+    lines += [f"{f.severity}: {f.code}: {f.message}" for f in combination.findings]
+    if combination.claim_holds is False:
+        lines.append(f"the claim of {combination.claim_us:g} us is more than they save together")
+    return "\n".join(lines)

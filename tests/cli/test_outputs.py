@@ -1,0 +1,48 @@
+"""Flags, settings and written files, as the commands take them."""
+
+import os
+
+import pytest
+
+from support import DEMO
+
+BASELINE = DEMO / "made-up-baseline"
+
+
+def test_a_full_disk_is_an_error_and_loses_nothing(command, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    command("analyze", BASELINE, "--out", "out")
+    earlier = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    monkeypatch.setattr(os, "fsync", full)
+    result = command("analyze", BASELINE, "--out", "out", "--model", "L0")
+    assert (result.status, "No space left" in result.err) == (2, True)
+    assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == earlier
+
+
+def test_flags_override_settings(command, tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[tool.fusionscope]\nmodel = "L0"')
+    models = [
+        command("analyze", BASELINE, "--json", *flags).json["captures"][0]["model"]
+        for flags in ((), ("--model", "L0+"))
+    ]
+    assert models == ["L0", "L0+"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("modle = 1", "no setting 'modle'"),
+        ('noise_sigmas = "2"', "must be a number"),
+        ("=", "cannot read"),
+        ("model = 'L9'", "one of L0, L0+, L1"),
+        ("source = 3", "list of strings"),
+        ("peak_tflops = inf", "above 0"),
+        ("x = " + "[" * 5000, "cannot read"),
+    ],
+)
+def test_bad_settings(command, tmp_path, line, cause):
+    (tmp_path / "pyproject.toml").write_text(f"[tool.fusionscope]\n{line}")
+    result = command("analyze", BASELINE)
+    assert (result.status, cause in result.err) == (2, True)
