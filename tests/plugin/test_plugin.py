@@ -166,7 +166,8 @@ def test_scope_files_and_unreadable_captures_are_items(run, pytester):
 
 def test_a_project_that_does_not_use_it_pays_no_import(pytester):
     pytester.makepyfile(
-    assert "conftest.py: there is no hook fusionscope_pattern; did you mean" in result.stderr.str()
+        "import sys\ndef test_x():\n"
+        "    assert not {'pandas', 'numpy', 'pyarrow', 'msgspec'} & set(sys.modules)"
     )
     result = pytester.runpytest_subprocess("-p", "no:hypothesispytest")
     result.assert_outcomes(passed=1)
