@@ -11,7 +11,6 @@ from pytest_fusionscope.api.workspace import PathLike, Where, Workspace, write_f
 from pytest_fusionscope.report.analysis_report import capture_report
 from pytest_fusionscope.report.fields import Json, document, document_text
 from pytest_fusionscope.report.model import CaptureReport
-from pytest_fusionscope.report.starter_tests import starter_tests
 from pytest_fusionscope.report.terminal import finding_lines, plan_lines
 
 _DEFAULT_WIDTH = 100
@@ -51,9 +50,6 @@ class AnalysisResult:
 
     def finding_lines(self) -> list[str]:
         return [line for capture in self.captures for line in finding_lines(capture)]
-
-    def starter_tests(self, command: str) -> str:
-        return starter_tests(self.captures, command)
 
     def __str__(self) -> str:
         return self.text()

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from pytest_fusionscope.analysis.results import Analysis
 from pytest_fusionscope.api.chains import Scope
+from pytest_fusionscope.api.guards import Guard
 from pytest_fusionscope.api.workspace import Capture, Workspace
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.capture.discovery import matching_ids, walk
@@ -55,6 +56,7 @@ class Profile:
         self._survey = survey
         self._captures: dict[int, list[Capture]] = {}
         self._analyses: dict[str, Analysis] = {}
+        self._guards: dict[str, Guard] = {}
 
     @cached_property
     def readings(self) -> dict[str, Reading]:
@@ -101,6 +103,11 @@ class Profile:
 
     def scope(self, capture_id: str) -> Scope:
         return Scope(self._analysis(self[capture_id]))
+
+    def guard(self, capture_id: str) -> Guard:
+        if capture_id not in self._guards:
+            self._guards[capture_id] = Guard(self.workspace, self[capture_id])
+        return self._guards[capture_id]
 
     def scope_files(self) -> list[Path]:
         return (

@@ -12,7 +12,7 @@ from pytest_fusionscope.api.workspace import PathLike, Where, Workspace, write_f
 from pytest_fusionscope.base.domain import Domain
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
-from pytest_fusionscope.base.records import read_record, write_record
+from pytest_fusionscope.base.records import VerdictRecord, read_record, write_record
 from pytest_fusionscope.base.verdicts import Outcome
 from pytest_fusionscope.report.escalation import escalation_note
 from pytest_fusionscope.report.fields import Json, document, document_text, filled
@@ -53,7 +53,7 @@ class ReviewResult:
         if report.leaks is None:
             return self._comparison.holds
         # A new route inside one kernel replaces nothing, and the claim can hold all the same.
-        return not report.leaks and all(each.closes for each in self.reviews)
+        return not report.leaks and self._comparison.sound
 
     @property
     def escalation_note(self) -> str:
@@ -86,7 +86,9 @@ class ReviewResult:
 
     def regressions_since(self, path: Path) -> str:
         """A table of what got worse than the record says; empty if nothing did."""
-        found = regressions(read_record(path), record_of(self._comparison), self._comparison.settings)
+        found = regressions(
+            read_record(path, VerdictRecord), record_of(self._comparison), self._comparison.settings
+        )
         rows = [list(map(str, regression)) for regression in found]
         return table_text(("review", "field", "old", "new"), rows, _TABLE_WIDTH, (1, 2, 3)) if rows else ""
 

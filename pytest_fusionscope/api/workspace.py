@@ -53,6 +53,8 @@ class Workspace:
         return find_sources(as_path(path), self.catalogue.readers)
 
     def read(self, source: Source) -> list[Capture]:
+        if source.fault:
+            raise FusionscopeError(source.fault)
         with self._progress() as progress:
             return load_source(source, self.catalogue, progress)
 

@@ -1,10 +1,9 @@
-"""The stored format of a verdict record."""
+"""The stored formats of a verdict record and a guard's record."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -15,6 +14,8 @@ from pytest_fusionscope.base.validation import Count, Fault, NotNegative, Text, 
 from pytest_fusionscope.base.verdicts import Outcome, State, Verdict, WorkStatus
 
 RECORD_SCHEMA = 1
+GUARD_SCHEMA = 1
+_GUARD = "guard"
 
 
 class RecordedReview(msgspec.Struct, frozen=True):
@@ -51,6 +52,29 @@ class VerdictRecord(msgspec.Struct, frozen=True):
     schema: int = RECORD_SCHEMA
 
 
+class RecordedOperator(msgspec.Struct, frozen=True):
+    """In the usual step. Times are null for a collective, which waits for its peers."""
+
+    op: Text
+    calls: Count
+    # In any step, or in any stretch outside the steps.
+    most_calls: Count
+    time_us: NotNegative | None = None
+    # Null where the capture had too few steps to show it.
+    noise_us: NotNegative | None = None
+
+
+class GuardRecord(msgspec.Struct, frozen=True):
+    operators: Annotated[tuple[RecordedOperator, ...], msgspec.Meta(description="a list of objects")]
+    capture: Text = ""
+    steps: Count = 0
+    kind: str = _GUARD
+    schema: int = GUARD_SCHEMA
+
+
+R = TypeVar("R", VerdictRecord, GuardRecord)
+
+
 class LaterRecord(FusionscopeError):
     """A record that this release can neither check nor safely overwrite."""
 
@@ -64,28 +88,43 @@ class MalformedRecord(FusionscopeError):
         super().__init__("\n".join(finding.render(str(path)) for finding in self.findings))
 
 
-def read_record(path: Path) -> VerdictRecord:
+def read_any_record(path: Path) -> VerdictRecord | GuardRecord:
     stored = read_json(path)
+    if isinstance(stored, dict) and stored.get("kind") == _GUARD:
+        return _converted(path, stored, GuardRecord, GUARD_SCHEMA, "operators", RecordedOperator)
+    return _converted(path, stored, VerdictRecord, RECORD_SCHEMA, "reviews", RecordedReview)
+
+
+def read_record(path: Path, kind: type[R]) -> R:
+    record = read_any_record(path)
+    if not isinstance(record, kind):
+        raise MalformedRecord(path, [Fault("kind", f'"{_GUARD}"' if kind is GuardRecord else "left out")])
+    return record
+
+
+def _converted(
+    path: Path, stored: Any, kind: type[R], known_schema: int, listed: str, entry: type[msgspec.Struct]
+) -> R:
     schema = stored.get("schema") if isinstance(stored, dict) else None
-    if isinstance(schema, int | float) and schema > RECORD_SCHEMA:
+    if isinstance(schema, int | float) and schema > known_schema:
         raise LaterRecord(f"{path}: schema {schema} is from a later release; upgrade pytest-fusionscope")
-    if schema != RECORD_SCHEMA:
-        raise MalformedRecord(path, [Fault("schema", str(RECORD_SCHEMA))])
-    stored["schema"] = RECORD_SCHEMA
-    if found := list(_entry_faults(stored.get("reviews"))) or list(faults(stored, VerdictRecord)):
+    if schema != known_schema:
+        raise MalformedRecord(path, [Fault("schema", str(known_schema))])
+    stored["schema"] = known_schema
+    entries = stored[listed] if isinstance(stored.get(listed), list) else []
+    found = [
+        Fault(f"{listed}[{index}].{field}", expected)
+        for index, each in enumerate(entries)
+        for field, expected in (faults(each, entry) if isinstance(each, dict) else ())
+    ]
+    if found := found or list(faults(stored, kind)):
         raise MalformedRecord(path, found)
-    return msgspec.convert(stored, VerdictRecord)
+    return msgspec.convert(stored, kind)
 
 
-def _entry_faults(entries: Any) -> Iterator[Fault]:
-    for index, entry in enumerate(entries if isinstance(entries, list) else ()):
-        for field, expected in faults(entry, RecordedReview) if isinstance(entry, dict) else ():
-            yield Fault(f"reviews[{index}].{field}", expected)
-
-
-def write_record(path: Path, record: VerdictRecord) -> None:
+def write_record(path: Path, record: VerdictRecord | GuardRecord) -> None:
     try:
-        read_record(path)
+        read_any_record(path)
     except LaterRecord:
         raise
     except FusionscopeError:

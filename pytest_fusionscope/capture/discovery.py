@@ -18,6 +18,7 @@ _CSV = r"\.(?:csv|tsv)(?:\.gz)?"
 _DETAILS = re.compile(rf"(kernel_details.*?){_CSV}", re.IGNORECASE)
 _SUMMARY = re.compile(rf"op_summary(.*?)(?:_slice_(\d+))?(?:_(\d{{14,17}}))?{_CSV}", re.IGNORECASE)
 _DATABASE = re.compile(r"(ascend_(pytorch|mindspore)_profiler(_\d+)?|msprof_\d+)\.db")
+_RUN_INFO = re.compile(r"profiler_info(_\d+)?\.json")
 _OLD_EXPORT = re.compile(r"_(\d+)(?:_\d+)?_(\d+)")  # device, model, iteration
 _OUTPUT_FOLDERS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
 _SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages", "FRAMEWORK"})
@@ -33,6 +34,8 @@ class Source:
     # An op_summary beside a kernel_details: its counters win.
     counter_files: tuple[Path, ...] = ()
     reader: CaptureReader | None = None
+    # Why it has no files: a run was recorded here, but its kernel table is absent.
+    fault: str | None = None
 
 
 def find_sources(path: Path, readers: Sequence[CaptureReader] = ()) -> list[Source]:
@@ -53,7 +56,21 @@ def find_sources(path: Path, readers: Sequence[CaptureReader] = ()) -> list[Sour
     ]
     if not sources:
         raise FusionscopeError(f"{path}: no capture found; {_why_none(path, files)}")
+    for root in _runs_without_a_table(path, files, set(by_root)):
+        fault = f"{root}: this run has no kernel table; {_why_none(root, list(walk(root)))}"
+        sources.append(Source(_posix(root, path), root, (), fault=fault))
     return sorted(sources, key=lambda source: natural_key(source.id))
+
+
+def _runs_without_a_table(path: Path, files: list[Path], found: set[Path]) -> list[Path]:
+    """A rank that was never parsed must not drop out of a job in silence."""
+    roots = {file.parent for file in files if _RUN_INFO.fullmatch(file.name)}
+    for folder in {root.parent for root in found if root != path and root.is_relative_to(path)}:
+        roots.update(each for each in folder.glob("*_ascend_*") if each.is_dir())
+        # A process that never used a device leaves a PROF folder too.
+        roots.update(device.parent for device in folder.glob("PROF_*/device_*"))
+    above = {parent for root in found for parent in root.parents}
+    return [root for root in roots - found - above if not (roots | found) & set(root.parents) - above]
 
 
 def walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:

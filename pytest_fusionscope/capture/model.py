@@ -18,7 +18,7 @@ from pytest_fusionscope.capture.counters import Counters, counters_at
 from pytest_fusionscope.capture.families import FAMILIES, in_families
 from pytest_fusionscope.capture.qualification import ORDER_LOST
 from pytest_fusionscope.capture.table import Floats, Integers, KernelTable, Labels, Mask
-from pytest_fusionscope.capture.timeline import CriticalStream, critical_stream
+from pytest_fusionscope.capture.timeline import CriticalStream, critical_stream, uncovered_ns
 from pytest_fusionscope.catalogue.operators import is_backward
 
 if TYPE_CHECKING:
@@ -90,6 +90,23 @@ class Capture:
     def critical(self) -> CriticalStream:
         compute = self.warm & ~self.communication
         return critical_stream(self.table.text("stream"), self.table.start_ns, self.end_ns, compute)
+
+    @cached_property
+    def on_critical_stream(self) -> Mask:
+        mask = np.zeros(self.rows, bool)
+        mask[self.critical.rows] = True
+        return mask
+
+    @cached_property
+    def exposed_us(self) -> Floats:
+        """The part of each kernel that the step waits for, so that a sum counts no instant twice."""
+        beside = ~self.on_critical_stream & ~self.repeated
+        layers = (
+            self.critical.rows,
+            *(np.flatnonzero(beside & (self.communication == each)) for each in (False, True)),
+        )
+        exposed = uncovered_ns(self.table.start_ns, self.end_ns, layers) / 1000
+        return np.where(self.on_critical_stream, self.duration_us, exposed)
 
     @cached_property
     def idle_before_ns(self) -> Integers:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +31,17 @@ class Cover:
 
     def overlap_ns(self, start: Integers, end: Integers) -> Integers:
         return self._until(end) - self._until(start) if self.total_ns else np.zeros_like(start)
+
+
+def uncovered_ns(start: Integers, end: Integers, layers: Sequence[Integers]) -> Integers:
+    """How long each row runs with no row of an earlier layer, nor an earlier one of its own, beside it."""
+    uncovered, above = np.zeros(len(start), np.int64), layers[0][:0]
+    for rows in (rows for rows in layers if len(rows)):
+        reach = np.maximum.accumulate(end[rows])
+        begin = np.minimum(np.maximum(start[rows], np.append(start[rows[0]], reach[:-1])), reach)
+        uncovered[rows] = reach - begin - Cover(start[above], end[above]).overlap_ns(begin, reach)
+        above = np.sort(np.concatenate((above, rows)), kind="stable")
+    return uncovered
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from pytest_fusionscope.base.tensors import Tensor, Tensors
+from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.catalogue.operators import stem
@@ -52,29 +52,20 @@ def macs(kernel: Kernel) -> int | None:
     return _matmul_macs(stem(kernel.op), operands[0], operands[1], kernel.outputs[0])
 
 
-def possible_matmul_macs(inputs: Tensors | None) -> set[int]:
-    """From the operands alone, for a fused kernel whose output is no longer the product."""
-    shapes = [_logical(tensor) for tensor in inputs or () if tensor.shape and len(tensor.shape) > 1]
-    if len(shapes) < 2:
-        return set()
-    left, right = shapes[:2]
-    return {math.prod(left) * math.prod(right[-2:]) // k for k in set(left[-2:]) & set(right[-2:]) if k}
-
-
-def _is_tiled(tensor: Tensor) -> bool:
+def is_tiled(tensor: Tensor) -> bool:
     return "_NZ" in tensor.layout and len(tensor.shape or ()) >= 4
 
 
-def _logical(tensor: Tensor) -> tuple[int, ...]:
+def logical_shape(tensor: Tensor) -> tuple[int, ...]:
     """FRACTAL_NZ stores [..., M, N] as [..., N/n0, M/16, 16, n0], padded."""
     shape = tensor.shape or ()
-    return (*shape[:-4], shape[-3] * shape[-2], shape[-4] * shape[-1]) if _is_tiled(tensor) else shape
+    return (*shape[:-4], shape[-3] * shape[-2], shape[-4] * shape[-1]) if is_tiled(tensor) else shape
 
 
 def _matmul_macs(op: str, left: Tensor, right: Tensor, product: Tensor) -> int | None:
     """Transposition is not recorded. The product gives N, so K is the right operand's other dimension."""
-    a, b, c = _logical(left), _logical(right), _logical(product)
-    padded = any(map(_is_tiled, (left, right, product)))
+    a, b, c = logical_shape(left), logical_shape(right), logical_shape(product)
+    padded = any(map(is_tiled, (left, right, product)))
 
     def same(one: int, other: int) -> bool:
         return abs(one - other) < _TILE if padded else one == other

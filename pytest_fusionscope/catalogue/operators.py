@@ -161,10 +161,3 @@ def _without_counter(name: str) -> str | None:
         op = versioned[0]
     # Digits may belong to a custom kernel's name, so only a CamelCase or known operator loses them.
     return op if op[0].isupper() or _listed_family(op) else None
-
-
-def stable_name(name: str, op: str) -> str:
-    """The kernel's full name, less the counters that change from run to run or from call to call."""
-    last = name.rsplit("/", 1)[-1]
-    counted = _COUNTED.fullmatch(last) and op in last and _without_counter(last)
-    return op if counted or last.startswith(("hcom_", "atomic_memset")) else last

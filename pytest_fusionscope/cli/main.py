@@ -45,7 +45,9 @@ def _parser() -> argparse.ArgumentParser:
     add_options(sub.add_argument, OPTIONS)
     sub.add_argument("--out", type=Path, metavar="DIR", help="write fusion_scope.md, .json and .html here")
 
-    sub = command("init", "planning:init", "write a test file with one claim per unit")
+    sub = command(
+        "init", "planning:init", "write a test file with a claim per unit and a guard per fused kernel"
+    )
     sub.add_argument("path", type=Path, help=_PATH_HELP)
     add_options(sub.add_argument, OPTIONS)
     sub.add_argument("-o", "--out", type=Path, default=Path("test_fusion_claims.py"), metavar="FILE")

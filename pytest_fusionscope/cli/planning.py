@@ -8,6 +8,7 @@ import shutil
 
 from pytest_fusionscope.api.analyses import analyze_in
 from pytest_fusionscope.api.options import as_pytest_flags, given_settings
+from pytest_fusionscope.api.starters import starter_for
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.files import write_atomically
 from pytest_fusionscope.cli.inputs import workspace_for
@@ -40,18 +41,21 @@ def init(args: argparse.Namespace) -> int:
         raise FusionscopeError(
             f"{args.out} exists; give another file with --out, or overwrite it with --force"
         )
-    result = analyze_in(workspace_for(args), args.path)
-    if result.errors:
-        raise FusionscopeError(result.errors[0])
-    claims = sum(len(capture.units) for capture in result.captures)
+    starter = starter_for(workspace_for(args), args.path)
     flags = [f"--fusion-profile={args.path}", *as_pytest_flags(given_settings(args))]
-    command = shlex.join(["pytest", str(args.out), *flags])
-    if claims:
-        write_atomically(args.out, result.starter_tests(command))
+    command, any_test = shlex.join(["pytest", str(args.out), *flags]), bool(starter.claims or starter.guards)
+    if any_test:
+        write_atomically(args.out, starter.text(command))
     if args.json:
-        print_json({"file": str(args.out) if claims else None, "claims": claims})
-    elif claims:
-        print(f"wrote {claims} claims to {args.out}; run them with\n  {command}")
+        print_json(
+            {"file": str(args.out) if any_test else None, "claims": starter.claims, "guards": starter.guards}
+        )
+    elif any_test:
+        print(
+            f"wrote {starter.claims} claims and {starter.guards} guards to {args.out}; "
+            f"run them with\n  {command}"
+        )
     else:
-        print("\n".join(["no unit to claim, so no file was written", *result.finding_lines()]))
-    return exit_status(bool(claims))
+        nothing = "no unit to claim and no fused kernel to guard, so no file was written"
+        print("\n".join([nothing, *starter.analysis.finding_lines()]))
+    return exit_status(any_test)

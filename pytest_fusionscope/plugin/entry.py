@@ -11,6 +11,7 @@ from pytest_fusionscope.api.options import OPTIONS, PYTEST_PREFIX, add_options
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.plugin import markers
 from pytest_fusionscope.plugin.failures import as_failure
+from pytest_fusionscope.plugin.no_skips import NoSkips
 
 if TYPE_CHECKING:
     from pytest_fusionscope.api.profile import Profile
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from pytest_fusionscope.contracts.numerics import NumericsChecks
     from pytest_fusionscope.contracts.tiling import TilingChecks
     from pytest_fusionscope.plugin.combination_claim import CombinationClaim
+    from pytest_fusionscope.plugin.guard_claim import GuardClaim
     from pytest_fusionscope.plugin.review_claim import ReviewClaim
     from pytest_fusionscope.plugin.session import FusionSession
     from pytest_fusionscope.plugin.unit_claim import ScopeFixture, UnitClaim
@@ -30,13 +32,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("fusionscope", "kernel-fusion claims").addoption
     add("--fusion-profile", metavar="DIR", help="a capture, or a folder of them; write it with '='")
     add("--fusion-out", metavar="DIR", help="write fusion_scope.md, .json and .html here")
-    add("--fusion-update", action="store_true", help="write verdict records instead of checking them")
+    add(
+        "--fusion-update",
+        action="store_true",
+        help="write verdict and guard records instead of checking them",
+    )
+    add("--fusion-require", action="store_true", help="fail every fusion test that would be skipped")
     add_options(add, OPTIONS, PYTEST_PREFIX)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     for line in markers.HELP:
         config.addinivalue_line("markers", line)
+    if config.getoption("fusion_require"):
+        config.pluginmanager.register(NoSkips(), "fusionscope-require")
     if config.getoption("fusion_profile") is None:
         for flag in ("out", "update"):
             if config.getoption(f"fusion_{flag}"):
@@ -106,6 +115,15 @@ def fusion_review(request: pytest.FixtureRequest, fusion_profile: Profile) -> Re
 
     with as_failure():
         return ReviewClaim(request.node, fusion_profile, markers.required(request.node, "fusion_review"))
+
+
+@pytest.fixture
+def fusion_guard(request: pytest.FixtureRequest, fusion_profile: Profile, _fusion_capture: str) -> GuardClaim:
+    """Checks that fusions stay in place. Several captures give one test each."""
+    from pytest_fusionscope.plugin.guard_claim import GuardClaim
+
+    with as_failure():
+        return GuardClaim(request.node, fusion_profile.guard(_fusion_capture))
 
 
 @pytest.fixture

@@ -17,11 +17,13 @@ HELP = (
     "fusion_review(before, after, replaced=None, fused=None): the arms to review, as globs of capture ids",
     "fusion_combination(*chains, capture=None, block=None): candidates that may be rivals; "
     "or, measured, fusion_combination(base=, arms={}, combined=)",
+    "fusion_guard(capture=None): the capture in which fusions must stay in place",
     "fusion_builtin: a check that --fusion-profile collects on its own",
 )
 _GLOBS = (str, list, tuple)
 _KEYWORDS: dict[str, dict[str, tuple[type, ...]]] = {
     "fusion_unit": {"capture": (str,), "block": (str, int)},
+    "fusion_guard": {"capture": (str,)},
     "fusion_review": {"before": _GLOBS, "after": _GLOBS, "replaced": (str,), "fused": (str,)},
     "fusion_combination": {
         "capture": (str,),
@@ -57,6 +59,10 @@ def arguments(node: pytest.Item, name: str) -> dict[str, Any] | None:
         if len(marker.args) != 1:
             raise error("takes exactly one chain")
         return given | {"chain": marker.args[0]}
+    if name == "fusion_guard":
+        if marker.args or node.get_closest_marker("fusion_review"):
+            raise error("takes only capture=, and cannot share a test with fusion_review")
+        return given
     if name == "fusion_review":
         if marker.args or not {"before", "after"} <= given.keys():
             raise error("needs before= and after=")
@@ -86,6 +92,9 @@ def validate(node: pytest.Item) -> None:
 def capture_ids(node: pytest.Item, profile: Profile) -> list[str]:
     """The captures that a test runs on, one test each."""
     claim = arguments(node, "fusion_unit") or arguments(node, "fusion_combination")
+    guard = arguments(node, "fusion_guard") or {}
+    if not claim and "capture" in guard:
+        return profile.matching(guard["capture"])
     if claim and "base" in claim:
         return []
     if claim and "capture" in claim:

@@ -1,13 +1,15 @@
-"""Where a test's verdict record lives, and which records no test reads any more."""
+"""Where a test's record lives, how it is checked, and which records no test reads any more."""
 
 from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pytest
+
+from pytest_fusionscope.base.records import MalformedRecord
 
 FOLDER = "fusion_records"
 _MAX_NAME = 100
@@ -28,17 +30,45 @@ def record_path(item: pytest.Item) -> Path:
     return item.path.parent / FOLDER / item.path.stem / f"{file_stem(item)}.json"
 
 
-def mark_read(item: pytest.Item) -> None:
+def check(
+    item: pytest.Item,
+    kind: str,
+    write: Callable[[Path], None],
+    regressions_since: Callable[[Path], str],
+    to_read: object = "",
+) -> None:
+    """Write the record under --fusion-update, or else fail on what changed. Without one, show `to_read`."""
+    __tracebackhide__ = True
     item.stash[_WAS_READ] = True
+    path = record_path(item)
+    if item.config.getoption("fusion_update"):
+        write(path)
+        return
+    if not path.exists():
+        missing = (
+            f"no {kind} record at {path}; check that all is as it should be, "
+            "then write it with --fusion-update"
+        )
+        raise AssertionError(f"{missing}\n{to_read}".rstrip())
+    try:
+        table = regressions_since(path)
+    except MalformedRecord as malformed:
+        raise AssertionError(str(malformed)) from None
+    if table:
+        raise AssertionError(
+            f"this changed since {path}\n{table}\nif that is meant, accept it with --fusion-update"
+        )
+
+
+def _keeps_a_record(item: pytest.Item) -> bool:
+    return bool(item.get_closest_marker("fusion_review")) or "fusion_guard" in getattr(
+        item, "fixturenames", ()
+    )
 
 
 def left_unread(item: pytest.Item) -> str | None:
-    """The record of a review test that passed without checking it."""
-    if (
-        item.get_closest_marker("fusion_review")
-        and _WAS_READ not in item.stash
-        and record_path(item).exists()
-    ):
+    """The record of a test that passed without checking it."""
+    if _keeps_a_record(item) and _WAS_READ not in item.stash and record_path(item).exists():
         return str(record_path(item))
     return None
 
@@ -47,7 +77,7 @@ def without_a_test(config: pytest.Config, items: Sequence[pytest.Item]) -> list[
     """Records of deleted tests and modules. Call it before any test is deselected."""
     if config.getoption("lf", False) or any("::" in argument for argument in config.args):
         return []  # the other tests of a module were never collected
-    expected = {record_path(item) for item in items if item.get_closest_marker("fusion_review")}
+    expected = {record_path(item) for item in items if _keeps_a_record(item)}
     collected = {item.path for item in items}
     stale = []
     for folder in {config.invocation_params.dir, *(path.parent for path in collected)}:

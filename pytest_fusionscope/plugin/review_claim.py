@@ -9,8 +9,7 @@ import pytest
 
 from pytest_fusionscope.api.profile import Profile
 from pytest_fusionscope.api.reviews import ReviewReport, ReviewResult, review_in
-from pytest_fusionscope.base.records import MalformedRecord
-from pytest_fusionscope.base.verdicts import Verdict, WorkStatus
+from pytest_fusionscope.base.verdicts import CLOSING, Outcome, Verdict, WorkStatus
 from pytest_fusionscope.plugin import record_files
 
 Globs = str | Sequence[str]
@@ -55,14 +54,22 @@ class ReviewClaim:
         if not self.reviews or not all(map(holds, self.reviews)):
             raise AssertionError(f"claim: {claim}\n{self._result}")
 
+    def _assert_no_objection(self) -> None:
+        """Equal work and busy counts say nothing for a change that is not engaged, or that slows the step."""
+        __tracebackhide__ = True
+        if objections := self._result.report.objections:
+            raise AssertionError(f"{objections[0]}\n{self._result}")
+
     def assert_equal_work(self) -> None:
         """The work arithmetic closes. Unverified is not equal."""
         __tracebackhide__ = True
+        self._assert_no_objection()
         self._assert_each("both arms do equal work", lambda review: review.work is WorkStatus.EQUAL)
 
     def assert_busy_not_higher(self) -> None:
         """Core busy counts are known, comparable, and not higher beyond the noise."""
         __tracebackhide__ = True
+        self._assert_no_objection()
         self._assert_each(
             "core busy is not higher after the fusion",
             lambda review: (
@@ -77,32 +84,25 @@ class ReviewClaim:
         __tracebackhide__ = True
         if not allowed or not set(allowed) <= set(Verdict):
             raise ValueError(f"the verdicts are {', '.join(Verdict)}, not {allowed}")
+        if set(allowed) <= CLOSING:
+            self._assert_no_objection()
         self._assert_each(f"the verdict is {' or '.join(allowed)}", lambda review: review.verdict in allowed)
 
     def assert_verdict_unchanged(self) -> None:
         """No verdict changed and no figure worsened since the record, which only --fusion-update writes."""
         __tracebackhide__ = True
-        record_files.mark_read(self._item)
         self._assert_each("there is a fusion to record", lambda _: True)
-        path = record_files.record_path(self._item)
-        if self._item.config.getoption("fusion_update"):
-            self._result.write_record(path)
-            return
-        if not path.exists():
-            message = f"no verdict record at {path}; read this review, then write it with --fusion-update"
-            raise AssertionError(f"{message}\n{self._result}")
-        try:
-            table = self._result.regressions_since(path)
-        except MalformedRecord as malformed:
-            raise AssertionError(str(malformed)) from None
-        if table:
-            raise AssertionError(
-                f"the review changed since {path}\n{table}\nif that is meant, accept it with --fusion-update"
-            )
+        result = self._result
+        record_files.check(self._item, "verdict", result.write_record, result.regressions_since, result)
+        # A record must not make a slower step the accepted state.
+        if any(review.verdict is Verdict.STEP_LOSS for review in self.reviews):
+            self._assert_no_objection()
 
     def assert_isolated(self, domain: str, *, dims: Sequence[str] = (), kernel: str = "*") -> None:
         """No shape outside `domain` got slower or changed kernel. `dims` names the first input's axes."""
         __tracebackhide__ = True
+        if self.outcome is Outcome.UNKNOWN:
+            raise AssertionError(f"claim: the change touches only {domain}\n{self._result}")
         if found := self._result.isolated_to(domain, dims, kernel).report.leaks:
             raise AssertionError("\n".join([f"claim: the change touches only {domain}", *found]))
 

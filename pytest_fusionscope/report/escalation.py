@@ -23,21 +23,19 @@ def _escalation(comparison: ComparisonReport, review: ReviewReport) -> Iterator[
     yield from (
         f"# {review.verdict}: {markdown_text(review.title)}",
         "",
-        f"{review.reason}. State: {review.state}",
+        f"{markdown_text(review.reason)}. State: {review.state}",
         "",
     )
     yield from (
         "## Actionable bound",
         "",
-        f"Mending the kernel can save up to **{facts['actionable']}**.",
+        f"Mending the kernel can win back up to **{review.recoverable_us:.1f} us a site**. "
+        f"It would then save **{review.mended_gain_us:.1f} us a site** over what it replaced."
+        if round(review.mended_gain_us or 0, 1)
+        else f"Mending the kernel can win back up to **{review.recoverable_us:.1f} us a site**, "
+        "which only brings it level with what it replaced.",
         "",
     )
-    if review.verdict == "kernel-defect" and review.epilogue_us:
-        yield (
-            f"Before time {review.before_us:.1f} - (before core-busy time "
-            f"{review.before.busy_us[review.core_pipe]:.1f} "
-            f"+ after epilogue {review.epilogue_us[1]:.1f}), not below 0.\n"
-        )
     yield from (
         "## Time",
         "",
@@ -87,5 +85,11 @@ def _escalation(comparison: ComparisonReport, review: ReviewReport) -> Iterator[
     )
     yield from ("## Stream overlap", "")
     for arm, side in sides:
-        yield f"- {arm}: {100 * side.hidden_share:.0f}% of the members' time ran behind the critical stream"
-    yield from ("", "## Usual suspects", "", *(f"- {each}" for each in (*review.suspects, *review.notes)), "")
+        yield f"- {arm}: {100 * side.hidden_share:.0f}% of the members' time ran behind other work"
+    yield from (
+        "",
+        "## Usual suspects",
+        "",
+        *(f"- {markdown_text(each)}" for each in (*review.suspects, *review.notes)),
+        "",
+    )

@@ -22,7 +22,13 @@ from pytest_fusionscope.report.model import (
 )
 from pytest_fusionscope.report.ranks import compare_ranks
 from pytest_fusionscope.report.review_model import ComparisonReport
-from pytest_fusionscope.report.review_text import busy_rows, claim_lines, comparison_facts, review_facts
+from pytest_fusionscope.report.review_text import (
+    busy_rows,
+    claim_lines,
+    comparison_facts,
+    headline,
+    review_facts,
+)
 
 _STRIP_KERNELS = 48
 _MAX_REFUSALS, _OPEN_BLOCKS = 60, 4
@@ -118,7 +124,9 @@ def ranks_html(captures: Sequence[CaptureReport], *, linked: bool = True) -> str
 def review_html(comparison: ComparisonReport) -> str:
     reviews = [(review, list(review_facts(review)), busy_rows(review)) for review in comparison.reviews]
     facts = [*comparison_facts(comparison), *(("claim", line) for line in claim_lines(comparison))]
-    return _render("review.html", comparison=comparison, facts=facts, reviews=reviews)
+    return _render(
+        "review.html", comparison=comparison, headline=headline(comparison), facts=facts, reviews=reviews
+    )
 
 
 def in_a_frame(page: str) -> str:

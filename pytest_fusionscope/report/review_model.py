@@ -13,8 +13,14 @@ class SideReport(Report, frozen=True, kw_only=True):
     first_rows: tuple[int, ...]
     # Per site, by pipe; a pipe whose counters are unavailable is absent.
     busy_cycles: dict[str, float]
-    busy_us: dict[str, float]
     hidden_share: float
+
+
+class ShapeReport(Report, frozen=True, kw_only=True):
+    shape: str
+    steps: int
+    before_us: float
+    after_us: float
 
 
 class ReviewReport(Report, frozen=True, kw_only=True):
@@ -23,6 +29,8 @@ class ReviewReport(Report, frozen=True, kw_only=True):
     replaced: tuple[str, ...]
     fused: tuple[str, ...]
     shape: str
+    # Where several shapes are pooled: each of them, the quickest first.
+    shapes: tuple[ShapeReport, ...]
     verdict: Verdict
     reason: str
     outcome: Outcome
@@ -40,11 +48,15 @@ class ReviewReport(Report, frozen=True, kw_only=True):
     cores: tuple[int, int] | None
     idle_cores: int | None
     actionable_us: float | None
+    recoverable_us: float | None
+    mended_gain_us: float | None
     notes: tuple[str, ...]
     suspects: tuple[str, ...]
     busy: str
-    sites: tuple[int, int]
+    sites: tuple[float, float]
     traffic_bytes: tuple[float | None, float | None]
+    # The before arm's captures that it is about, where the arms hold several stages.
+    stage: tuple[str, ...] | None
     title: NotInJson[str]
     closes: NotInJson[bool]
     core_pipe: NotInJson[str]
@@ -67,9 +79,11 @@ class ComparisonReport(Report, frozen=True, kw_only=True):
     step_us: tuple[float, float]
     step_noise_us: float
     step_period_us: tuple[float | None, float | None]
+    period_outcome: Outcome
     repeats: tuple[int, int]
     reviews: tuple[ReviewReport, ...]
     findings: tuple[Finding, ...]
+    objections: tuple[str, ...]
     # What changed outside the domain `only_in`, where one was declared.
     leaks: InJsonIfSet[tuple[str, ...] | None] = None
     only_in: NotInJson[str | None] = None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from pytest_fusionscope.base.verdicts import Outcome
 from pytest_fusionscope.report.analysis_report import kernel_report
 from pytest_fusionscope.report.fields import filled
 from pytest_fusionscope.report.review_model import (
     CombinationReport,
     ComparisonReport,
     ReviewReport,
+    ShapeReport,
     SideReport,
 )
 from pytest_fusionscope.report.review_text import UNAVAILABLE
@@ -17,26 +19,37 @@ from pytest_fusionscope.review.sides import Side
 
 
 def comparison_report(comparison: Comparison) -> ComparisonReport:
+    stage, several = comparison.leading, len(comparison.stages) > 1
+    period = stage.step.period
     return filled(
         ComparisonReport,
         comparison,
         before=comparison.before_ids,
         after=comparison.after_ids,
+        drift_note=stage.drift.note,
         step_us=(comparison.step.before, comparison.step.after),
         step_noise_us=comparison.step.noise,
-        step_period_us=comparison.period_us,
-        reviews=tuple(map(_review_report, comparison.reviews)),
+        step_period_us=(period.before, period.after) if period else (None, None),
+        period_outcome=period.outcome if period and not stage.void else Outcome.UNKNOWN,
+        repeats=stage.step.repeats,
+        reviews=tuple(
+            _review_report(review, each.before_ids if several else None)
+            for each in comparison.stages
+            for review in each.reviews
+        ),
+        objections=tuple(comparison.objections),
     )
 
 
-def _review_report(review: Review) -> ReviewReport:
-    sides = (review.before, review.after)
+def _review_report(review: Review, stage: tuple[str, ...] | None) -> ReviewReport:
+    calls = [side.calls if side else 0.0 for side in (review.before, review.after)]
     return filled(
         ReviewReport,
         review,
+        shapes=tuple(filled(ShapeReport, each) for each in review.shapes),
         busy=UNAVAILABLE if review.busy_ratio is None else review.core_pipe,
-        sites=tuple(side.calls if side else 0 for side in sides),
-        traffic_bytes=tuple(side and side.traffic_bytes for side in sides),
+        sites=tuple(int(count) if count.is_integer() else count for count in calls),
+        stage=stage,
         before=review.before and _side_report(review.before),
         after=review.after and _side_report(review.after),
     )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from pytest_fusionscope.base.text import printable
+from pytest_fusionscope.base.verdicts import Outcome, Verdict
 from pytest_fusionscope.report.formatting import UNKNOWN, number, span
 from pytest_fusionscope.report.review_model import (
     CombinationReport,
@@ -14,6 +16,7 @@ from pytest_fusionscope.report.review_model import (
 from pytest_fusionscope.review.sides import PIPES
 
 UNAVAILABLE = "unavailable"
+_OPPOSED = {Outcome.GAIN, Outcome.LOSS}
 
 
 def busy_rows(review: ReviewReport) -> list[tuple[str, float | None, float | None]]:
@@ -42,7 +45,15 @@ def review_facts(review: ReviewReport) -> Iterator[tuple[str, str]]:
         "saving",
         f"{review.before_us - review.after_us:.1f} us measured, predicted {span(review.predicted_us)}",
     )
-    yield "sites a step", f"{review.sites[0]} -> {review.sites[1]}, at {review.shape}"
+    yield "sites a step", f"{review.sites[0]:g} -> {review.sites[1]:g}, at {review.shape}"
+    if len(review.shapes) > 1:
+        ends = (
+            f"{s.shape}: {s.before_us:.1f} -> {s.after_us:.1f} us"
+            for s in (review.shapes[0], review.shapes[-1])
+        )
+        yield "shapes", f"{len(review.shapes):,}, from {' up to '.join(ends)}"
+    if review.stage:
+        yield "stage", ", ".join(review.stage)
     yield "work", f"{review.work}: {review.work_arithmetic}"
     ratios = f"{review.core_pipe} x{number(review.busy_ratio, 2)}, load x{number(review.load_busy_ratio, 2)}"
     yield "busy counts", UNAVAILABLE if review.busy_ratio is None else ratios
@@ -55,8 +66,43 @@ def review_facts(review: ReviewReport) -> Iterator[tuple[str, str]]:
     yield "traffic", " -> ".join(map(_megabytes, review.traffic_bytes))
     if review.cores:
         yield "cores", f"{review.cores[0]} -> {review.cores[1]}"
-    if review.actionable_us is not None:
-        yield "actionable", f"{review.actionable_us:.1f} us a site"
+    if review.recoverable_us is not None and review.mended_gain_us is not None:
+        gain = round(review.mended_gain_us, 1)
+        left = f"{gain} us faster than" if gain else "no faster than"
+        yield (
+            "mending",
+            f"could win back {review.recoverable_us:.1f} us a site, leaving it {left} what it replaced",
+        )
+
+
+def headline(comparison: ComparisonReport) -> str:
+    """What happened to the step. Its period is what the user waits for, so that comes first."""
+    if comparison.outcome is Outcome.UNKNOWN:
+        unequal = any(review.verdict is Verdict.UNEQUAL_WORK for review in comparison.reviews)
+        return "the arms do not do the same work" if unequal else "the arms cannot be compared"
+    moved = {Outcome.GAIN: "fell", Outcome.LOSS: "rose", Outcome.INDISTINGUISHABLE: "went"}
+    old, new = comparison.step_us
+    compute = f"its compute {moved[comparison.outcome]} from {old:,.1f} to {new:,.1f} us"
+    outcome, figures = comparison.outcome, compute
+    if comparison.period_outcome is not Outcome.UNKNOWN:
+        was, now = (number(each, 0 if (each or 0) >= 100 else 1) for each in comparison.step_period_us)
+        period = f"its period {moved[comparison.period_outcome]} from {was} to {now} us"
+        if comparison.period_outcome is Outcome.INDISTINGUISHABLE:
+            figures = f"{compute}; {period}, within its noise"
+        else:
+            figures = (
+                f"{period}, {'though' if {outcome, comparison.period_outcome} == _OPPOSED else 'and'} "
+                f"{compute}"
+            )
+            outcome = comparison.period_outcome
+    if outcome is not Outcome.LOSS and any(
+        review.verdict is Verdict.STEP_LOSS for review in comparison.reviews
+    ):
+        return f"the step got slower: {comparison.objections[0]}"
+    verb = {Outcome.GAIN: "gained", Outcome.LOSS: "got slower"}.get(
+        outcome, "did not change beyond its noise"
+    )
+    return f"the step {verb}: {figures}"
 
 
 def comparison_facts(comparison: ComparisonReport) -> Iterator[tuple[str, str]]:
@@ -73,8 +119,12 @@ def comparison_facts(comparison: ComparisonReport) -> Iterator[tuple[str, str]]:
 
 
 def comparison_text(comparison: ComparisonReport) -> str:
-    lines = [f"{label}: {text}" for label, text in comparison_facts(comparison)]
+    lines = [headline(comparison), *(f"{label}: {text}" for label, text in comparison_facts(comparison))]
     lines += [f"{finding.severity}: {finding.code}: {finding.message}" for finding in comparison.findings]
+    told = [finding.message for finding in comparison.findings] + [
+        review.reason for review in comparison.reviews
+    ]
+    lines += [f"error: {text}" for text in comparison.objections if not any(text in each for each in told)]
     for review in comparison.reviews:
         lines += ["", f"{review.verdict} {review.state}: {review.title}", f"  {review.reason}"]
         lines += [f"  {label}: {text}" for label, text in review_facts(review)]
@@ -84,7 +134,7 @@ def comparison_text(comparison: ComparisonReport) -> str:
         ]
     if not comparison.reviews:
         lines += ["", "no fusion found: no kernels were replaced by others"]
-    return "\n".join([*lines, *claim_lines(comparison)])
+    return "\n".join(map(printable, [*lines, *claim_lines(comparison)]))
 
 
 def claim_lines(comparison: ComparisonReport) -> Iterator[str]:
@@ -120,4 +170,4 @@ def combination_text(combination: CombinationReport) -> str:
     lines += [f"{f.severity}: {f.code}: {f.message}" for f in combination.findings]
     if combination.claim_holds is False:
         lines.append(f"the claim of {combination.claim_us:g} us is more than they save together")
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))

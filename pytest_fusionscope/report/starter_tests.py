@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from pytest_fusionscope.report.model import (
     CaptureReport,
@@ -16,33 +17,55 @@ from pytest_fusionscope.report.model import (
 _MARGIN = 0.8
 
 
-def starter_tests(captures: Sequence[CaptureReport], command: str) -> str:
+def starter_tests(
+    captures: Sequence[CaptureReport], fused: Mapping[str, Mapping[str, bool]], command: str
+) -> str:
+    """`fused` gives each capture's fused operators, and whether they run at every site."""
     lines = [
         "# One claim per fusion unit. Each floor is a fifth below the low end of its estimate.",
+        "# One guard per fused kernel. Add assert_no_regression() to catch more, and record it",
+        "# with --fusion-update.",
         f"# Run: {' '.join(command.splitlines())}",
         "",
         "import pytest",
     ]
     used: set[str] = set()
     for capture in captures:
-        for unit in capture.units:
-            arguments = [_literal(_selector(capture, unit))]
-            arguments += [f"capture={_literal(capture.id)}"] if len(captures) > 1 else []
-            name = re.sub(
-                r"\W+", "_", f"{capture.id}_" * (len(captures) > 1) + unit.name, flags=re.ASCII
-            ).lower()
+        where = [f"capture={_literal(capture.id)}"] if len(captures) > 1 else []
+        for title, fixture, (before, after), assertion in (*_claims(capture), *_guards(fused[capture.id])):
+            name = re.sub(r"\W+", "_", f"{capture.id}_" * bool(where) + title, flags=re.ASCII).lower()
             while name in used:
                 name += "_"
             used.add(name)
-            floor = math.floor(100 * _MARGIN * unit.benefit_pct[0]) / 100 if unit.benefit_pct else None
-            claim = "assert_recommended()" if not floor else f"assert_benefit(at_least={floor})"
-            lines += [
-                "",
-                "",
-                f"@pytest.mark.fusion_unit({', '.join(arguments)}, block={_literal(unit.block)})",
-            ]
-            lines += [f"def test_{name}(fusion_unit):", f"    fusion_unit.{claim}"]
+            lines += ["", "", f"@pytest.mark.{fixture}({', '.join([*before, *where, *after])})"]
+            lines += [f"def test_{name}({fixture}):", f"    {fixture}.{assertion}"]
     return "\n".join(lines) + "\n"
+
+
+class _Test(NamedTuple):
+    title: str
+    fixture: str
+    # The marker's arguments before and after `capture=`.
+    arguments: tuple[list[str], list[str]]
+    assertion: str
+
+
+def _claims(capture: CaptureReport) -> Iterator[_Test]:
+    for unit in capture.units:
+        floor = math.floor(100 * _MARGIN * unit.benefit_pct[0]) / 100 if unit.benefit_pct else None
+        arguments = [_literal(_selector(capture, unit))], [f"block={_literal(unit.block)}"]
+        yield _Test(
+            unit.name,
+            "fusion_unit",
+            arguments,
+            f"assert_benefit(at_least={floor})" if floor else "assert_recommended()",
+        )
+
+
+def _guards(fused: Mapping[str, bool]) -> Iterator[_Test]:
+    for op, everywhere in fused.items():
+        partly = "" if everywhere else ", everywhere=False"
+        yield _Test(f"{op}_stays_fused", "fusion_guard", ([], []), f"assert_engaged({_literal(op)}{partly})")
 
 
 def _selector(capture: CaptureReport, unit: UnitReport) -> str:

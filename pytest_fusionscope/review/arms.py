@@ -2,165 +2,137 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
-from statistics import fmean
-from typing import TypeVar
 
 import numpy as np
 
-from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.repeats import scrambled
+from pytest_fusionscope.capture.repeats import MIN_REPEATS
 from pytest_fusionscope.capture.table import Floats, Integers, Mask
-from pytest_fusionscope.review.samples import Sample
+from pytest_fusionscope.review.kinds import Kinds
 from pytest_fusionscope.review.steps import SteppedCapture
 
-_MAX_FORMS_PAIRED_BY_SHAPE = 32
-T = TypeVar("T")
+# With a new length at each step, some lengths repeat by chance.
+_OFTEN = 0.1
+
+
+def often_enough(steps: int, of: int) -> bool:
+    """Whether a shape runs in enough of an arm's steps to be judged on its own."""
+    return steps >= min(MIN_REPEATS, of) and steps >= _OFTEN * of
 
 
 @dataclass(frozen=True, eq=False)
 class AlikeSteps:
-    """The steps of an arm that launch the same kernels. An arm has one form, unless shapes change."""
+    """Steps that launch the same kernels. Their sizes are the same too, or else each too rare to set apart.
 
-    kinds: Integers
-    # By capture: a row of capture positions per step, in the order of `kinds`.
-    rows: dict[Capture, Integers]
+    Matrices have a row for each step, capture after capture, and a column for each place in the step.
+    """
+
+    known: Kinds
+    # By capture: its number in the arm, and a matrix of capture positions.
+    rows: dict[Capture, tuple[int, Integers]]
+    # From each step's first kernel to the next step's; NaN for the last one.
+    period_us: Floats
+
+    def __len__(self) -> int:
+        return len(self.period_us)
 
     @cached_property
     def capture(self) -> Capture:
         return next(iter(self.rows))
 
-    def row(self, place: int) -> int:
-        return int(self.rows[self.capture][0, place])
+    @cached_property
+    def capture_numbers(self) -> Integers:
+        return np.concatenate([np.full(len(rows), number) for number, rows in self.rows.values()])
 
-    def op(self, place: int) -> str:
-        return self.capture.op[self.row(place)]
+    def matrix(
+        self, value: Callable[[Capture, Integers], np.ndarray], places: Integers | None = None
+    ) -> np.ndarray:
+        """`value` takes a capture and positions in it."""
+        parts = [value(c, rows if places is None else rows[:, places]) for c, (_, rows) in self.rows.items()]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def family(self, place: int) -> OpFamily:
-        return self.capture.family_at(self.row(place))
+    @cached_property
+    def kinds(self) -> Integers:
+        return self.matrix(lambda capture, rows: self.known.of[capture][rows])
 
-    def sizes(self, place: int, *, outputs_only: bool = False) -> set[int]:
-        """Element counts of a kernel's tensors, which survive the reshaping that a fusion may do."""
-        inputs, outputs = self.capture.tensors(self.row(place))
-        tensors = (*(outputs or ()), *(() if outputs_only else inputs or ()))
-        return {tensor.elements for tensor in tensors if tensor.elements and tensor.elements > 1}
+    @cached_property
+    def exposed_us(self) -> Floats:
+        return self.matrix(lambda capture, rows: capture.exposed_us[rows])
+
+    @cached_property
+    def varies(self) -> Mask:
+        """For each place, whether its shapes change from step to step."""
+        identities = self.known.identity[self.kinds]
+        return np.asarray((identities != identities[0]).any(axis=0))
+
+    @cached_property
+    def first_rows(self) -> Integers:
+        return np.asarray(self.rows[self.capture][1][0])
 
     @cached_property
     def critical(self) -> Mask:
-        return np.isin(self.rows[self.capture][0], self.capture.critical.rows)
+        return self.capture.on_critical_stream[self.first_rows]
+
+    @cached_property
+    def communication(self) -> Mask:
+        return self.capture.communication[self.first_rows]
+
+    def kernel(self, place: int, step: int = 0) -> Kernel:
+        return self.known.kernel(int(self.kinds[step, place]))
+
+    def family(self, place: int) -> OpFamily:
+        return self.capture.family_at(int(self.first_rows[place]))
+
+    def sizes(self, place: int, step: int = 0) -> set[int]:
+        return self.known.sizes(int(self.kinds[step, place]))
 
 
-# A form, and for each site in it the places of the site's kernels.
-Sites = Sequence[tuple[AlikeSteps, Integers]]
-
-
-@dataclass(frozen=True, eq=False)
-class Arm:
-    runs: Sequence[SteppedCapture]
-    forms: Sequence[AlikeSteps]
-
-    @property
-    def ids(self) -> tuple[str, ...]:
-        return tuple(run.capture.id for run in self.runs)
-
-    @property
-    def period_us(self) -> float | None:
-        """From one step's first kernel to the next one's, so host time counts too."""
-        starts = [run.capture.table.start_ns[run.rows[run.steps[:, 0]]] for run in self.runs]
-        periods = [float(np.median(np.diff(each))) / 1000 for each in starts if len(each) > 1]
-        return fmean(periods) if periods else None
-
-
-def build_arm(runs: Sequence[SteppedCapture]) -> Arm:
-    steps: dict[int, dict[SteppedCapture, list[Integers]]] = defaultdict(lambda: defaultdict(list))
-    for run in runs:
-        sums = np.concatenate((np.zeros(1, np.uint64), np.cumsum(scrambled(run.kinds))))
-        contents = (sums[run.steps[:, 1]] - sums[run.steps[:, 0]]).tolist()
-        if steps and steps.keys().isdisjoint(contents):
-            raise FusionscopeError(
-                f"{run.capture.id} and {runs[0].capture.id} launch different kernels, "
-                "so they are not repeats "
-                "of one arm; name only captures of one variant"
+def alike_steps(runs: Sequence[SteppedCapture], kinds: Kinds) -> list[AlikeSteps]:
+    """The most frequent first."""
+    # Outputs alone tell a prefill from a decode, and stay the same while a KV cache grows.
+    keys = [
+        list(
+            zip(
+                run.contents(run.names),
+                run.contents(kinds.output_elements[kinds.of[run.capture][run.rows]]),
+                strict=True,
             )
-        for content, span in zip(contents, run.steps, strict=True):
-            steps[content][run].append(span)
-    return Arm(runs, [_form(by_run) for by_run in steps.values()])
-
-
-def _form(spans: dict[SteppedCapture, list[Integers]]) -> AlikeSteps:
-    first = next(iter(spans))
-    kinds = first.kinds[slice(*spans[first][0])]
-    rows = {}
-    for run, own in spans.items():
-        index = np.array(own)[:, :1] + np.arange(len(kinds))
-        if (run.kinds[index] != kinds).any():
-            # Streams interleave differently from step to step: the k-th launch of a kind is its own twin.
-            by_kind = np.take_along_axis(index, np.argsort(run.kinds[index], axis=1, kind="stable"), 1)
-            index[:, np.argsort(kinds, kind="stable")] = by_kind
-        rows[run.capture] = run.rows[index]
-    return AlikeSteps(kinds, rows)
-
-
-def best_pairs(olds: Sequence[T], news: Sequence[T], likeness: Callable[[T, T], float]) -> list[tuple[T, T]]:
-    """Pair each at most once, the most alike first, and equals in the order given."""
-    pairs: list[tuple[T, T]] = []
-    for old, new in sorted(product(olds, news), key=lambda pair: -likeness(*pair)):
-        if not any(old is one or new is other for one, other in pairs):
-            pairs.append((old, new))
-    return pairs
-
-
-def paired_forms(before: Arm, after: Arm, findings: list[Finding]) -> list[tuple[AlikeSteps, AlikeSteps]]:
-    pairs = list(zip(before.forms, after.forms, strict=False))
-    if 1 < max(len(before.forms), len(after.forms)) <= _MAX_FORMS_PAIRED_BY_SHAPE:
-        sizes = {
-            form: set().union(*map(form.sizes, np.unique(form.kinds, return_index=True)[1].tolist()))
-            for form in (*before.forms, *after.forms)
-        }
-        pairs = best_pairs(
-            before.forms,
-            after.forms,
-            lambda one, other: len(sizes[one] & sizes[other]) / (len(sizes[one] | sizes[other]) or 1),
         )
-    if unpaired := len(before.forms) + len(after.forms) - 2 * len(pairs):
-        findings.append(
-            warning("unpaired-steps", f"{unpaired} step shapes run in one arm only, and are left out")
+        for run in runs
+    ]
+    times = Counter(key for own in keys for key in own)
+    total = times.total()
+    groups: dict[object, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for number, own in enumerate(keys):
+        for step, key in enumerate(own):
+            groups[key if often_enough(times[key], total) else key[0]][number].append(step)
+    return sorted((_lined_up(runs, steps, kinds) for steps in groups.values()), key=len, reverse=True)
+
+
+def _lined_up(runs: Sequence[SteppedCapture], steps: dict[int, list[int]], kinds: Kinds) -> AlikeSteps:
+    number = next(iter(steps))
+    first, model = runs[number], slice(*runs[number].steps[steps[number][0]])
+    rows, periods = {}, []
+    for number, own in steps.items():
+        run = runs[number]
+        starts, ends = run.steps[own].T
+        index = starts[:, None] + np.arange(model.stop - model.start)
+        if (run.kinds[index] != first.kinds[model]).any():
+            # Streams interleave differently from step to step: the k-th launch of a kernel is its own twin.
+            same_shapes = (np.sort(run.kinds[index], axis=1) == np.sort(first.kinds[model])).all()
+            numbers, wanted = (run.kinds, first.kinds) if same_shapes else (run.names, first.names)
+            in_order = np.take_along_axis(index, np.argsort(numbers[index], axis=1, kind="stable"), 1)
+            index[:, np.argsort(wanted[model], kind="stable")] = in_order
+        rows[run.capture] = number, run.rows[index]
+        start_ns = run.capture.table.start_ns
+        following = start_ns[run.rows[np.minimum(ends, len(run.rows) - 1)]]
+        periods.append(
+            np.where(ends < run.steps[-1, 1], (following - start_ns[run.rows[starts]]) / 1000, np.nan)
         )
-    return pairs
-
-
-def site_rows(sites: Sites) -> Iterator[tuple[Capture, Integers]]:
-    """Capture positions, shaped steps by sites by members."""
-    for form, places in sites:
-        for capture, rows in form.rows.items():
-            yield capture, rows[:, places]
-
-
-def per_site(sites: Sites, measure: Callable[[Capture, Integers], Floats]) -> Sample | None:
-    """`measure` gives a value for each step and site. None if some capture never knows it."""
-    values = defaultdict(list)
-    for capture, rows in site_rows(sites):
-        means = measure(capture, rows).mean(axis=1)
-        values[capture].append(means[~np.isnan(means)])
-    joined = [np.concatenate(each) for each in values.values()]
-    return Sample(joined) if joined and all(map(len, joined)) else None
-
-
-def step_total(forms: Sequence[AlikeSteps], counted: Sequence[Mask]) -> Sample:
-    """Time per step. Several forms are averaged, and each one's spread is taken about its own median."""
-    by_capture = defaultdict(list)
-    for form, mask in zip(forms, counted, strict=True):
-        for capture, rows in form.rows.items():
-            by_capture[capture].append(capture.duration_us[rows[:, mask]].sum(axis=1))
-    samples = []
-    for totals in by_capture.values():
-        spread = [each - np.median(each) for each in totals if len(each) > 1] or [np.zeros(1)]
-        samples.append(np.concatenate(spread) + fmean(float(np.median(each)) for each in totals))
-    return Sample(samples)
+    return AlikeSteps(kinds, rows, np.concatenate(periods))

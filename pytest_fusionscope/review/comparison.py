@@ -1,26 +1,57 @@
-"""Review every fusion between a before arm and an after arm."""
+"""Review every change between a before arm and an after arm."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
 
 from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.verdicts import Outcome, Verdict
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.review.arms import AlikeSteps, Arm, Sites, build_arm, paired_forms, step_total
-from pytest_fusionscope.review.deciding import StepFacts, judge
-from pytest_fusionscope.review.drift import Drift, find_drift
-from pytest_fusionscope.review.measuring import measure_fusion
-from pytest_fusionscope.review.replacements import Pairs, Replacement, find_replacements, survivors
-from pytest_fusionscope.review.results import Comparison, Review
-from pytest_fusionscope.review.samples import Sample, change
-from pytest_fusionscope.review.sides import cores_seen, measure_side
-from pytest_fusionscope.review.steps import NOT_STEADY, complete_steps, launch_bursts, read_runs, reconciled
+from pytest_fusionscope.review import named
+from pytest_fusionscope.review.arms import alike_steps
+from pytest_fusionscope.review.deciding import Surroundings
+from pytest_fusionscope.review.drift import find_drift
+from pytest_fusionscope.review.judging import judge, not_engaged
+from pytest_fusionscope.review.kinds import Kinds
+from pytest_fusionscope.review.measuring import Measurement, measure, with_noise_of_other_shapes
+from pytest_fusionscope.review.pairing import Pairing, pair_steps
+from pytest_fusionscope.review.replacements import Replacement, found_unaided, survivors
+from pytest_fusionscope.review.results import Comparison, Review, Stage
+from pytest_fusionscope.review.sides import Side, cores_seen
+from pytest_fusionscope.review.stages import Runs, paired_stages
+from pytest_fusionscope.review.steps import (
+    NOT_STEADY,
+    complete_steps,
+    cut_into_steps,
+    in_phase,
+    launch_bursts,
+    reconciled,
+)
+from pytest_fusionscope.review.whole_step import whole_step
+from pytest_fusionscope.review.workloads import DRIFTED, cube_work_lost_elsewhere, mismatch, workload_findings
 from pytest_fusionscope.scope.declared import split_chain
+
+
+@dataclass(frozen=True)
+class _Request:
+    replaced: tuple[str, ...]
+    fused: tuple[str, ...]
+    configuration: Configuration
+    kinds: Kinds
+    # Of every stage, since a site may stay unfused on one rank alone.
+    after: Runs
+
+
+@dataclass(frozen=True)
+class _Arms:
+    before: Runs
+    after: Runs
+    pairing: Pairing
+    findings: list[Finding]
 
 
 def compare(
@@ -30,130 +61,97 @@ def compare(
     replaced: str | None = None,
     fused: str | None = None,
 ) -> Comparison:
+    for capture in (*before, *after):
+        if not len(capture.critical.rows):
+            raise FusionscopeError(f"{capture.id} holds only communication, so there is nothing to review")
+    kinds = Kinds([*before, *after])
+    old, new = ([cut_into_steps(capture, kinds) for capture in arm] for arm in (before, after))
     old_ops, new_ops = (split_chain(chain) if chain else () for chain in (replaced, fused))
-    findings: list[Finding] = []
-    old, new = _arms(before, after, (len(old_ops), len(new_ops) or 1), findings)
-    pairs = paired_forms(old, new, findings)
-    drift = find_drift(pairs)
-    replacements = []
-    unnamed = old.runs[0].inferred and len(pairs[0][0].kinds) == 1 and not old_ops
-    if unnamed:
+    request = _Request(old_ops, new_ops, configuration, kinds, new)
+    every = [_arms(*stage, request) for stage in paired_stages(old, new)]
+    if old_ops:
+        named.require_in_before([group for arms in every for group in arms.pairing.groups(0)], old_ops)
+    # A stage may lack the named kernel, as long as another has it.
+    absent = (
+        bool(new_ops) and not old_ops and not any(named.runs_in(a.pairing.groups(1), new_ops) for a in every)
+    )
+    stages = [_stage(arms, request, absent and arms is every[0]) for arms in every]
+    findings = dict.fromkeys(finding for arms in every for finding in arms.findings)
+    return Comparison(stages, tuple(findings), configuration.settings)
+
+
+def _arms(before: Runs, after: Runs, request: _Request) -> _Arms:
+    findings = [finding for run in after for finding in launch_bursts(before[0], run)]
+    lengths = len(request.replaced), len(request.fused) or 1
+    before, after = reconciled(before, after, lengths)
+    old, new = (
+        [complete_steps(in_phase(run, before[0]), findings) for run in arm] for arm in (before, after)
+    )
+    kinds = request.kinds
+    return _Arms(old, new, pair_steps(alike_steps(old, kinds), alike_steps(new, kinds), kinds), findings)
+
+
+def _stage(arms: _Arms, request: _Request, fused_is_absent: bool) -> Stage:
+    pairing, findings, configuration = arms.pairing, arms.findings, request.configuration
+    drift = find_drift(pairing)
+    findings += workload_findings(pairing, drift)
+    needs_names = arms.before[0].inferred and len(pairing.pairs[0].old) == 1 and not request.replaced
+    if needs_names:
         message = (
             "the before arm repeats one kernel and has no Step Id, so names cannot say how many make one call"
         )
         findings.append(warning("needs-names", f"{message}; give replaced (such as Add+Add+Add) and fused"))
-    else:
-        replacements = find_replacements(pairs, old_ops, new_ops, findings)
-
-    totals = [
-        _step_time([pair[0] for pair in pairs], [each.before for each in replacements]),
-        _step_time([pair[1] for pair in pairs], [each.after for each in replacements]).divided(drift.time),
-    ]
-    step = change(totals[0], totals[1], configuration.settings, configuration.settings.total_noise_pct)
-    steady = not any(finding.code == NOT_STEADY for finding in findings)
-    mismatch = _mismatch(pairs, replacements)
-    cores_of_kind = cache(partial(cores_seen, [*before, *after]))
-    reviews = []
+    replacements, missed = ([], []) if needs_names else _replacements(pairing, request, findings)
+    captures = [run.capture for run in (*arms.before, *arms.after)]
+    cores = cache(lambda cube: cores_seen(captures, cube=cube))
+    measured: list[tuple[Measurement, int]] = []
     for each in replacements:
-        if not each.before or not each.after:
-            reviews.append(_not_engaged(each, new_ops))
-            continue
-        sides = measure_side(each.before), measure_side(each.after, drift.time, drift.cycles)
-        cores = cores_of_kind(cube=any(kernel.is_cube for kernel in sides[0].kernels))
-        reviews.append(
-            judge(
-                measure_fusion(*sides, cores, configuration),
-                StepFacts(step.outcome, steady, mismatch),
-                survivors(each, new),
-            )
-        )
-
-    void = (
-        not steady or unnamed or mismatch or any(review.verdict is Verdict.UNEQUAL_WORK for review in reviews)
-    )
-    periods = old.period_us, new.period_us
-    findings += _period_findings(step.outcome, periods, drift, configuration)
-    return Comparison(
-        old.ids,
-        new.ids,
-        Outcome.UNKNOWN if void else step.outcome,
-        step,
-        (totals[0].repeats, totals[1].repeats),
-        periods,
-        drift.time,
-        drift.note,
-        tuple(reviews),
-        (*findings, *([warning("different-workloads", mismatch)] if mismatch else [])),
-        configuration.settings,
-        pairs,
-    )
-
-
-def _arms(
-    before: Sequence[Capture], after: Sequence[Capture], named: tuple[int, int], findings: list[Finding]
-) -> tuple[Arm, Arm]:
-    for capture in (*before, *after):
-        if not len(capture.critical.rows):
-            raise FusionscopeError(f"{capture.id} holds only communication, so there is nothing to review")
-    runs = read_runs([*before, *after])
-    old, new = runs[: len(before)], runs[len(before) :]
-    findings += [finding for run in new for finding in launch_bursts(old[0], run)]
-    arms = [
-        build_arm([complete_steps(run, findings) for run in side]) for side in reconciled(old, new, named)
+        unfused = survivors(each, request.after, request.kinds)
+        if figures := measure(each, pairing, drift, configuration, cores, partly_fused=bool(unfused)):
+            measured.append((figures, unfused))
+    every = [figures for figures, _ in measured]
+    measured = [
+        (with_noise_of_other_shapes(figures, every, configuration.settings), n) for figures, n in measured
     ]
-    return arms[0], arms[1]
-
-
-def _step_time(forms: Sequence[AlikeSteps], sides: Sequence[Sites]) -> Sample:
-    counted = {form: form.critical.copy() for form in forms}
-    for form, places in (site for sites in sides for site in sites):
-        counted[form][places] |= form.capture.communication[form.rows[form.capture][0][places]]
-    return step_total(forms, list(counted.values()))
-
-
-def _mismatch(pairs: Pairs, replacements: Sequence[Replacement]) -> str | None:
-    """Most kernels that both arms run must run as often in a step of either."""
-    sites = [site for each in replacements for site in (*each.before, *each.after)]
-    members = {kind for form, places in sites for kind in form.kinds[places].ravel().tolist()}
-    shared, differing = 0, []
-    for before, after in pairs:
-        old, new = (Counter(form.kinds.tolist()) for form in (before, after))
-        shared += len(old.keys() & new.keys())
-        differing += [kind for kind in old.keys() & new.keys() if old[kind] != new[kind]]
-    # A member or two may also run elsewhere, unfused.
-    if 2 * len(differing) > shared and (len(differing) > 2 or not members.issuperset(differing)):
-        return (
-            f"{len(differing)} of {shared} kinds of kernel in both arms run a different number "
-            "of times a step"
+    step = whole_step(pairing, [figures for figures, _ in measured], drift, configuration.settings)
+    incomparable = next((f.message for f in findings if f.code in (NOT_STEADY, DRIFTED)), None)
+    if different := mismatch(pairing, replacements + missed):
+        findings.append(warning("different-workloads", different))
+    reviews: list[Review] = [
+        judge(
+            figures,
+            Surroundings(incomparable, different, step.slower, unfused, bool(request.replaced)),
+            configuration.settings,
         )
-    return None
-
-
-def _not_engaged(replacement: Replacement, fused: tuple[str, ...]) -> Review:
-    reason = (
-        f"{'+'.join(fused) or 'no fused kernel'} {'does not run' if fused else 'runs'} in the after arm "
-        "for these members"
-    )
-    if not replacement.before:
-        return Review((), fused, Verdict.NOT_ENGAGED, reason)
-    side = measure_side(replacement.before)
-    return Review(
-        side.ops, fused, Verdict.NOT_ENGAGED, reason, side.shape, before_us=side.time.centre, before=side
-    )
-
-
-def _period_findings(
-    outcome: Outcome, periods: tuple[float | None, float | None], drift: Drift, configuration: Configuration
-) -> Iterator[Finding]:
-    old, new = periods
-    if (
-        outcome is Outcome.GAIN
-        and old
-        and new
-        and new / (drift.time or 1) > old * (1 + configuration.settings.total_noise_pct / 100)
-    ):
+        for figures, unfused in measured
+    ]
+    reviews += [not_engaged(Side(each.before, pairing, by_load=False), request.fused) for each in missed]
+    reviews += [not_engaged(None, request.fused)] if fused_is_absent else []
+    if step.compute.outcome is Outcome.GAIN and step.period and step.period.outcome is Outcome.LOSS:
         message = (
-            f"the device gained, but the step period rose from {old:,.1f} to {new:,.1f} us; "
-            "look at host dispatch"
+            f"the device gained, but the step period rose from {step.period.before:,.1f} to "
+            f"{step.period.after:,.1f} us"
         )
-        yield warning("host-loss", message)
+        findings.append(warning("host-loss", f"{message}; look at host dispatch"))
+    void = bool(incomparable or needs_names or different) or any(
+        r.verdict is Verdict.UNEQUAL_WORK for r in reviews
+    )
+    old_ids, new_ids = (tuple(run.capture.id for run in arm) for arm in (arms.before, arms.after))
+    return Stage(old_ids, new_ids, step, drift, tuple(reviews), void, pairing)
+
+
+def _replacements(
+    pairing: Pairing, request: _Request, findings: list[Finding]
+) -> tuple[list[Replacement], list[Replacement]]:
+    """What changed, and the named chains for which no fused kernel runs."""
+    replaced, fused = request.replaced, request.fused
+    found = [] if replaced and fused else found_unaided(pairing, findings)
+    if not (replaced or fused):
+        return found, []
+    found = [each for each in found if named.holds(each.before, replaced) and named.holds(each.after, fused)]
+    missed = []
+    if replaced and not found:
+        by_name = named.found_by_name(pairing, replaced, fused)
+        found, missed = [each for each in by_name if each.after], [each for each in by_name if not each.after]
+    findings += cube_work_lost_elsewhere(pairing, found + missed)
+    return found, missed

@@ -2,86 +2,83 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from pytest_fusionscope.base.verdicts import (
-    ACCEPTANCE_REPEATS,
-    Facts,
-    Outcome,
-    State,
-    Verdict,
-    WorkStatus,
-    decide,
-)
-from pytest_fusionscope.review import advice
-from pytest_fusionscope.review.equal_work import WorkCheck
+from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.base.verdicts import SURELY_HIGHER, Facts, Outcome, WorkStatus
+from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.review.measuring import Measurement
-from pytest_fusionscope.review.results import Review
+
+# Caching, folding and deleting copies remove none of these.
+_INDISPENSABLE = frozenset(
+    {
+        OpFamily.NORM,
+        OpFamily.ROPE,
+        OpFamily.SOFTMAX,
+        OpFamily.ACTIVATION,
+        OpFamily.POOL,
+        OpFamily.QUANTISE,
+        OpFamily.FUSED,
+        OpFamily.COMMUNICATION,
+        OpFamily.FUSED_COMMUNICATION,
+    }
+)
+# Where no benefit was predicted, a flat result closes only if a gain of this share would have shown.
+_WORTH_SEEING = 0.1
 
 
 @dataclass(frozen=True)
-class StepFacts:
-    outcome: Outcome
-    steady: bool
-    # Why the arms cannot be the same workload, if they cannot.
+class Surroundings:
+    """What the whole comparison knows, and one fusion's own figures cannot."""
+
+    # Why the arms' times mean nothing, and why the arms cannot be one workload.
+    incomparable: str | None
     mismatch: str | None
+    # How the step got slower.
+    step_slower: str | None
+    survivors: int
+    # Whether the user named the replaced kernels.
+    named: bool
 
 
-def judge(measured: Measurement, step: StepFacts, survivors: int) -> Review:
-    before, after, time, work = measured.before, measured.after, measured.time, measured.work
-    epilogue, cores, busy = measured.epilogue_us, measured.cores, measured.busy
-    if step.mismatch and work.status is not WorkStatus.UNEQUAL:
-        work = WorkCheck(WorkStatus.UNEQUAL, step.mismatch)
-    # Kernels that ran beside the critical stream gave nothing unless the step itself got shorter.
-    outcome = step.outcome if measured.hidden else time.outcome
-    if not step.steady or work.status is WorkStatus.UNEQUAL:
-        outcome = Outcome.UNKNOWN
-    facts = Facts(
-        outcome,
-        work.status,
-        survivors=bool(survivors),
-        steady=step.steady,
+def indispensable(kernel: Kernel) -> bool:
+    return kernel.family in _INDISPENSABLE and "batchnorm" not in kernel.words
+
+
+def benefit_to_see_us(measured: Measurement) -> float:
+    """The gain that the noise must not hide: the middle of the predicted range."""
+    if measured.predicted_us and measured.predicted_us[1] > 0:
+        return sum(measured.predicted_us) / 2
+    times = [kernel.duration_us for kernel in measured.before.kernels]
+    beside_the_slowest = 1 - max(times) / (sum(times) or 1)
+    return max(_WORTH_SEEING, beside_the_slowest / 2) * measured.time.before
+
+
+def facts_of(measured: Measurement, around: Surroundings, settings: Settings) -> Facts:
+    time, busy, epilogue, cores = measured.time, measured.busy, measured.epilogue_us, measured.cores
+    work = WorkStatus.UNEQUAL if around.mismatch else measured.work.status
+    void = around.incomparable or work is WorkStatus.UNEQUAL
+    margin_us = settings.busy_noise_pct / 100 * time.before
+    ratio = busy.ratio if busy else None
+    return Facts(
+        Outcome.UNKNOWN if void else time.outcome,
+        work,
+        survivors=bool(around.survivors),
+        incomparable=bool(around.incomparable),
+        work_vanished=not (measured.after or around.named)
+        and any(map(indispensable, measured.before.kernels)),
         hidden=measured.hidden,
-        busy_known=bool(busy and busy.ratio is not None and epilogue),
-        busy_higher=busy is not None and busy.outcome is Outcome.LOSS,
-        epilogue_grew=epilogue is not None and epilogue[1] - epilogue[0] > measured.tolerance_us,
-        fewer_cores=cores is not None and cores[1] < cores[0],
-        moved_under_unknown_noise=not time.noise_known and abs(time.saved) > measured.tolerance_us,
-    )
-    verdict, cause = decide(facts)
-    accepted = (
-        min(before.time.repeats, after.time.repeats) >= ACCEPTANCE_REPEATS
-        and outcome in (Outcome.GAIN, Outcome.LOSS)
-        and verdict is not Verdict.NOT_ENGAGED
-    )
-    review = Review(
-        before.ops,
-        after.ops,
-        verdict,
-        advice.reason(cause, measured, survivors),
-        shape=before.shape,
-        outcome=outcome,
-        state=State.ACCEPTED if accepted else State.EXPLORATORY,
-        work=work.status,
-        work_arithmetic=work.arithmetic,
-        before_us=time.before,
-        after_us=time.after,
-        noise_us=time.noise,
-        noise_known=time.noise_known,
-        predicted_us=measured.predicted_us,
-        core_pipe=measured.core_pipe,
-        busy_ratio=busy.ratio if busy else None,
-        busy_higher=facts.busy_higher,
-        load_busy_ratio=measured.load_busy.ratio if measured.load_busy else None,
-        epilogue_us=epilogue,
-        cores=cores,
-        idle_cores=measured.idle_cores,
-        actionable_us=advice.actionable_us(cause, measured),
-        before=before,
-        after=after,
-    )
-    return replace(
-        review,
-        notes=tuple(advice.notes(review, before, after)),
-        suspects=tuple(advice.suspects(review, before, after)) if review.actionable_us is not None else (),
+        step_slower=bool(around.step_slower),
+        busy_known=ratio is not None and epilogue is not None,
+        busy_higher=bool(busy and ratio and (busy.outcome is Outcome.LOSS or ratio >= SURELY_HIGHER)),
+        epilogue_grew=bool(
+            epilogue and epilogue[1] - epilogue[0] > (time.noise if time.noise_known else margin_us)
+        ),
+        fewer_cores=bool(cores and cores[1] < cores[0]),
+        too_noisy=time.noise > benefit_to_see_us(measured),
+        # With the noise unknown, any real margin may be a gain.
+        looks_faster=time.saved
+        > (margin_us if time.noise_known else settings.min_noise_pct / 100 * time.before),
+        looks_slower=-time.saved > margin_us,
     )

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from pytest_fusionscope.capture.table import Floats, Integers, column_medians
 from pytest_fusionscope.review.arms import AlikeSteps
-from pytest_fusionscope.review.matching import untouched_kinds
+from pytest_fusionscope.review.pairing import Pairing
 
 MIN_CONTROL_KINDS = 5
-_SAME_FACTOR = 0.05
+SAME_FACTOR = 0.05
 _SAME_PIPE_RATIO = 0.1
 _SHARE_THAT_MUST_AGREE = 0.8
 _STEPS_SAMPLED = 32
+# Past this factor the arms ran under different conditions, or the change itself slows everything.
+MOST_DRIFT = 1.25
 
 
 @dataclass(frozen=True)
@@ -26,16 +27,20 @@ class Drift:
     cycles: float | None
     note: str
 
+    @property
+    def is_too_large(self) -> bool:
+        return self.time is not None and not 1 / MOST_DRIFT <= self.time <= MOST_DRIFT
 
-def find_drift(pairs: Sequence[tuple[AlikeSteps, AlikeSteps]]) -> Drift:
+
+def find_drift(pairing: Pairing) -> Drift:
     olds, news, kinds = [], [], set()
-    for before, after in pairs:
-        controls = untouched_kinds(before, after)
-        controls[before.kinds[before.capture.communication[before.rows[before.capture][0]]]] = False
-        own = np.unique(before.kinds[controls[before.kinds]])
+    for pair in (pair for pair in pairing.pairs if pair.primary):
+        controls = pair.untouched & ~pair.varying
+        controls[pair.old[pair.before.communication]] = False
+        own = np.unique(pair.old[controls[pair.old]])
         kinds.update(own.tolist())
-        olds.append(_figures(before, own))
-        news.append(_figures(after, own))
+        olds.append(_figures(pair.before, pair.old, own))
+        news.append(_figures(pair.after, pair.new, own))
     if len(kinds) < MIN_CONTROL_KINDS:
         return Drift(
             None, None, f"unknown: {len(kinds)} untouched kinds of kernel, and it takes {MIN_CONTROL_KINDS}"
@@ -48,7 +53,7 @@ def find_drift(pairs: Sequence[tuple[AlikeSteps, AlikeSteps]]) -> Drift:
     ratios = new[0] / old[0]
     order = np.argsort(ratios)
     factor = float(ratios[order[np.searchsorted(np.cumsum(old[0][order]), old[0].sum() / 2)]])
-    agree = (np.abs(ratios / factor - 1) <= _SAME_FACTOR) & ~(
+    agree = (np.abs(ratios / factor - 1) <= SAME_FACTOR) & ~(
         np.abs(new[2:] - old[2:]) > _SAME_PIPE_RATIO
     ).any(axis=0)
     if agree.sum() < MIN_CONTROL_KINDS or old[0][agree].sum() < _SHARE_THAT_MUST_AGREE * old[0].sum():
@@ -63,13 +68,13 @@ def find_drift(pairs: Sequence[tuple[AlikeSteps, AlikeSteps]]) -> Drift:
     )
 
 
-def _figures(form: AlikeSteps, kinds: Integers) -> Floats:
+def _figures(group: AlikeSteps, tokens: Integers, kinds: Integers) -> Floats:
     """Rows of time, cycles and pipe ratios; a column per kind."""
-    places = np.flatnonzero(np.isin(form.kinds, kinds))
-    column = np.searchsorted(kinds, form.kinds[places])
+    places = np.flatnonzero(np.isin(tokens, kinds))
+    column = np.searchsorted(kinds, tokens[places])
     launches = np.bincount(column, minlength=len(kinds))
     by_capture = []
-    for capture, rows in form.rows.items():
+    for capture, (_, rows) in group.rows.items():
         c = capture.counters(rows[:: -(-len(rows) // _STEPS_SAMPLED), places])
         sums = [
             np.bincount(column, column_medians(v), len(kinds))

@@ -12,38 +12,40 @@ from pytest_fusionscope.base.domain import Domain
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.tensors import describe
 from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.review.arms import AlikeSteps, per_site
-from pytest_fusionscope.review.results import Comparison
-from pytest_fusionscope.review.samples import change
+from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.capture.table import Integers
+from pytest_fusionscope.review.pairing import StepPair
+from pytest_fusionscope.review.results import Comparison, Stage
+from pytest_fusionscope.review.samples import Sample, change
 
 
 def leaks(comparison: Comparison, domain: Domain, dims: Sequence[str], kernel: str = "*") -> list[str]:
     """What changed outside the domain. `dims` names the axes of each kernel's first input."""
     found: list[str] = []
-    checked = 0
-    for before, after in comparison.pairs:
-        for kind in np.union1d(before.kinds, after.kinds).tolist():
-            old, new = np.flatnonzero(before.kinds == kind), np.flatnonzero(after.kinds == kind)
-            form, place = (before, old[0]) if len(old) else (after, new[0])
-            row = form.row(place)
-            name, inputs = form.capture.table.text("name")[row], form.capture.tensors(row)[0]
-            if form.family(place) == OpFamily.COMMUNICATION or not any(
-                fnmatchcase(n, kernel) for n in (name, form.op(place))
-            ):
-                continue
-            checked += 1
-            shape = inputs[0].shape if inputs else None
-            if shape is not None and domain(_sizes(shape, dims)):
-                continue
-            where = (
-                f"{name} at {describe(inputs)}"
-                if shape is not None
-                else f"{name}, whose shape is not recorded,"
-            )
-            found += [f"{where} {problem}" for problem in _problems(comparison, (before, old), (after, new))]
+    checked = False
+    for stage in comparison.stages:
+        for pair in stage.pairing.pairs:
+            for token in np.union1d(pair.old, pair.new).tolist():
+                places = np.flatnonzero(pair.old == token), np.flatnonzero(pair.new == token)
+                group, own = (pair.before, places[0]) if len(places[0]) else (pair.after, places[1])
+                example = group.kernel(int(own[0]))
+                named = any(fnmatchcase(name, kernel) for name in (example.name, example.op))
+                if named and example.family is not OpFamily.COMMUNICATION:
+                    checked = True
+                    outside = [
+                        k
+                        for k in np.unique(group.kinds[:, own]).tolist()
+                        if not _inside(group.known.kernel(k), domain, dims)
+                    ]
+                    found += _problems(comparison, stage, pair, places, outside) if outside else ()
     if not checked:
         raise FusionscopeError(f"no kernel matches {kernel!r}, so there is nothing to check")
     return list(dict.fromkeys(found))
+
+
+def _inside(kernel: Kernel, domain: Domain, dims: Sequence[str]) -> bool:
+    shape = kernel.inputs[0].shape if kernel.inputs else None
+    return shape is not None and domain(_sizes(shape, dims))
 
 
 def _sizes(shape: tuple[int, ...], dims: Sequence[str]) -> dict[str, int]:
@@ -53,18 +55,37 @@ def _sizes(shape: tuple[int, ...], dims: Sequence[str]) -> dict[str, int]:
     return dict(zip(dims, (math.prod(padded[:leading]), *padded[leading:]), strict=True))
 
 
-def _problems(comparison: Comparison, *sides: tuple[AlikeSteps, np.ndarray]) -> Iterator[str]:
-    counts = [len(places) for _, places in sides]
-    if counts[0] != counts[1]:
-        yield f"changed kernel: {counts[0]} launches a step before, {counts[1]} after"
-        return
-    old, new = (
-        per_site([(form, places[:, None])], lambda c, rows: c.duration_us[rows[..., 0]])
-        for form, places in sides
+def _problems(
+    comparison: Comparison,
+    stage: Stage,
+    pair: StepPair,
+    places: tuple[Integers, Integers],
+    outside: list[int],
+) -> Iterator[str]:
+    """`outside` holds the kinds at these places that lie outside the domain."""
+    known, settings = pair.before.known, comparison.settings
+    example = known.kernel(outside[0])
+    where = (
+        f"{example.name} at {describe(example.inputs)}"
+        if example.inputs
+        else f"{example.name}, whose shape is not recorded,"
     )
-    assert old and new
-    settings = comparison.settings
-    time = change(old, new.divided(comparison.drift), settings, settings.shape_noise_pct)
+    if len(places[0]) != len(places[1]):
+        yield f"{where} changed kernel: {len(places[0])} launches a step before, {len(places[1])} after"
+        return
+    samples = []
+    for group, own in zip((pair.before, pair.after), places, strict=True):
+        durations = group.matrix(lambda capture, rows: capture.duration_us[rows], own)
+        counted = np.isin(known.identity[group.kinds[:, own]], known.identity[outside])
+        launches = counted.sum(axis=1)
+        means = np.where(launches, (durations * counted).sum(axis=1) / np.maximum(launches, 1), np.nan)
+        samples.append(
+            Sample(means, group.capture_numbers, stage.pairing.strata[group], group in stage.pairing.mixed)
+        )
+    time = change(samples[0], samples[1].divided(stage.drift.time), settings, settings.shape_noise_pct)
     # Every kernel of the step is tested at once, so the allowance is at least that of a total.
-    if -time.saved > max(time.noise, settings.total_noise_pct / 100 * time.before):
-        yield f"got slower: {time.before:.2f} to {time.after:.2f} us, with a noise of {time.noise:.2f} us"
+    if time and -time.saved > max(time.noise, settings.total_noise_pct / 100 * time.before):
+        yield (
+            f"{where} got slower: {time.before:.2f} to {time.after:.2f} us, "
+            f"with a noise of {time.noise:.2f} us"
+        )

@@ -1,8 +1,13 @@
-"""From two measured sides to the figures of one review. Nothing here decides or advises."""
+"""From a replacement to the figures of its review. Nothing here decides or advises."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.base.settings import Settings
@@ -11,12 +16,24 @@ from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.benefit.models import Range
 from pytest_fusionscope.benefit.pricing import price
 from pytest_fusionscope.benefit.site import measure_site
+from pytest_fusionscope.capture.boundary import Work, work_of
 from pytest_fusionscope.dataflow.linking import Linker
-from pytest_fusionscope.review.equal_work import WorkCheck, compare_work
-from pytest_fusionscope.review.samples import Change, change
+from pytest_fusionscope.review.drift import Drift
+from pytest_fusionscope.review.equal_work import WorkCheck, compare_work, names_of, removed_work
+from pytest_fusionscope.review.pairing import Pairing
+from pytest_fusionscope.review.replacements import Replacement
+from pytest_fusionscope.review.samples import Change, Sample, change
 from pytest_fusionscope.review.sides import Side
+from pytest_fusionscope.review.varying_load import shared_load
 
 _HIDDEN_SHARE = 0.8
+
+
+class AtShape(NamedTuple):
+    shape: str
+    steps: int
+    before_us: float
+    after_us: float
 
 
 @dataclass(frozen=True)
@@ -24,77 +41,200 @@ class Measurement:
     """Per site, with drift divided out. Pairs are before and after. None is unknown."""
 
     before: Side
-    after: Side
+    # None for a removal.
+    after: Side | None
     work: WorkCheck
     time: Change
-    hidden: bool
     predicted_us: Range | None
+    traffic_bytes: tuple[float | None, float | None]
+    shapes: tuple[AtShape, ...] = ()
+    # The untouched operator that showed how the load varies.
+    load_witness: str | None = None
     # The pipe that does the work: mac, or vec for a pure-Vec unit.
-    core_pipe: str
-    busy: Change | None
-    load_busy: Change | None
-    epilogue_us: tuple[float, float] | None
-    cores: tuple[int, int] | None
-    idle_cores: int | None
-    # How far the epilogue may move by chance.
-    tolerance_us: float
+    core_pipe: str = "vec"
+    busy: Change | None = None
+    load_busy: Change | None = None
+    core_busy_us: Change | None = None
+    epilogue_us: tuple[float, float] | None = None
+    cores: tuple[int, int] | None = None
+    idle_cores: int | None = None
+
+    @property
+    def hidden(self) -> bool:
+        return self.before.hidden_share >= _HIDDEN_SHARE
 
 
-def measure_fusion(
-    before: Side, after: Side, cores_seen: int | None, configuration: Configuration
-) -> Measurement:
-    settings = configuration.settings
-    work = compare_work(before.kernels, after.kernels, (before.calls, after.calls))
-    if work.status is WorkStatus.EQUAL and after.calls != before.calls:
+def measure(
+    replacement: Replacement,
+    pairing: Pairing,
+    drift: Drift,
+    configuration: Configuration,
+    cores_seen: Callable[[bool], int | None],
+    *,
+    partly_fused: bool = False,
+) -> Measurement | None:
+    """None if the two sides run in no kind of step that both arms have."""
+    settings, by_load = configuration.settings, _shapes_vary(replacement)
+    before = Side(replacement.before, pairing, by_load)
+    if not replacement.after:
+        return _removal(before, settings)
+    after = Side(replacement.after, pairing, by_load, drift.time, drift.cycles)
+    if not before.launches.keys() & after.launches.keys():
+        return None
+    work, traffic = _work(before, after)
+    if after.calls != before.calls and work.status is not WorkStatus.UNEQUAL and not partly_fused:
         after = after.spread_over(before.calls)
-    time = _time_change(before, after, settings)
+    load = shared_load(before, after)
+
+    def compared(old: Sample | None, new: Sample | None, unknown_noise_pct: float = 0.0) -> Change | None:
+        if old is None or new is None:
+            return None
+        plain = change(old, new, settings, unknown_noise_pct)
+        level = load and change(old.divided(load.factors[0]), new.divided(load.factors[1]), settings, 0.0)
+        # If the witness itself got slower, that only looks like a heavier load. So the doubt counts as noise.
+        return level.at_least(abs(level.saved - plain.saved)) if level and plain else plain
+
+    def busy(pipe: str) -> Change | None:
+        counts = compared(before.busy_cycles.get(pipe), after.busy_cycles.get(pipe))
+        if (
+            counts is None and before.blocks == after.blocks
+        ):  # on as many cores, times serve as well as cycles
+            counts = compared(before.busy_us.get(pipe), after.busy_us.get(pipe))
+        return counts and counts.at_least(settings.busy_noise_pct / 100 * counts.before)
+
+    time, duration = (
+        compared(before.time, after.time, settings.shape_noise_pct),
+        compared(before.duration, after.duration),
+    )
+    assert time and duration
     pipe = "mac" if any(kernel.is_cube for kernel in before.kernels) else "vec"
-    epilogue = cores = None
-    if pipe in before.busy_us and pipe in after.busy_us:
-        epilogue = time.before - before.busy_us[pipe], time.after - after.busy_us[pipe]
-    if before.blocks and after.blocks and cores_seen:
-        cores = min(before.blocks, cores_seen), min(after.blocks, cores_seen)
+    core_us, most = compared(before.busy_us.get(pipe), after.busy_us.get(pipe)), cores_seen(pipe == "mac")
+    cores = (
+        (min(before.blocks, most), min(after.blocks, most))
+        if before.blocks and after.blocks and most
+        else None
+    )
     return Measurement(
         before,
         after,
         work,
-        time,
-        hidden=before.hidden_share >= _HIDDEN_SHARE,
-        predicted_us=_predicted_us(before, configuration),
-        core_pipe=pipe,
-        busy=_busy(before, after, pipe, settings),
-        load_busy=_busy(before, after, "load", settings),
-        epilogue_us=epilogue,
-        cores=cores,
-        idle_cores=cores_seen - cores[1] if cores and cores_seen else None,
-        tolerance_us=time.noise if time.noise_known else settings.busy_noise_pct / 100 * time.before,
+        _with_site_noise(time, before, after, duration, settings),
+        _predicted_us(before, configuration),
+        (_known(traffic[0] / before.calls), _known(traffic[1] / (after.shared_by or after.calls))),
+        tuple(_at_each_shape(before, after)) if by_load else (),
+        load.witness if load else None,
+        pipe,
+        busy(pipe),
+        busy("load"),
+        core_us,
+        (duration.before - core_us.before, duration.after - core_us.after) if core_us else None,
+        cores,
+        most - cores[1] if cores and most else None,
     )
 
 
-def _time_change(before: Side, after: Side, settings: Settings) -> Change:
-    """A single step of many layers still shows a spread, though not how whole runs move."""
-    time = change(before.time, after.time, settings, settings.shape_noise_pct)
-    if time.noise_known:
-        return time
-    by_site = change(before.site_times, after.site_times, settings, settings.shape_noise_pct)
-    noise = max(by_site.noise, settings.total_noise_pct / 100 * time.before)
-    return replace(time, noise=noise, noise_known=True) if by_site.noise_known else time
+def _shapes_vary(replacement: Replacement) -> bool:
+    for sites in (replacement.before, replacement.after):
+        shapes = {
+            group.known.identity[group.kinds[0, places[0]]].tobytes() for group, places in sites.items()
+        }
+        if len(shapes) > 1 or any(
+            group.varies[np.concatenate(places)].any() for group, places in sites.items()
+        ):
+            return True
+    return False
 
 
-def _busy(before: Side, after: Side, pipe: str, settings: Settings) -> Change | None:
-    if pipe not in before.busy_cycles or pipe not in after.busy_cycles:
+def _known(figure: float) -> float | None:
+    return None if math.isnan(figure) else figure
+
+
+def _removal(before: Side, settings: Settings) -> Measurement | None:
+    time = change(
+        before.time, replace(before.time, values=0 * before.time.values), settings, settings.shape_noise_pct
+    )
+    if time is None:
         return None
-    busy = change(before.busy_cycles[pipe], after.busy_cycles[pipe], settings, 0.0)
-    return replace(busy, noise=max(busy.noise, settings.busy_noise_pct / 100 * busy.before))
+    work = work_of(before.kernels)
+    time = time.at_least(settings.total_noise_pct / 100 * before.duration.centre)
+    return Measurement(before, None, removed_work(work), time, None, (_known(work.bytes), 0.0))
+
+
+def _step_works(side: Side, other: Side) -> dict[int, Work]:
+    """By stratum: the work of all its sites in a mean step."""
+    trains = next(iter(side.sites)).capture.trains
+    computes = names_of(other.kernels)
+    works: dict[tuple[int, ...], Work] = {}
+    totals = {}
+    for stratum, (steps, launches) in side.launches.items():
+        totals[stratum] = Work()
+        for kinds, count in launches.items():
+            if kinds not in works:
+                works[kinds] = work_of(side.kernels_of(kinds), computes=computes, trains=trains)
+            totals[stratum].add(works[kinds], count / steps)
+    return totals
+
+
+def _work(before: Side, after: Side) -> tuple[WorkCheck, tuple[float, float]]:
+    """The worst answer of any kind of step, and the bytes that each side moves in a mean step."""
+    old, new = _step_works(before, after), _step_works(after, before)
+    strata = sorted(old.keys() & new.keys(), key=lambda stratum: -before.launches[stratum][0])
+    checks = []
+    for stratum in strata:
+        (old_steps, olds), (new_steps, news) = before.launches[stratum], after.launches[stratum]
+        calls = olds.total() / old_steps, news.total() / new_steps
+        averaged = max(len(olds) / calls[0], len(news) / calls[1]) > 1
+        checks.append(compare_work(old[stratum], new[stratum], calls, averaged=averaged))
+    steps = [before.launches[stratum][0] for stratum in strata]
+    was, now = (float(np.average([works[s].bytes for s in strata], weights=steps)) for works in (old, new))
+    return max(checks, key=lambda check: check.misfit[0]), (was, now)
+
+
+def _at_each_shape(before: Side, after: Side) -> Iterator[AtShape]:
+    old, new = before.time.centres(), after.time.centres()
+    for stratum in sorted(old.keys() & new.keys(), key=old.__getitem__):
+        yield AtShape(before.shapes[stratum], before.launches[stratum][0], old[stratum], new[stratum])
+
+
+def _with_site_noise(time: Change, before: Side, after: Side, duration: Change, settings: Settings) -> Change:
+    """A single step of many layers still shows a spread, though not how whole runs move."""
+    if not time.noise_known:
+        by_site = change(before.site_times, after.site_times, settings, settings.shape_noise_pct)
+        if by_site and by_site.noise_known:
+            noise = max(by_site.noise, settings.total_noise_pct / 100 * time.before)
+            time = replace(time, noise=noise, noise_known=True)
+    # What sticks out from behind other work moves with that work's timing too.
+    return time.at_least(settings.total_noise_pct / 100 * (duration.before - time.before))
+
+
+def with_noise_of_other_shapes(
+    measured: Measurement, others: Sequence[Measurement], settings: Settings
+) -> Measurement:
+    """One prefill among many decodes has no spread of its own, but the decodes show these kernels' spread."""
+    time = measured.time
+    shares = [
+        other.time.noise / other.time.before * math.sqrt(len(other.before.time) / len(measured.before.time))
+        for other in others
+        if not time.noise_known
+        and other.time.noise_known
+        and other.time.before
+        and other.before.ops == measured.before.ops
+    ]
+    noise = max([settings.total_noise_pct / 100, *shares]) * time.before
+    return (
+        replace(measured, time=replace(time, noise=noise, noise_known=True))
+        if shares and noise < time.noise
+        else measured
+    )
 
 
 def _predicted_us(before: Side, configuration: Configuration) -> Range | None:
-    count, model = len(before.kernels), configuration.model
-    if count < 2 or any(kernel.family is OpFamily.COMMUNICATION for kernel in before.kernels):
+    """The models price one kernel in place of a chain, which cannot hold two Cubes or a collective."""
+    kernels, model = before.kernels, configuration.model
+    joinable = all(kernel.family not in (OpFamily.COMMUNICATION, OpFamily.ATTENTION) for kernel in kernels)
+    if len(kernels) < 2 or not joinable or sum(kernel.is_cube for kernel in kernels) > 1:
         return None
-    graph = Linker(configuration.clues).chain(before.kernels)
-    site = measure_site(
-        graph, tuple(range(count)), configuration.settings, configuration.peaks, declared=True
-    )
+    graph, members = Linker(configuration.clues).chain(kernels), tuple(range(len(kernels)))
+    site = measure_site(graph, members, configuration.settings, configuration.peaks, declared=True)
     ceiling = price(site).ceilings_us.get(model.name)
     return None if ceiling is None else model.range_of(ceiling)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from pytest_fusionscope.base.records import RecordedReview, VerdictRecord
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.verdicts import WorkStatus
 from pytest_fusionscope.review.results import Comparison, Review
+from pytest_fusionscope.review.tokens import VARYING
 
 
 def record_of(comparison: Comparison) -> VerdictRecord:
@@ -35,13 +37,13 @@ def _entry(review: Review) -> RecordedReview:
         predicted_us=(round(predicted[0], 3), round(predicted[1], 3)) if predicted else None,
         busy_ratio=rounded(review.busy_ratio),
         actionable_us=rounded(review.actionable_us),
-        repeats_before=review.before.time.repeats if review.before else 0,
-        repeats_after=review.after.time.repeats if review.after else 0,
+        repeats_before=review.repeats[0],
+        repeats_after=review.repeats[1],
     )
 
 
 class Regression(NamedTuple):
-    review: str
+    subject: str
     field: str
     old: object
     new: object
@@ -50,7 +52,7 @@ class Regression(NamedTuple):
 def regressions(recorded: VerdictRecord, current: VerdictRecord, settings: Settings) -> Iterator[Regression]:
     unseen = list(current.reviews)
     for old in recorded.reviews:
-        new = next((entry for entry in unseen if entry.title == old.title), None)
+        new = next((entry for entry in unseen if _is_same(old, entry)), None)
         if new is None:
             yield Regression(old.title, "verdict", old.verdict, "not found")
             continue
@@ -64,11 +66,17 @@ def regressions(recorded: VerdictRecord, current: VerdictRecord, settings: Setti
         yield Regression(new.title, "verdict", "not recorded", new.verdict)
 
 
+def _is_same(old: RecordedReview, new: RecordedReview) -> bool:
+    """A dimension that varies is written `*`, which stands for any size."""
+    sizes = re.escape(new.title).replace(re.escape(VARYING), r"(\d+|\*)")
+    return re.fullmatch(sizes, old.title) is not None
+
+
 def _worsened(old: RecordedReview, new: RecordedReview, settings: Settings) -> Iterator[Regression]:
-    if old.noise_us is None or new.noise_us is None:
-        noise_us = settings.shape_noise_pct / 100 * (old.after_us or 0)
-    else:
-        noise_us = max(old.noise_us, new.noise_us)
+    """The allowance is the record's own. A noisy new run must not widen it."""
+    noise_us = old.noise_us
+    if noise_us is None:
+        noise_us = settings.shape_noise_pct / 100 * (old.after_us or old.before_us or 0)
     for field, was, now, slack in (
         ("after_us", old.after_us, new.after_us, noise_us),
         ("busy_ratio", old.busy_ratio, new.busy_ratio, settings.busy_noise_pct / 100 * (old.busy_ratio or 0)),

@@ -1,118 +1,202 @@
-"""Measure one side of a replacement, per site."""
+"""Measure one side of a replacement."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from pytest_fusionscope.base.tensors import describe
 from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.capture.counters import Counters
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Floats, Integers
-from pytest_fusionscope.capture.timeline import Cover
-from pytest_fusionscope.review.arms import Sites, per_site, site_rows
-from pytest_fusionscope.review.equal_work import traffic_bytes
-from pytest_fusionscope.review.replacements import site_count
-from pytest_fusionscope.review.samples import Sample
+from pytest_fusionscope.review.arms import AlikeSteps
+from pytest_fusionscope.review.pairing import Pairing
+from pytest_fusionscope.review.replacements import Sites
+from pytest_fusionscope.review.samples import LEFT_OUT, Sample
+from pytest_fusionscope.review.tokens import masked
 
 PIPES = ("mac", "vec", "load", "store", "scalar")
 _SAME_CLOCK = 0.95
 
 
+def shape_of(kernels: Sequence[Kernel]) -> str:
+    return " to ".join(dict.fromkeys((describe(kernels[0].inputs), describe(kernels[-1].outputs))))
+
+
 @dataclass(frozen=True)
 class Side:
-    kernels: Sequence[Kernel]
-    calls: int
-    first_rows: tuple[int, ...]
-    time: Sample
-    # Every site of every step on its own, for the noise of an arm with too few steps.
-    site_times: Sample
-    # By pipe; a pipe whose counters are unavailable is absent.
-    busy_cycles: dict[str, Sample]
-    busy_us: dict[str, float]
-    traffic_bytes: float | None
-    blocks: int | None
-    # The share of its time that ran beside the critical stream, and not on it.
-    hidden_share: float
+    """Samples hold a value for each step, shared among `shared_by` sites or else the step's own."""
 
-    @property
-    def shape(self) -> str:
-        ends = describe(self.kernels[0].inputs), describe(self.kernels[-1].outputs)
-        return " to ".join(dict.fromkeys(ends))
+    sites: Sites
+    pairing: Pairing
+    # False where one shape runs in every step, so that all steps compare alike.
+    by_load: bool
+    time_drift: float | None = None
+    cycle_drift: float | None = None
+    # Set for an arm that does the same work in another number of calls.
+    shared_by: float | None = None
+
+    def spread_over(self, sites: float) -> Side:
+        return replace(self, shared_by=sites)
+
+    @cached_property
+    def _example(self) -> tuple[Capture, Integers]:
+        """The rows of the sites that are like the first, a row for each."""
+        group, sites = next(iter(self.sites.items()))
+        names = group.known.name[group.kinds[0]]
+        alike = np.array([site for site in sites if names[site].tolist() == names[sites[0]].tolist()])
+        return group.capture, group.rows[group.capture][1][:, alike].reshape(-1, alike.shape[1])
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        return median_kernels(*self._example)
 
     @property
     def ops(self) -> tuple[str, ...]:
         return tuple(kernel.op for kernel in self.kernels)
 
-    def spread_over(self, sites: int) -> Side:
-        """A step's totals shared among `sites`, for an arm that does the same work in other calls."""
-        divisor = sites / self.calls
-        return replace(
-            self,
-            time=self.time.divided(divisor),
-            site_times=self.site_times.divided(divisor),
-            busy_cycles={pipe: sample.divided(divisor) for pipe, sample in self.busy_cycles.items()},
-            busy_us={pipe: time_us / divisor for pipe, time_us in self.busy_us.items()},
-            traffic_bytes=self.traffic_bytes and self.traffic_bytes / divisor,
+    @property
+    def first_rows(self) -> tuple[int, ...]:
+        capture, rows = self._example
+        return tuple(capture.table.row[rows[0]].tolist())
+
+    @cached_property
+    def calls(self) -> float:
+        """Sites in a step."""
+        return sum(len(group) * len(sites) for group, sites in self.sites.items()) / sum(map(len, self.sites))
+
+    @cached_property
+    def launches(self) -> dict[int, tuple[int, Counter[tuple[int, ...]]]]:
+        """By stratum: its steps, and how often each sequence of kinds runs in them."""
+        steps: Counter[int] = Counter()
+        counts: dict[int, Counter[tuple[int, ...]]] = defaultdict(Counter)
+        for group, sites in self.sites.items():
+            strata = self.strata(group).tolist()
+            steps.update(strata)
+            for site in sites:
+                if group.varies[site].any() or self.by_load:
+                    for stratum, kinds in zip(strata, group.kinds[:, site].tolist(), strict=True):
+                        counts[stratum][tuple(kinds)] += 1
+                else:
+                    counts[strata[0]][tuple(group.kinds[0, site].tolist())] += len(group)
+        return {stratum: (steps[stratum], counts[stratum]) for stratum in steps if stratum != LEFT_OUT}
+
+    def kernels_of(self, kinds: Sequence[int]) -> list[Kernel]:
+        return list(map(next(iter(self.sites)).known.kernel, kinds))
+
+    @cached_property
+    def shapes(self) -> dict[int, str]:
+        """By stratum. A dimension that differs between its sites reads `*`."""
+        ends = {
+            stratum: dict.fromkeys((kinds[0], kinds[-1]) for kinds in own)
+            for stratum, (_, own) in self.launches.items()
+        }
+        return {
+            stratum: masked(shape_of(self.kernels_of(each)) for each in own) for stratum, own in ends.items()
+        }
+
+    @property
+    def shape(self) -> str:
+        return masked(self.shapes.values()) if self.shapes else shape_of(self.kernels)
+
+    def strata(self, group: AlikeSteps) -> Integers:
+        return self.pairing.strata[group] if self.by_load else np.zeros(len(group), np.int64)
+
+    def _per_site(self, total: Callable[[AlikeSteps], Floats]) -> Sample:
+        return Sample.joined(
+            [
+                Sample(
+                    total(group) / (self.shared_by or len(sites)),
+                    group.capture_numbers,
+                    self.strata(group),
+                    self.by_load and group in self.pairing.mixed,
+                )
+                for group, sites in self.sites.items()
+            ]
         )
 
+    def places(self, group: AlikeSteps) -> Integers:
+        return np.concatenate(self.sites[group])
 
-def measure_side(sites: Sites, time_drift: float | None = None, cycle_drift: float | None = None) -> Side:
-    capture, rows = next(site_rows(sites))
-    kernels = median_kernels(capture, rows.reshape(-1, rows.shape[2]))
-    on_cores = np.array([kernel.family != OpFamily.COMMUNICATION for kernel in kernels])
-    counters = {}
+    @cached_property
+    def time(self) -> Sample:
+        """What the step waits for. Members that overlap one another, or other work, are not summed."""
+        return self._per_site(lambda g: g.exposed_us[:, self.places(g)].sum(axis=1)).divided(self.time_drift)
 
-    def summed(figure: str, pipe: str) -> Sample | None:
-        def measure(capture: Capture, rows: Integers) -> Floats:
-            key = capture, int(rows.flat[0])
-            if key not in counters:
-                counters[key] = capture.counters(rows[..., on_cores])
-            return np.asarray(getattr(counters[key], figure)(pipe).sum(axis=2))
+    @cached_property
+    def duration(self) -> Sample:
+        def total(group: AlikeSteps) -> Floats:
+            return np.asarray(
+                group.matrix(lambda c, rows: c.duration_us[rows], self.places(group)).sum(axis=1)
+            )
 
-        return per_site(sites, measure) if on_cores.any() else None
+        return self._per_site(total).divided(self.time_drift)
 
-    time = per_site(sites, _elapsed_us)
-    assert time is not None
-    cycles = {pipe: sample.divided(cycle_drift) for pipe in PIPES if (sample := summed("busy_cycles", pipe))}
-    times = {pipe: sample.divided(time_drift).centre for pipe in PIPES if (sample := summed("time_us", pipe))}
-    leading = [k.is_cube or k.family == OpFamily.FUSED_COMMUNICATION for k in kernels]
-    leading = leading if any(leading) else [kernel.family != OpFamily.LAYOUT for kernel in kernels]
-    blocks = np.nan_to_num(capture.table.number("block_dim")[rows[0, 0][leading]]).max(initial=0)
-    return Side(
-        kernels,
-        site_count(sites),
-        tuple(capture.table.row[rows[0, 0]].tolist()),
-        time.divided(time_drift),
-        Sample([_elapsed_us(*each).ravel() for each in site_rows(sites)]).divided(time_drift),
-        cycles,
-        times,
-        traffic_bytes(kernels),
-        int(blocks) or None,
-        _hidden_share(capture, rows.ravel()),
-    )
+    @cached_property
+    def site_times(self) -> Sample:
+        """Every site of every step on its own, for the noise of an arm with too few steps."""
+        parts = [
+            Sample(group.exposed_us[:, site].sum(axis=1), group.capture_numbers, self.strata(group))
+            for group, sites in self.sites.items()
+            for site in sites
+        ]
+        return (
+            Sample.joined(parts)
+            .divided(self.time_drift)
+            .divided(self.shared_by and self.shared_by / self.calls)
+        )
 
+    @property
+    def hidden_share(self) -> float:
+        """The share of its time that ran behind other work."""
+        total = float(self.duration.values.sum())
+        return max(0.0, 1 - float(self.time.values.sum()) / total) if total else 0.0
 
-def _elapsed_us(capture: Capture, rows: Integers) -> Floats:
-    """Summed durations. A collective that overlaps its own site's compute counts only where it does not."""
-    if not capture.communication[rows[0, 0]].any():
-        return np.asarray(capture.duration_us[rows].sum(axis=2))
-    rows = np.sort(rows, axis=2)
-    start, reach = capture.table.start_ns[rows], np.maximum.accumulate(capture.end_ns[rows], axis=2)
-    start[..., 1:] = np.maximum(start[..., 1:], reach[..., :-1])
-    return np.asarray((reach - start).sum(axis=2) / 1000)
+    @cached_property
+    def _counters(self) -> dict[AlikeSteps, list[Counters]]:
+        found = {}
+        for group in self.sites:
+            on_cores = self.places(group)[~group.communication[self.places(group)]]
+            found[group] = [capture.counters(rows[:, on_cores]) for capture, (_, rows) in group.rows.items()]
+        return found
 
+    def _busy(
+        self, figure: Callable[[Counters, str], Floats], drift: float | None
+    ) -> Iterator[tuple[str, Sample]]:
+        for pipe in (
+            PIPES if any(kernel.family is not OpFamily.COMMUNICATION for kernel in self.kernels) else ()
+        ):
+            totals = {
+                g: np.concatenate([figure(c, pipe).sum(axis=1) for c in own])
+                for g, own in self._counters.items()
+            }
+            sample = self._per_site(totals.__getitem__).divided(drift)
+            if np.isin(sample.captures, sample.known().captures).all():
+                yield pipe, sample
 
-def _hidden_share(capture: Capture, rows: Integers) -> float:
-    start, end, critical = capture.table.start_ns, capture.end_ns, capture.critical.rows
-    beside = rows[~np.isin(rows, critical)]
-    if not len(beside):
-        return 0.0
-    covered = Cover(start[critical], end[critical]).overlap_ns(start[beside], end[beside]).sum()
-    return float(covered / max((end[rows] - start[rows]).sum(), 1))
+    @cached_property
+    def busy_cycles(self) -> dict[str, Sample]:
+        """By pipe. A pipe that some capture never counted is absent."""
+        return dict(self._busy(Counters.busy_cycles, self.cycle_drift))
+
+    @cached_property
+    def busy_us(self) -> dict[str, Sample]:
+        return dict(self._busy(Counters.time_us, self.time_drift))
+
+    @property
+    def blocks(self) -> int | None:
+        capture, rows = self._example
+        leading = [k.is_cube or k.family is OpFamily.FUSED_COMMUNICATION for k in self.kernels]
+        leading = (
+            leading if any(leading) else [kernel.family is not OpFamily.LAYOUT for kernel in self.kernels]
+        )
+        return int(np.nan_to_num(capture.table.number("block_dim")[rows[0][leading]]).max(initial=0)) or None
 
 
 def cores_seen(captures: Sequence[Capture], *, cube: bool) -> int | None:
@@ -124,7 +208,7 @@ def cores_seen(captures: Sequence[Capture], *, cube: bool) -> int | None:
     for capture in captures:
         rows = np.arange(0, capture.rows, capture.rows // 20_000 + 1)
         counters, blocks = capture.counters(rows), capture.table.number("block_dim")[rows]
-        usable = (counters.on_cube == cube) & (blocks > 0) & (counters.cycles > 0)
+        usable = (counters.on_cube == cube) & (blocks > 0) & (counters.cycles > 0) & (counters.core_us > 0)
         found.append((blocks[usable], counters.cycles[usable] / counters.core_us[usable] / blocks[usable]))
     blocks, clock = map(np.concatenate, zip(*found, strict=True))
     return int(blocks[clock >= _SAME_CLOCK * np.percentile(clock, 90)].max()) if len(blocks) else None

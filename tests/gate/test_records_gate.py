@@ -28,7 +28,18 @@ ENTRY = {
     "verdict": "confirmed",
     "work": "equal",
 }
-FLAT = {"outcome": "indistinguishable", "state": "[探索]", "verdict": "structural-limit"}
+FLAT = {"outcome": "indistinguishable", "state": "[探索]", "verdict": "structural-limit", "after_us": 20.2}
+DEFECT = {"verdict": "kernel-defect", "outcome": "loss", "after_us": 25.0, "busy_ratio": 1.3}
+
+
+# A guard's record of schema 1, which every later release must read too.
+GUARD = {
+    "capture": "rank0",
+    "kind": "guard",
+    "operators": [{"calls": 8, "most_calls": 8, "noise_us": 4.8, "op": "AddRmsNorm", "time_us": 96.0}],
+    "schema": 1,
+    "steps": 3,
+}
 
 
 def record(**changes):
@@ -42,8 +53,29 @@ def record(**changes):
         (record(**FLAT), []),
         (record(**FLAT, work="unverified"), ["FR002"]),
         (record(**FLAT, busy_ratio=None), ["FR002"]),
-        (record(verdict="kernel-defect", outcome="loss"), ["FR003"]),
-        (record(verdict="kernel-defect", outcome="loss", actionable_us=0), []),
+        (record(**DEFECT), ["FR003"]),
+        (record(**DEFECT, actionable_us=0), []),
+        (record(**DEFECT | {"busy_ratio": 0.9}, actionable_us=5), ["FR005"]),
+        (record(after_us=200), ["FR005"]),
+        (record(after_us=19.6), ["FR005"]),
+        (record(after_us=19.4), []),
+        (record(**FLAT | {"after_us": 12}), ["FR005"]),
+        (record(**FLAT, busy_ratio=3), ["FR005"]),
+        (record(**FLAT, busy_ratio=1.04), []),
+        (record(**FLAT, noise_us=11), ["FR005"]),
+        (record(**FLAT | {"outcome": "loss", "after_us": 200}), ["FR005"]),
+        (record(**FLAT | {"verdict": "hidden", "outcome": "loss"}), ["FR005"]),
+        # The first release summed hidden members, and gave the step's outcome.
+        (record(**FLAT | {"verdict": "hidden", "after_us": 12}), []),
+        (record(verdict="step-loss"), []),
+        (record(verdict="unequal-work"), ["FR005"]),
+        (record(verdict="not-engaged", outcome="unknown", state="[探索]", after_us=None), []),
+        (GUARD, []),
+        (GUARD | {"operators": []}, ["FR006"]),
+        (GUARD | {"operators": GUARD["operators"] * 2}, ["FR006"]),
+        (GUARD | {"steps": 1}, ["FR006"]),
+        (GUARD | {"operators": [{"op": "Add", "calls": 2, "most_calls": 1}]}, ["FR006"]),
+        (GUARD | {"operators": [{"op": "Add", "calls": -1, "most_calls": 1}]}, ["FR001"]),
         (record(repeats_after=2), ["FR004"]),
         (record(outcome="loss"), ["FR005"]),
         (record(verdict="fusion does not work"), ["FR001"]),
@@ -72,6 +104,9 @@ def test_unreadable_records(command, tmp_path, text):
         ({"after_us": 12.4, "busy_ratio": 1.04}, []),
         ({"after_us": 8.0, "busy_ratio": 0.5}, []),
         ({"after_us": 12.6}, ["after_us", "saved_us"]),
+        ({"after_us": 24.0, "before_us": 40.0, "noise_us": 13.0}, ["after_us"]),
+        ({"shape": "float16[*,256]"}, []),
+        ({"shape": "float16[65,256]"}, ["verdict", "verdict"]),
         ({"before_us": 19.0}, ["saved_us"]),
         ({"busy_ratio": 1.06}, ["busy_ratio"]),
         ({"busy_ratio": None}, ["busy_ratio"]),
@@ -85,3 +120,13 @@ def test_regressions(changes, fields):
             *(msgspec.convert(r, VerdictRecord) for r in (record(), record(**changes))), Settings()
         )
     ] == fields
+
+
+def test_the_contradictory_record(outside_data, command):
+    result = command(
+        outside_data("cases/review") / "contradictory-record.json", "--json", main=review_gate.main
+    )
+    assert [(each["code"], each["column"]) for each in result.json["findings"]] == [
+        ("FR005", "reviews[0].verdict"),
+        ("FR005", "reviews[1].verdict"),
+    ]

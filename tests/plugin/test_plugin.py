@@ -183,7 +183,7 @@ def test_a_misspelt_hook_in_a_conftest_is_refused(run, pytester):
 
 def test_init_writes_claims_that_pass(run, pytester):
     assert main(["init", str(DEMO)]) == 0
-    run(f"--fusion-profile={DEMO}", "-m", "not fusion_builtin").assert_outcomes(passed=10)
+    run(f"--fusion-profile={DEMO}", "-m", "fusion_unit").assert_outcomes(passed=10)
     assert pytester.run(sys.executable, "-m", "pytest_fusionscope", "init", DEMO).ret == 2
 
 

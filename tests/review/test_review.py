@@ -11,34 +11,8 @@ from pytest_fusionscope.review.comparison import compare
 from pytest_fusionscope.review.isolation import leaks
 
 from made_up import collective, cube, layer, write_capture
-from support import X, configuration, made, plan, review, vec
-
-OPERANDS = "64,32;32,256"
-MATMUL, GELU = cube("MatMul", 100, OPERANDS, X), vec("Gelu", 20)
-CONTROLS = [
-    vec(op, 40, str(size), str(size)) for size, op in enumerate(("Exp", "Log", "Sin", "Abs", "Erf"), 5)
-]
-ADD, NORM = vec("Add", inputs=f"{X};{X}"), vec("RmsNorm", inputs=f"{X};256")
-
-
-def fused_matmul(us, mac_us, **fields):
-    return cube("FusedMatMul", us, OPERANDS, X, mac=mac_us / us, **fields)
-
-
-def add_norm(us, shape=X, **fields):
-    """Its 4 us of vec work is that of Add and RmsNorm together."""
-    return vec(
-        "AddRmsNorm",
-        us,
-        f"{shape};{shape};256",
-        f"{shape};{shape}",
-        **{"vec": 4 / us, "launch_us": 0} | fields,
-    )
-
-
-def only(comparison):
-    [found] = comparison.reviews
-    return found
+from review_kernels import ADD, CONTROLS, GELU, MATMUL, NORM, add_norm, fused_matmul, only, slower
+from support import configuration, made, plan, review, vec
 
 
 @pytest.mark.parametrize(
@@ -71,7 +45,7 @@ def test_a_review_reports_its_figures():
     )
     assert (found.predicted_us, found.busy_ratio, found.state) == ((10, 20), 1, "验收态")
     assert "524,288 MACs" in found.work_arithmetic  # 64 x 32 x 256
-    assert (found.before.traffic_bytes, found.after.traffic_bytes) == (53248 + 65536, 53248)
+    assert (found.traffic_bytes) == (53248 + 65536, 53248)
 
 
 def test_members_behind_another_stream_are_hidden():
@@ -101,10 +75,6 @@ def test_a_change_within_the_spread_is_indistinguishable():
         for us in (16.9, 17.1, 23.1)
     ]
     assert outcomes == ["gain", "indistinguishable", "loss"]
-
-
-def slower(kernels, factor=1.15):
-    return [k.but(us=k.us * factor, launch_us=k.launch_us * factor) for k in kernels]
 
 
 def test_drift_is_reported_and_divided_out():
@@ -147,7 +117,7 @@ def test_fewer_steps_or_a_short_first_step_is_no_gain(step_ids, cut):
 
 def test_a_fused_kernel_without_shapes_has_unknown_bytes():
     found = only(review([ADD, NORM], [add_norm(12).but(inputs=None, outputs=None)]))
-    assert (found.verdict, found.work, found.after.traffic_bytes) == ("confirmed", "unverified", None)
+    assert (found.verdict, found.work, found.traffic_bytes[1]) == ("confirmed", "unverified", None)
 
 
 @pytest.mark.parametrize("between", [[], CONTROLS], ids=["adjacent", "controls"])
@@ -244,7 +214,10 @@ def test_members_launched_apart_are_matched_by_position():
 
 def test_an_unrelated_kernel_that_vanished_is_not_credited():
     comparison = review([vec("Sort", 99, "77", "77"), *CONTROLS, ADD, NORM], [*CONTROLS, add_norm(20)])
-    assert (only(comparison).before_us, comparison.findings[0].code) == (20, "unmatched-kernels")
+    assert [(each.title, each.before_us, each.verdict) for each in comparison.reviews] == [
+        ("Sort -> removed", 99, "confirmed"),
+        ("Add+RmsNorm -> AddRmsNorm", 20, "structural-limit"),
+    ]
 
 
 def test_fewer_launches_but_more_time_is_no_gain():
@@ -328,7 +301,9 @@ def test_a_growing_kv_length_does_not_hide_the_fusion():
 
 def test_a_device_gain_can_be_a_host_loss():
     comparison = compare([made([[ADD, NORM]] * 3)], [made([[add_norm(12)]] * 3, gap_us=50)], configuration())
-    assert (comparison.period_us, comparison.findings[0].code) == ((22, 62), "host-loss")
+    period = comparison.leading.step.period
+    assert (period.before, period.after, comparison.findings[0].code) == (22, 62, "host-loss")
+    assert (only(comparison).verdict, comparison.holds) == ("step-loss", False)
 
 
 def test_the_escalation_note_stands_alone():
@@ -337,7 +312,8 @@ def test_the_escalation_note_stands_alone():
     )
     # mac cycles: 80 us and 100 us, at 1000 MHz on 20 cores.
     for fact in (
-        "**15.0 us a site**",
+        "win back up to **20.0 us a site**",
+        "save **15.0 us a site**",
         "524,288 MACs",
         "| mac | 1,600,000 | 2,000,000 | 1.25 |",
         "40.0 -> 25.0 us",

@@ -1,0 +1,64 @@
+"""Whether today's capture still has its fusions. Each check gives what is wrong, or nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
+
+from pytest_fusionscope.api.workspace import Capture, Workspace
+from pytest_fusionscope.base.records import GuardRecord, read_record, write_record
+from pytest_fusionscope.base.text import printable
+from pytest_fusionscope.report.terminal import table_text
+from pytest_fusionscope.review.guard_records import guard_record, moved_calls, slower_operators
+from pytest_fusionscope.review.unfused_sites import Searcher, Site
+from pytest_fusionscope.scope.declared import split_chain
+
+_SITES_SHOWN = 3
+_TABLE_WIDTH = 110
+
+
+class Guard:
+    def __init__(self, workspace: Workspace, capture: Capture) -> None:
+        self.capture = capture
+        self._settings = workspace.settings
+        self._searcher = Searcher(capture, workspace.configuration)
+
+    def not_engaged(
+        self, operator: str, replaces: str | None = None, *, everywhere: bool = True
+    ) -> str | None:
+        if not self._searcher.runs(operator):
+            near = get_close_matches(operator, self.capture.op.values)
+            absent = f"{operator} does not run in {self.capture.id}" + (
+                f"; nearest: {', '.join(near)}" if near else ""
+            )
+            return printable(absent)
+        if not everywhere:
+            return None
+        sites = self._searcher.unfused(operator) + (
+            self._searcher.chain(split_chain(replaces)) if replaces else []
+        )
+        return self._described(f"{operator} runs, but what it fuses also runs unfused", sites)
+
+    def present(self, chain: str) -> str | None:
+        return self._described(f"{chain} still runs", self._searcher.chain(split_chain(chain)))
+
+    def _described(self, fault: str, sites: Sequence[Site]) -> str | None:
+        if not sites:
+            return None
+        shown = [f"  {'+'.join(site.ops)} at data rows {site.rows}" for site in sites[:_SITES_SHOWN]]
+        shown += [f"  and {len(sites) - _SITES_SHOWN} more"] if len(sites) > _SITES_SHOWN else []
+        return "\n".join(map(printable, [f"{fault} in {self.capture.file_label}:", *shown]))
+
+    def write_record(self, path: Path) -> None:
+        write_record(path, guard_record(self.capture, self._settings))
+
+    def regressions_since(self, path: Path, *, time: bool) -> str:
+        """A table of the operators that moved; empty if none did."""
+        recorded, current = read_record(path, GuardRecord), guard_record(self.capture, self._settings)
+        moved = [
+            *moved_calls(recorded, current),
+            *(slower_operators(recorded, current, self._settings) if time else ()),
+        ]
+        rows = [list(map(str, each)) for each in moved]
+        return table_text(("operator", "figure", "old", "new"), rows, _TABLE_WIDTH, (2, 3)) if rows else ""

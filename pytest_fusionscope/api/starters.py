@@ -1,0 +1,53 @@
+"""The test file that `fusionscope init` writes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+
+from pytest_fusionscope.api.analyses import AnalysisResult
+from pytest_fusionscope.api.guards import Guard
+from pytest_fusionscope.api.workspace import Capture, Where, Workspace
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.catalogue.operators import is_already_fused
+from pytest_fusionscope.report.analysis_report import capture_report
+from pytest_fusionscope.report.model import CaptureReport
+from pytest_fusionscope.report.starter_tests import starter_tests
+
+
+@dataclass(frozen=True)
+class Starter:
+    analysis: AnalysisResult
+    # By capture id: each fused operator, and whether it runs at every site.
+    fused: dict[str, dict[str, bool]]
+
+    @property
+    def claims(self) -> int:
+        return sum(len(capture.units) for capture in self.analysis.captures)
+
+    @property
+    def guards(self) -> int:
+        return sum(map(len, self.fused.values()))
+
+    def text(self, command: str) -> str:
+        return starter_tests(self.analysis.captures, self.fused, command)
+
+
+def starter_for(workspace: Workspace, path: Where) -> Starter:
+    fused = {}
+
+    def read(capture: Capture) -> CaptureReport:
+        guard, warm = Guard(workspace, capture), np.flatnonzero(capture.warm)
+        rows = warm[np.unique(capture.op.codes[warm], return_index=True)[1]].tolist()
+        ops = sorted(
+            capture.op[row] for row in rows if is_already_fused(capture.op[row], capture.family_at(row))
+        )
+        fused[capture.id] = {op: not guard.not_engaged(op) for op in ops}
+        return capture_report(workspace.analysis(capture))
+
+    def refuse(capture_id: str, error: str) -> NoReturn:
+        raise FusionscopeError(error)
+
+    return Starter(AnalysisResult(list(workspace.each(path, read, refuse))), fused)

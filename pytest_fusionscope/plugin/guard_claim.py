@@ -1,0 +1,40 @@
+"""The `fusion_guard` fixture."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import pytest
+
+from pytest_fusionscope.api.guards import Guard
+from pytest_fusionscope.plugin import record_files
+
+
+class GuardClaim:
+    """Keeps a fusion in place. It needs only today's capture, with or without counters."""
+
+    def __init__(self, item: pytest.Item, guard: Guard) -> None:
+        self._item, self._guard = item, guard
+
+    def __repr__(self) -> str:
+        return f"<fusion_guard {self._guard.capture.id}>"
+
+    def assert_engaged(self, operator: str, *, replaces: str | None = None, everywhere: bool = True) -> None:
+        """It runs, and no unfused site of it survives. For a kernel of your own, say what it `replaces`."""
+        __tracebackhide__ = True
+        if fault := self._guard.not_engaged(operator, replaces, everywhere=everywhere):
+            raise AssertionError(fault)
+
+    def assert_absent(self, chain: str) -> None:
+        """This chain of operators runs nowhere."""
+        __tracebackhide__ = True
+        if fault := self._guard.present(chain):
+            raise AssertionError(fault)
+
+    def assert_no_regression(self, *, time: bool = False) -> None:
+        """Each operator runs as often as the record says, and with `time` no slower."""
+        __tracebackhide__ = True
+        guard = self._guard
+        record_files.check(
+            self._item, "guard", guard.write_record, partial(guard.regressions_since, time=time)
+        )

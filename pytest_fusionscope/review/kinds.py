@@ -1,0 +1,106 @@
+"""Number kernels alike across the captures of a comparison. A kind is a name with its shapes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from pytest_fusionscope.base.tensors import largest, parse_tensors
+from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
+from pytest_fusionscope.capture.kernels import Kernel, median_kernels
+from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.table import Integers, Labels, group_rows
+
+DIMENSION = re.compile(r"(?<!\w)\d{1,10}(?!\w)", re.ASCII)
+# A binary's name ends in its tiling key, which says which route it takes.
+_BINARY = re.compile(r"_[0-9a-f]{32}|_(ND|NZ)_")
+_COMPILED = re.compile(r"[A-Z]|trans_|triton_[a-z]+_fused|atomic_memset")
+
+
+def stable_name(name: str, op: str) -> str:
+    """The kernel's full name, less the numbers that change from build to build or from call to call."""
+    name = name.rsplit("/", 1)[-1] or name
+    if name.startswith(("hcom_", "atomic_memset")) or re.fullmatch(rf"(trans_)?{re.escape(op)}_?\d*", name):
+        return op
+    if _COMPILED.match(name) and not _BINARY.search(name):
+        return re.sub(r"_\d+", "", name)
+    return name
+
+
+class Kinds:
+    def __init__(self, captures: Sequence[Capture]) -> None:
+        # If one capture has no shapes, kernels are told apart by name alone.
+        self.with_shapes = all(any(capture.table.text("input_shapes").values) for capture in captures)
+        self._names: dict[tuple[str, str], int] = {}
+        self._numbers: dict[tuple[int, tuple[str, ...]], int] = {}
+        self._examples: list[tuple[Capture, int]] = []
+        self._templates: dict[tuple[Capture, int, int], Kernel] = {}
+        self._kernels: dict[int, Kernel] = {}
+        # By capture position.
+        self.of = {capture: self._number(capture) for capture in captures}
+        self._keys = list(self._numbers)
+        self.name = np.array([name for name, _ in self._keys], np.int32)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def _number(self, capture: Capture) -> Integers:
+        name, op = capture.table.text("name"), capture.op
+        pairs, first = group_rows(name, op)
+        keys = (
+            (op[row] if self.with_shapes else "", stable_name(name[row], op[row])) for row in first.tolist()
+        )
+        names = np.array([self._names.setdefault(key, len(self._names)) for key in keys], np.int32)[pairs]
+        cells = [capture.table.text(column) for column in TENSOR_COLUMNS]
+        groups, first = group_rows(Labels(names, [""] * len(self._names)), *cells)
+        texts = zip(
+            *([each.values[code] for code in each.codes[first].tolist()] for each in cells), strict=True
+        )
+        numbers = []
+        for row, key in zip(first.tolist(), zip(names[first].tolist(), texts, strict=True), strict=True):
+            if key not in self._numbers:
+                self._numbers[key] = len(self._numbers)
+                self._examples.append((capture, row))
+            numbers.append(self._numbers[key])
+        return np.asarray(np.array(numbers, np.int32)[groups])
+
+    def kernel(self, kind: int) -> Kernel:
+        """Its operator and operands. Its times are those of some one launch."""
+        if kind not in self._kernels:
+            (capture, row), (name, cells) = self._examples[kind], self._keys[kind]
+            key = capture, name, int(capture.family.codes[row])
+            if key not in self._templates:
+                [self._templates[key]] = median_kernels(capture, np.array([[row]]))
+            tensors = parse_tensors(*cells[:3]), parse_tensors(*cells[3:])
+            self._kernels[kind] = replace(self._templates[key], inputs=tensors[0], outputs=tensors[1])
+        return self._kernels[kind]
+
+    def shape_text(self, kind: int) -> str:
+        """Shapes and dtypes. The same tensor may carry another format label from run to run."""
+        cells = self._keys[kind][1]
+        return "|".join((*cells[:2], *cells[3:5])).replace('"', "") if self.with_shapes else ""
+
+    @cached_property
+    def identity(self) -> Integers:
+        """Equal for the kinds that count as the same kernel."""
+        numbers: dict[tuple[int, str], int] = {}
+        keys = ((name, self.shape_text(kind)) for kind, name in enumerate(self.name.tolist()))
+        return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int32)
+
+    @cached_property
+    def output_elements(self) -> Integers:
+        """Of each kind's largest output; 0 where it is not recorded."""
+        outputs = (
+            largest(parse_tensors(*cells[3:])) if self.with_shapes else None for _, cells in self._keys
+        )
+        return np.array([min(tensor.elements or 0, 2**62) if tensor else 0 for tensor in outputs], np.int64)
+
+    def sizes(self, kind: int) -> set[int]:
+        """Element counts of its tensors, which survive the reshaping that a fusion may do."""
+        kernel = self.kernel(kind)
+        tensors = (*(kernel.inputs or ()), *(kernel.outputs or ()))
+        return {tensor.elements for tensor in tensors if tensor.elements and tensor.elements > 1}

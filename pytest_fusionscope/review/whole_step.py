@@ -1,0 +1,177 @@
+"""The step as a whole, which has the last word: its compute, its period, and what grew in it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.base.verdicts import Outcome
+from pytest_fusionscope.capture.table import Floats, Mask
+from pytest_fusionscope.review.arms import AlikeSteps
+from pytest_fusionscope.review.drift import Drift
+from pytest_fusionscope.review.measuring import Measurement
+from pytest_fusionscope.review.pairing import Pairing
+from pytest_fusionscope.review.samples import LEFT_OUT, Change, Sample, change
+from pytest_fusionscope.review.stages import rank_of
+
+# How far idle time and waits for peers move between runs of unchanged code. Public reruns show 4%.
+_WAITING_NOISE = 0.1
+_GROWERS_NAMED = 3
+
+
+@dataclass(frozen=True)
+class WholeStep:
+    # Elapsed compute, with the collectives that a fusion absorbed.
+    compute: Change
+    # From one step's first kernel to the next one's. None with one step in an arm.
+    period: Change | None
+    repeats: tuple[int, int]
+    # How the step got slower beyond its noise and its sites' own losses, if it did.
+    slower: str | None
+
+
+def whole_step(
+    pairing: Pairing, measured: Sequence[Measurement], drift: Drift, settings: Settings
+) -> WholeStep:
+    step = _Step(pairing, measured, drift, settings)
+    compute, period = step.changes(step.compute, step.period)
+    assert compute
+    measured_period = period if all(np.isfinite(g.period_us).any() for g in step.largest) else None
+    return WholeStep(
+        compute, measured_period, (len(step.compute[0].known()), len(step.compute[1].known())), step.slower()
+    )
+
+
+class _Step:
+    def __init__(
+        self, pairing: Pairing, measured: Sequence[Measurement], drift: Drift, settings: Settings
+    ) -> None:
+        self._pairing, self._measured, self._drift, self._settings = pairing, measured, drift.time, settings
+        self.largest = [max(pairing.groups(side), key=len) for side in (0, 1)]
+        self._members: dict[AlikeSteps, Mask] = {
+            group: np.zeros(group.kinds.shape[1], bool) for group in pairing.strata
+        }
+        for side in (side for each in measured for side in (each.before, each.after) if side):
+            for group in side.sites:
+                self._members[group][side.places(group)] = True
+        old, new = self._samples(lambda g: g.exposed_us[:, self._members[g] | ~g.communication].sum(axis=1))
+        self.compute = old, new.divided(drift.time)
+        self.period = self._periods()
+
+    def _samples(self, value: Callable[[AlikeSteps], Floats]) -> tuple[Sample, Sample]:
+        strata, mixed = self._pairing.strata, self._pairing.mixed
+        old, new = (
+            Sample.joined(
+                [
+                    Sample(value(g), g.capture_numbers, strata[g], g in mixed)
+                    for g in self._pairing.groups(side)
+                ]
+            )
+            for side in (0, 1)
+        )
+        return old, new
+
+    def _periods(self) -> tuple[Sample, Sample]:
+        """A last step has no period. If it is alone of its kind, it gets its span and the usual pause."""
+        filled = []
+        for period, span in zip(
+            self._samples(lambda group: group.period_us), self._samples(_span_us), strict=True
+        ):
+            known = ~np.isnan(period.values)
+            pause = np.median((period.values - span.values)[known]) if known.any() else 0.0
+            alone = ~np.isin(period.strata, period.strata[known])
+            filled.append(replace(period, values=np.where(alone, span.values + pause, period.values)))
+        return filled[0], filled[1]
+
+    def changes(
+        self, compute: Sequence[Sample], period: Sequence[Sample]
+    ) -> tuple[Change | None, Change | None]:
+        settings = self._settings
+        busy = change(compute[0], compute[1], settings, settings.total_noise_pct)
+        whole = change(period[0], period[1], settings, settings.total_noise_pct, weighted_as=compute[0])
+        if busy is None or whole is None:
+            return busy, None
+        if not busy.noise_known:  # a step that is mostly its sites is no better known than they are
+            busy = busy.at_least(self._a_step(lambda time: 0.0 if time.noise_known else time.noise))
+        waiting = _WAITING_NOISE if whole.noise_known else settings.shape_noise_pct / 100
+        drifted = abs(busy.after * ((self._drift or 1) - 1))
+        return busy, whole.at_least(busy.noise + drifted + waiting * max(0.0, whole.before - busy.before))
+
+    def _a_step(self, figure: Callable[[Change], float]) -> float:
+        """A figure of each site, summed over a mean step."""
+        steps = sum(map(len, self._pairing.groups(0)))
+        return sum(figure(m.time) * m.before.calls * len(m.before.time) / steps for m in self._measured)
+
+    def slower(self) -> str | None:
+        # Medians pass over a step that is slow now and then, so means are asked too.
+        means = [
+            (replace(old, by_mean=True), replace(new, by_mean=True))
+            for old, new in (self.compute, self.period)
+        ]
+        views = [("", self.compute, self.period), (" on average", means[0], means[1]), *self._ranks()]
+        own_losses = self._a_step(lambda time: -time.saved if time.outcome is Outcome.LOSS else 0.0)
+        for where, compute, period in views:
+            busy, whole = self.changes(compute, period)
+            if busy is None or (whole and whole.outcome is Outcome.GAIN):
+                continue
+            for what, figure in (("compute", busy), ("period", whole)):
+                if figure and -figure.saved - own_losses > figure.noise:
+                    waits = (whole.after - busy.after) - (whole.before - busy.before) if whole else 0.0
+                    return (
+                        f"the step's {what} rose from {figure.before:,.1f} to {figure.after:,.1f} us{where}; "
+                        f"{self._what_grew(waits)}"
+                    )
+        return None
+
+    def _ranks(self) -> list[tuple[str, tuple[Sample, Sample], tuple[Sample, Sample]]]:
+        """A job waits for its slowest rank, which a mean over ranks would hide."""
+        numbers: dict[int | None, tuple[list[int], list[int]]] = {}
+        for side in (0, 1):
+            for capture, number in {
+                c: n for g in self._pairing.groups(side) for c, (n, _) in g.rows.items()
+            }.items():
+                numbers.setdefault(rank_of(capture), ([], []))[side].append(number)
+
+        def of(samples: tuple[Sample, Sample], own: tuple[list[int], list[int]]) -> tuple[Sample, Sample]:
+            return samples[0].where(np.isin(samples[0].captures, own[0])), samples[1].where(
+                np.isin(samples[1].captures, own[1])
+            )
+
+        ranks = numbers.items() if len(numbers) > 1 else ()
+        return [(f" on rank {rank}", of(self.compute, own), of(self.period, own)) for rank, own in ranks]
+
+    def _what_grew(self, waits_us: float) -> str:
+        old, new = self._time_by_operator(0), self._time_by_operator(1)
+        growth = {op: new[op] - old[op] for op in new}
+        collectives = {
+            g.kernel(int(p)).op
+            for g in self.largest
+            for p in np.flatnonzero(g.communication & ~self._members[g])
+        }
+        idle_us = waits_us - sum(new[op] - old[op] for op in collectives)
+        named = {f"{op} ({old[op]:,.1f} to {new[op]:,.1f} us a step)": us for op, us in growth.items()}
+        named[f"idle time (by {idle_us:,.1f} us a step, so look at host dispatch)"] = idle_us
+        most = max(named.values())
+        grown = sorted((text for text in named if named[text] >= most / 4), key=lambda text: -named[text])
+        return f"what grew: {', '.join(grown[:_GROWERS_NAMED])}" if most > 0 else "no one kernel shows why"
+
+    def _time_by_operator(self, side: int) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        groups, strata = self._pairing.groups(side), self._pairing.strata
+        steps = sum(int((strata[group] != LEFT_OUT).sum()) for group in groups) * (
+            (side and self._drift) or 1
+        )
+        for group in groups:
+            times = group.exposed_us[strata[group] != LEFT_OUT].sum(axis=0) / steps
+            for place in np.flatnonzero(~self._members[group]).tolist():
+                totals[group.kernel(place).op] += times[place]
+        return totals
+
+
+def _span_us(group: AlikeSteps) -> Floats:
+    first = group.matrix(lambda capture, rows: capture.table.start_ns[rows.min(axis=1)])
+    return np.asarray((group.matrix(lambda capture, rows: capture.end_ns[rows].max(axis=1)) - first) / 1000)

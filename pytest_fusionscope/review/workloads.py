@@ -1,0 +1,97 @@
+"""Whether two arms ran one workload under like conditions."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from pytest_fusionscope.base.findings import Finding, warning
+from pytest_fusionscope.capture.boundary import Work, work_of
+from pytest_fusionscope.review.drift import Drift
+from pytest_fusionscope.review.pairing import Pairing
+from pytest_fusionscope.review.replacements import Replacement
+from pytest_fusionscope.review.steps import BURST_LAUNCHES, NOT_STEADY, WARM_UP
+
+DRIFTED = "different-conditions"
+_SAME_MACS = 0.02
+
+
+def mismatch(pairing: Pairing, replacements: Sequence[Replacement]) -> str | None:
+    """Why the arms cannot be the same workload, if they cannot."""
+    for arm, steps, left_out in zip(("before", "after"), pairing.steps, pairing.left_out, strict=True):
+        if 2 * left_out > steps and pairing.steps[0] - pairing.left_out[0] < 10:
+            return f"{left_out} of the {steps} steps of the {arm} arm are like none in the other"
+    members: set[int] = set()
+    shared, differing = 0, []
+    for pair in (pair for pair in pairing.pairs if pair.primary):
+        old, new = Counter(pair.old.tolist()), Counter(pair.new.tolist())
+        shared += len(old.keys() & new.keys())
+        differing += [token for token in old.keys() & new.keys() if old[token] != new[token]]
+        for each in (
+            each for each in replacements if each.after or len(old.keys() & new.keys()) > len(differing)
+        ):
+            for sites, (group, tokens) in zip((each.before, each.after), pair.sides, strict=True):
+                members.update(tokens[place] for site in sites.get(group, ()) for place in site)
+    # A member or two may also run elsewhere, unfused.
+    if 2 * len(differing) > shared and (len(differing) > 2 or not members.issuperset(differing)):
+        return (
+            f"{len(differing)} of {shared} kinds of kernel in both arms run a different number of times a "
+            "step"
+        )
+    return None
+
+
+def workload_findings(pairing: Pairing, drift: Drift) -> Iterator[Finding]:
+    if sum(pairing.left_out):
+        counts = zip(("before", "after"), pairing.left_out, pairing.steps, strict=True)
+        which = " and ".join(f"{left} of {steps} steps {arm}" for arm, left, steps in counts if left)
+        yield warning("unpaired-steps", f"{which} have no like in the other arm, and are left out")
+    pair = pairing.pairs[0]
+    old, new = (np.bincount(tokens, minlength=len(pair.varying)) for _, tokens in pair.sides)
+    trials = (np.minimum(old, new) >= BURST_LAUNCHES) & (old != new)
+    if old[trials].sum() > 0.9 * old.sum():
+        token = int(trials.argmax())
+        op = pair.before.kernel(int((pair.old == token).argmax())).op
+        message = (
+            f"{op} is launched {old[token]:,} times a step before and {new[token]:,} after, as in autotuning"
+        )
+        yield Finding(NOT_STEADY, f"the arms are not steady state: {message}; {WARM_UP}")
+    if drift.is_too_large and drift.time:
+        yield Finding(
+            DRIFTED,
+            f"the untouched kernels all moved by {100 * (drift.time - 1):+.0f}%, "
+            "which is too much to put down to "
+            "the clock; profile both arms in turn, on one idle device",
+        )
+
+
+def cube_work_lost_elsewhere(pairing: Pairing, reviewed: Sequence[Replacement]) -> Iterator[Finding]:
+    """Naming one fusion must not hide a product that vanished beside it."""
+    for pair in (pair for pair in pairing.pairs if pair.primary and pair.before not in pairing.mixed):
+        totals = []
+        for side, (group, tokens) in enumerate(pair.sides):
+            held = {
+                p
+                for each in reviewed
+                for site in (each.before, each.after)[side].get(group, ())
+                for p in site
+            }
+            changed = [
+                place for place in np.flatnonzero(~pair.untouched[tokens]).tolist() if place not in held
+            ]
+            totals.append(Work())
+            for kind, count in Counter(group.kinds[pair.example_steps[side], changed].tolist()).items():
+                totals[-1].add(work_of([group.known.kernel(kind)]), count)
+        old, new = totals
+        readable = not (old.unread_cubes or new.unread_cubes or new.unconfirmed_cubes or new.possible_cubes)
+        if (old.cubes and not (new.cubes or new.possible_cubes)) or (
+            readable and new.macs < (1 - _SAME_MACS) * old.macs
+        ):
+            yield Finding(
+                "work-lost",
+                "outside the named kernels, the after arm does less Cube work than the before arm; "
+                "review without replaced and fused to see where",
+            )
+            return

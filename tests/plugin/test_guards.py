@@ -1,0 +1,181 @@
+"""Guards, --fusion-require, and a slower step under pytest. All captures are made up."""
+
+import json
+import random
+
+import pytest
+
+from pytest_fusionscope.cli import review_gate
+from pytest_fusionscope.cli.main import main
+
+from made_up import cube, write_capture
+from review_kernels import ADD, CONTROLS, NORM, add_norm, slower
+from support import X, vec
+
+GUARDS = """
+import pytest
+
+pytestmark = pytest.mark.fusion_guard(capture="p")
+
+def test_engaged(fusion_guard):
+    fusion_guard.assert_engaged("AddRmsNorm")
+
+def test_absent(fusion_guard):
+    fusion_guard.assert_absent("Add+RmsNorm")
+
+def test_calls(fusion_guard):
+    fusion_guard.assert_no_regression()
+
+def test_times(fusion_guard):
+    fusion_guard.assert_no_regression(time=True)
+"""
+FLAGS = ("--fusion-profile=p", "-m", "fusion_guard")
+
+
+def layers(unfused=(), fused=None):
+    body = [cube("MatMul", 50, "64,32;32,256", X), *CONTROLS]
+    return [
+        k for at in range(8) for k in (*body, *([ADD, NORM] if at in unfused else [fused or add_norm(12)]))
+    ]
+
+
+@pytest.fixture
+def profile(pytester):
+    def write(step, steps=4, seed=0, **options):
+        rng = random.Random(seed)
+        write_capture(
+            pytester.path / "p",
+            [[k.but(us=k.us * rng.uniform(0.99, 1.01)) for k in step] for _ in range(steps)],
+            **options,
+        )
+
+    return write
+
+
+@pytest.mark.parametrize(("steps", "step_ids"), [(4, True), (4, False), (1, False)])
+@pytest.mark.parametrize("lost", [0, 3, 7])
+def test_one_layer_of_eight_loses_its_fusion(run, pytester, profile, steps, step_ids, lost):
+    pytester.makepyfile(GUARDS)
+    profile(layers(), steps, step_ids=step_ids)
+    run(*FLAGS, "--fusion-update").assert_outcomes(passed=4)
+    profile(layers(), steps + 1, seed=1, step_ids=step_ids)
+    run(*FLAGS).assert_outcomes(passed=4)
+    profile(layers([lost]), steps, step_ids=step_ids)
+    result = run(*FLAGS)
+    result.assert_outcomes(failed=4)
+    result.stdout.fnmatch_lines(["E*Add+RmsNorm at data rows*", "E*RmsNorm*calls*0*1"])
+
+
+def test_the_record(run, pytester, profile):
+    pytester.makepyfile(test_g=GUARDS)
+    profile(layers())
+    run(*FLAGS).assert_outcomes(passed=2, failed=2)
+    assert not (pytester.path / "fusion_records").exists()
+    run(*FLAGS, "--fusion-update")
+    path = pytester.path / "fusion_records" / "test_g" / "test_calls.json"
+    record = json.loads(path.read_bytes())
+    [fused] = [each for each in record["operators"] if each["op"] == "AddRmsNorm"]
+    assert (record["schema"], fused["calls"], fused["time_us"]) == (1, 8, pytest.approx(8 * 12, rel=0.01))
+    assert review_gate.main([str(path)]) == 0
+    run(*FLAGS).stdout.no_fnmatch_line("*stale*")
+
+    path.write_text(json.dumps(record | {"schema": 2}))
+    run(*FLAGS, "--fusion-update").assert_outcomes(passed=3, failed=1)
+    assert json.loads(path.read_bytes())["schema"] == 2
+
+
+@pytest.mark.parametrize(
+    ("step", "failed"),
+    [
+        (slower(layers(), 1.15), 0),
+        (layers(fused=add_norm(12.4)), 0),
+        (layers(fused=add_norm(14)), 1),
+        (slower(layers(), 1.6), 1),
+    ],
+    ids=["drift", "noise", "slower", "too much for drift"],
+)
+def test_times(run, pytester, profile, step, failed):
+    pytester.makepyfile(GUARDS)
+    profile(layers())
+    run(*FLAGS, "--fusion-update")
+    profile(step, seed=1)
+    run(*FLAGS).assert_outcomes(passed=4 - failed, failed=failed)
+
+
+@pytest.mark.parametrize("pair", ["swiglu-prefill-unfused{}", "swiglu-decode-unfused{}", "alexnet"])
+def test_a_real_rerun_passes(run, pytester, captures, pair):
+    names = (
+        ["alexnet-train-l1-rank0", "alexnet-train-l2-rank0"]
+        if pair == "alexnet"
+        else map(pair.format, ("", "-run2"))
+    )
+    pytester.makepyfile("def test_x(fusion_guard):\n    fusion_guard.assert_no_regression(time=True)")
+    for name, flags in zip(names, (["--fusion-update"], []), strict=True):
+        run(f"--fusion-profile={captures / name}", "-k", "test_x", *flags).assert_outcomes(passed=1)
+
+
+def test_a_kernel_of_ones_own_and_chains_that_only_look_alike(run, pytester, profile):
+    blind = {"counters": False}
+    profile(
+        [
+            vec("my_kernel", **blind),
+            vec("Neg", **blind),
+            vec("Tan", **blind),
+            vec("Abs", 1, "7", "7", **blind),
+        ]
+    )
+    pytester.makepyfile(
+        """
+        import pytest
+
+        def test_x(fusion_guard):
+            fusion_guard.assert_engaged("my_kernel", replaces="Tan+Abs")
+            fusion_guard.assert_engaged("my_kernel", replaces="Neg+Tan", everywhere=False)
+            with pytest.raises(AssertionError, match="also runs unfused"):
+                fusion_guard.assert_engaged("my_kernel", replaces="Neg+Tan")
+            with pytest.raises(AssertionError, match="my_kernal does not run in p; nearest: my_kernel"):
+                fusion_guard.assert_engaged("my_kernal")
+        """
+    )
+    run("--fusion-profile=p", "-k", "test_x").assert_outcomes(passed=1)
+
+
+def test_init_writes_a_guard_for_each_fused_kernel(run, pytester, profile):
+    profile(layers())
+    assert main(["init", "p"]) == 0
+    run(*FLAGS).assert_outcomes(passed=1)
+    profile(layers([5]))
+    run(*FLAGS).assert_outcomes(failed=1)
+    assert main(["init", "p", "--force"]) == 0
+    run(*FLAGS).assert_outcomes(passed=1)
+
+
+def test_require_turns_skips_into_failures(run, pytester):
+    pytester.makepyfile(GUARDS + "\ndef test_fixture(fusion_scope): ...")
+    pytester.makepyfile(test_other="import pytest\ndef test_other():\n    pytest.skip()")
+    run().assert_outcomes(skipped=6)
+    result = run("--fusion-require")
+    result.assert_outcomes(failed=5, skipped=1)
+    result.stdout.fnmatch_lines(["--fusion-require allows no skip: no profile*"])
+    assert result.ret == 1
+
+
+def test_a_slower_step_fails_each_assertion_of_the_readme(run, pytester):
+    write_capture(pytester.path / "p" / "unfused", [[ADD, NORM, *CONTROLS]] * 3)
+    write_capture(pytester.path / "p" / "fused", [[add_norm(12), CONTROLS[0].but(us=90), *CONTROLS[1:]]] * 3)
+    pytester.makepyfile(
+        """
+        import pytest
+
+        @pytest.mark.parametrize("name", ["equal_work", "busy_not_higher", "verdict_unchanged"])
+        @pytest.mark.fusion_review(before="unfused", after="fused")
+        def test_built(fusion_review, name):
+            fusion_review.assert_verdict("step-loss")
+            getattr(fusion_review, f"assert_{name}")()
+        """
+    )
+    result = run("--fusion-profile=p", "-m", "fusion_review", "--fusion-update")
+    result.assert_outcomes(failed=3)
+    result.stdout.fnmatch_lines(
+        ["E*AssertionError: the step's compute rose from 220.0 to 262.0 us; what grew: Exp*"] * 3
+    )
