@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Other people's captures and cases, which the project does not hold.
 SHARED := $(or $(FUSIONSCOPE_DATA),../shared)
 
-.PHONY: demo test test-lowest test-released lint hooks benchmark
+.PHONY: demo test test-lowest test-released lint hooks benchmark mutate
 
 demo: .venv/.product
 	$(BIN)/pytest fixtures/test_demo_claims.py --fusion-profile=fixtures/demo --fusion-out=build/demo -v
@@ -36,6 +36,12 @@ benchmark: .venv/.product
 	$(BIN)/python -m compileall -q pytest_fusionscope
 	$(BIN)/python benchmarks/gate.py
 	$(BIN)/python benchmarks/scale.py $(ARGS)
+
+mutate: .venv/.tests
+	$(BIN)/pip install -q mutmut==3.10.0
+	rm -rf mutants
+	$(BIN)/mutmut run
+	$(BIN)/mutmut results
 
 .venv/.product: pyproject.toml
 	$(PYTHON) -m venv .venv

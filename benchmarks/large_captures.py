@@ -39,9 +39,13 @@ def repeated(source, folder, size, *, fuse=False):
 
 def _fused(rows, header):
     name, op = header.index("Name"), header.index("Type")
+    operands = [at for at, title in enumerate(header) if title.startswith(("Input ", "Output "))]
     for previous, row, following in zip([rows[-1], *rows], rows, [*rows[1:], rows[0]], strict=False):
         if (previous[op], row[op]) == ("Add", "RmsNorm"):
-            yield [cell if at not in (name, op) else "AddRmsNorm" for at, cell in enumerate(row)]
+            fused = [cell if at not in (name, op) else "AddRmsNorm" for at, cell in enumerate(row)]
+            for at in operands:  # it takes one more tensor, and gives the sum too
+                fused[at] = row[at].split(";")[0] + ";" + row[at].lstrip('"')
+            yield fused
         elif (row[op], following[op]) != ("Add", "RmsNorm"):
             yield row
 

@@ -156,7 +156,7 @@ def _lost(role: str, size: Size, spare: Amounts, status: WorkStatus) -> _Doubt:
 
 def _unmatched(wanted: Amounts, offered: Amounts, tolerance: float) -> tuple[Amounts, Amounts]:
     """What is left of each once equal sizes cancel, and then pieces that are packed or split in one dtype."""
-    missing, spare = _less(wanted, offered), _less(offered, wanted)
+    missing, spare = _less(wanted, offered, tolerance), _less(offered, wanted, tolerance)
     for dtype in {size.dtype for size in missing}:
         while packed := _packed(missing, spare, dtype, tolerance):
             missing, spare = (
@@ -191,9 +191,9 @@ def _packed(missing: Amounts, spare: Amounts, dtype: str, tolerance: float) -> l
     return []
 
 
-def _less(amounts: Amounts, other: Amounts) -> Amounts:
+def _less(amounts: Amounts, other: Amounts, tolerance: float) -> Amounts:
     left = {size: count - other.get(size, 0.0) for size, count in amounts.items()}
-    return {size: count for size, count in left.items() if count > _ROUNDING}
+    return {size: count for size, count in left.items() if count > tolerance * amounts[size]}
 
 
 def _plus(amounts: Amounts, other: Amounts) -> Amounts:

@@ -97,7 +97,7 @@ class Kinds:
         outputs = (
             largest(parse_tensors(*cells[3:])) if self.with_shapes else None for _, cells in self._keys
         )
-        return np.array([min(tensor.elements or 0, 2**62) if tensor else 0 for tensor in outputs], np.int64)
+        return np.array([min(tensor.elements or 0, 2**44) if tensor else 0 for tensor in outputs], np.int64)
 
     def sizes(self, kind: int) -> set[int]:
         """Element counts of its tensors, which survive the reshaping that a fusion may do."""

@@ -183,7 +183,9 @@ def _work(before: Side, after: Side) -> tuple[WorkCheck, tuple[float, float]]:
     for stratum in strata:
         (old_steps, olds), (new_steps, news) = before.launches[stratum], after.launches[stratum]
         calls = olds.total() / old_steps, news.total() / new_steps
-        averaged = max(len(olds) / calls[0], len(news) / calls[1]) > 1
+        averaged = any(
+            count % n for n, own in ((old_steps, olds), (new_steps, news)) for count in own.values()
+        )
         checks.append(compare_work(old[stratum], new[stratum], calls, averaged=averaged))
     steps = [before.launches[stratum][0] for stratum in strata]
     was, now = (float(np.average([works[s].bytes for s in strata], weights=steps)) for works in (old, new))

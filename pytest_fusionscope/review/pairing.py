@@ -52,7 +52,7 @@ class StepPair:
 
     @cached_property
     def sizes(self) -> tuple[Integers, Integers]:
-        """A figure for each step's load: the usual output of the untouched kernels whose shapes vary.
+        """A figure for each step's load: the middle half of the outputs of untouched kernels that vary.
 
         Where there are none, the step's last varying output stands in.
         """
@@ -61,7 +61,7 @@ class StepPair:
             places = np.flatnonzero(self.varying[tokens] & self.untouched[tokens])
             places = places if self.has_witnesses else np.flatnonzero(self.varying[tokens])[-1:]
             outputs = np.sort(group.known.output_elements[group.kinds[:, places]], axis=1)
-            figures.append(outputs[:, len(places) // 2] if len(places) else np.zeros(len(group), np.int64))
+            figures.append(outputs[:, len(places) // 4 : len(places) - len(places) // 4].sum(axis=1))
         return figures[0], figures[1]
 
     @cached_property

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pytest_fusionscope.base.findings import Finding, warning
+from pytest_fusionscope.capture.repeats import MIN_REPEATS
 from pytest_fusionscope.capture.table import Integers
 from pytest_fusionscope.review.arms import AlikeSteps, often_enough
 from pytest_fusionscope.review.kinds import Kinds
@@ -19,6 +20,7 @@ from pytest_fusionscope.review.swaps import Places
 
 # For each group of steps, the places of each site's kernels.
 Sites = dict[AlikeSteps, list[Places]]
+_MOST_STEPS = 0.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +61,29 @@ def found_unaided(pairing: Pairing, findings: list[Finding]) -> list[Replacement
             f"new kernels that replace none ({unexplained[0]}); if they do, name them with replaced and fused"
         )
         findings.append(warning("unmatched-kernels", message))
-    return pooled(
+    changes = pooled(
         [each for key, each in found.items() if each.after or _is_removal(key[0], each, pairing)], pairing
     )
+    return _regular(changes, pairing, findings)
+
+
+def _regular(changes: list[Replacement], pairing: Pairing, findings: list[Finding]) -> list[Replacement]:
+    """Where hardly two steps launch the same kernels, a difference in a few of them is chance."""
+    steps = [sum(map(len, pairing.groups(side))) for side in (0, 1)]
+    sequences = [
+        {np.sort(g.known.name[g.kinds[0]]).tobytes() for g in pairing.groups(side)} for side in (0, 1)
+    ]
+    if all(count < MIN_REPEATS or 2 * len(own) <= count for own, count in zip(sequences, steps, strict=True)):
+        return changes
+    kept = [each for each in changes if sum(map(len, each.before)) >= _MOST_STEPS * steps[0]]
+    if len(kept) < len(changes):
+        message = (
+            "most steps launch kernels of their own, as when the profiler loses rows, "
+            f"so {len(changes) - len(kept)} "
+            "differences that show in only some steps are not reviewed; profile fewer steps"
+        )
+        findings.append(warning("irregular-steps", message))
+    return kept
 
 
 def _is_removal(tokens: Sequence[int], replacement: Replacement, pairing: Pairing) -> bool:

@@ -1,5 +1,7 @@
 """Equal work, on made-up kernels."""
 
+from functools import cache
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,9 +17,14 @@ from support import X, made, review, vec
 TWO, HALF, ROW = f"{X};{X}", "64,128", "64,1"
 
 
+@cache
+def read_one(kernel):
+    capture = made([[kernel]])
+    return median_kernels(capture, capture.table.row[None, :])[0]
+
+
 def read(kernels):
-    capture = made([kernels])
-    return median_kernels(capture, capture.table.row[None, :])
+    return list(map(read_one, kernels))
 
 
 def check(before, after):

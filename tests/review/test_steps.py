@@ -277,3 +277,23 @@ def test_a_void_comparison_fails_under_only_in():
 def test_a_kernels_name_cannot_forge_a_line():
     text = str(compared([[ADD, NORM]] * 3, [[add_norm(12).but(op="A\x1b[31m\n::error::x")]] * 3))
     assert ("\x1b" in text, "\n::error" in text) == (False, False)
+
+
+def test_rows_that_the_profiler_lost_are_no_fusions():
+    rng = random.Random(0)
+    layers = [[vec(op, 40, str(size), str(size)) for size in range(50, 90)] for op in ("Exp", "Log")]
+
+    def steps(site):
+        return [
+            [
+                *(k for k in layers[0] if rng.random() > 0.05),
+                *CONTROLS,
+                *site,
+                *CONTROLS,
+                *(k for k in layers[1] if rng.random() > 0.05),
+            ]
+            for _ in range(12)
+        ]
+
+    found = only(compared(steps([ADD, NORM]), steps([add_norm(12)])))
+    assert (found.before_us, found.after_us, found.work) == (20, 12, "equal")
