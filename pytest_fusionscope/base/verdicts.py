@@ -56,6 +56,7 @@ class Cause(Enum):
     WORK_VANISHED = auto()
     EXPOSED = auto()
     STEP_SLOWER = auto()
+    STEP_IN_DOUBT = auto()
     GAIN = auto()
     WORK_UNVERIFIED = auto()
     NO_COUNTS = auto()
@@ -77,11 +78,13 @@ class Facts(NamedTuple):
     survivors: bool = False
     # The arms are not in steady state, or did not run under like conditions.
     incomparable: bool = False
-    # A removal of what no model can do without, such as a norm or a rotation.
+    # Nothing computes any more what no model can do without, such as a norm or a rotation.
     work_vanished: bool = False
     # The members ran behind other work.
     hidden: bool = False
     step_slower: bool = False
+    # The step looks slower, but not beyond its noise.
+    step_in_doubt: bool = False
     busy_known: bool = True
     busy_higher: bool = False
     epilogue_grew: bool = False
@@ -104,6 +107,7 @@ def decide(facts: Facts) -> tuple[Verdict, Cause]:
         (facts.work_vanished, Verdict.NEEDS_EVIDENCE, Cause.WORK_VANISHED),
         (lost and facts.hidden, Verdict.STEP_LOSS, Cause.EXPOSED),
         (facts.step_slower and not lost, Verdict.STEP_LOSS, Cause.STEP_SLOWER),
+        (facts.step_in_doubt and not lost, Verdict.NEEDS_EVIDENCE, Cause.STEP_IN_DOUBT),
         (facts.outcome is Outcome.GAIN, Verdict.CONFIRMED, Cause.GAIN),
         (flat and facts.looks_faster and not facts.hidden, Verdict.NEEDS_EVIDENCE, Cause.LOOKS_FASTER),
         (facts.work is WorkStatus.UNVERIFIED, Verdict.NEEDS_EVIDENCE, Cause.WORK_UNVERIFIED),

@@ -75,6 +75,11 @@ class Work:
     unconfirmed_cubes: float = 0.0
     indexed: float = 0.0
     shapeless: float = 0.0
+    # Kernels that communicate, and those of them that gather or scatter, which changes a tensor's size.
+    collectives: float = 0.0
+    resizing_collectives: float = 0.0
+    # Kernels of someone's own, which may do anything.
+    custom: float = 0.0
     # What it reads and writes, intermediates included. NaN is unknown.
     bytes: float = 0.0
 
@@ -93,6 +98,11 @@ def work_of(kernels: Sequence[Kernel], *, computes: str = "", trains: bool = Fal
     """`computes` holds the names of what stands for these kernels in the other arm, such as "SwiGlu"."""
     work = Work()
     on_device = [k for k in kernels if k.family is not OpFamily.COMMUNICATION and stem(k.op) != "memset"]
+    for kernel in kernels:
+        communicates = kernel.family in (OpFamily.COMMUNICATION, OpFamily.FUSED_COMMUNICATION)
+        work.collectives += communicates
+        work.resizing_collectives += communicates and not re.search("all_?reduce", kernel.op.lower())
+        work.custom += not communicates and _is_custom(kernel)
     for kernel in on_device:
         _count(work, kernel)
     if not work.shapeless:
@@ -116,6 +126,12 @@ def _count(work: Work, kernel: Kernel) -> None:
         work.unconfirmed_cubes += not (read.confirmed and on_cube)
 
 
+def _is_custom(kernel: Kernel) -> bool:
+    """A kernel that only its counters show to be a Cube is custom too."""
+    unnamed_cube = kernel.family is OpFamily.MATMUL and not re.search("matmul|gemm|mm$", stem(kernel.op))
+    return unnamed_cube or kernel.family in (OpFamily.UNKNOWN, OpFamily.FUSED) or "_" in kernel.op
+
+
 def _size(tensor: Tensor) -> Size:
     return Size(tensor.dtype, tensor.elements or 0, is_tiled(tensor))
 
@@ -134,7 +150,7 @@ def _data_inputs(kernel: Kernel) -> Iterator[Size]:
             yield _size(tensor)
 
 
-def _joins_two(kernel: Kernel) -> bool:
+def joins_two(kernel: Kernel) -> bool:
     """Add(a, b), then Add(that, c), is a chain. Nobody applies any other operator twice in a row."""
     sizes = list(_data_inputs(kernel))
     return stem(kernel.op) in _ARITHMETIC and len(sizes) == 2 and sizes[0] == sizes[1]
@@ -147,6 +163,7 @@ def _signature(kernel: Kernel) -> object:
 class _Reader:
     def __init__(self, work: Work, trains: bool) -> None:
         self._work, self._trains = work, trains
+        self._last: Kernel | None = None
         self._unread: dict[tuple[str, int], list[tuple[Size, Kernel]]] = defaultdict(list)
         self._written: set[tuple[str, int]] = set()
         # For each size, the open reads of it that are known to be second reads.
@@ -161,6 +178,7 @@ class _Reader:
             self._take(kernel)
             self._expect_second_read(kernel, computes)
             self._give(kernel)
+            self._last = kernel
         self._finish()
         self._drop_internal_precision(kernels)
 
@@ -174,7 +192,7 @@ class _Reader:
                 work.inner[size] += 1
                 continue
             if self._consume(size, kernel):
-                if slot == 0 and kernel.family is OpFamily.MATMUL:
+                if kernel.family is (OpFamily.ROPE if slot else OpFamily.MATMUL):
                     self._shared.add(((kernel.family, slot), size))
                 continue
             if self._is_second_read(size, slot, kernel):
@@ -202,10 +220,10 @@ class _Reader:
         unread = self._unread[size[:2]]
         for index in range(len(unread) - 1, -1, -1):
             written, writer = unread[index]
-            if _signature(writer) != _signature(kernel) or _joins_two(kernel):
+            if _signature(writer) != _signature(kernel) or joins_two(kernel):
                 del unread[index]
                 is_residual = (
-                    stem(writer.op) == "add" and _joins_two(writer) and kernel.family is OpFamily.NORM
+                    stem(writer.op) == "add" and joins_two(writer) and kernel.family is OpFamily.NORM
                 )
                 (self._work.possible_results if is_residual else self._work.inner)[written] += 1
                 if kernel.family in _PARTIAL:
@@ -236,30 +254,37 @@ class _Reader:
                 ] += 1
 
     def _give(self, kernel: Kernel) -> None:
-        sizes = [
-            _size(tensor) for tensor in kernel.outputs or () if tensor.shape or len(kernel.outputs or ()) == 1
-        ]
-        largest = max((size.elements for size in sizes), default=0)
-        for size in sizes:
+        work, outputs = (
+            self._work,
+            [t for t in kernel.outputs or () if t.shape or len(kernel.outputs or ()) == 1],
+        )
+        largest = max((tensor.elements or 0 for tensor in outputs), default=0)
+        has_statistics = kernel.family in _WITH_STATISTICS and not re.search(
+            "quant|grad|backprop", kernel.op.lower()
+        )
+        for tensor, size in zip(outputs, map(_size, outputs), strict=True):
             self._written.add(size[:2])
-            is_statistic = (
-                kernel.family in _WITH_STATISTICS and size.dtype == "FLOAT" and size.elements < largest
-            )
-            if is_statistic and "quant" not in kernel.op.lower():
-                (self._work.possible_results if self._trains else self._work.inner)[size] += 1
-            elif size.dtype in _INDEX_DTYPES and size.elements < largest:
-                self._work.inner[size] += 1
+            is_lesser = size.elements < largest
+            if has_statistics and is_lesser and (size.dtype == "FLOAT" or (tensor.shape or ())[-1:] == (1,)):
+                (work.possible_results if self._trains else work.inner)[size] += 1
+            elif size.dtype in _INDEX_DTYPES and is_lesser:
+                work.inner[size] += 1
             else:
                 self._unread[size[:2]].append((size, kernel))
 
     def _finish(self) -> None:
-        unread = [size for written in self._unread.values() for size, _ in written]
-        for size in unread:
-            # Scalars are never followed, so one counts only if the kernels give nothing else.
-            is_result = size.elements > 1 or (
-                size is unread[-1] and all(each.elements == 1 for each in unread)
-            )
-            (self._work.results if is_result else self._work.inner)[size] += 1
+        work, unread = self._work, [each for written in self._unread.values() for each in written]
+        only_scalars = all(size.elements == 1 for size, _ in unread)
+        for size, writer in unread:
+            # Scalars are never followed, so one counts only if it comes last and there is nothing else.
+            if size.elements == 1 and not (only_scalars and writer is self._last):
+                work.inner[size] += 1
+            elif writer is not self._last and any(t.dtype in _INDEX_DTYPES for t in writer.outputs or ()):
+                work.possible_results[size] += (
+                    1  # a sort gives values and indices, of which one may be wanted
+                )
+            else:
+                work.results[size] += 1
         self._unread.clear()
 
     def _drop_internal_precision(self, kernels: Sequence[Kernel]) -> None:
@@ -275,4 +300,4 @@ def _period(kernels: Sequence[Kernel]) -> int:
     """The length of the chain that the kernels repeat."""
     signatures, count = list(map(_signature, kernels)), len(kernels)
     periods = (n for n in range(2, count // 2 + 1) if not count % n and signatures[n:] == signatures[:-n])
-    return count or 1 if all(map(_joins_two, kernels)) else next(periods, count)
+    return count or 1 if all(map(joins_two, kernels)) else next(periods, count)

@@ -43,11 +43,14 @@ def cube_macs(kernel: Kernel) -> Macs | None:
 
 
 def _attention(matrices: list[Tensor]) -> Macs | None:
-    """Two products, over every key. The layout is not recorded, so it must follow from the sizes."""
+    """Two products, over every key. The layout is not recorded, so it must follow from the sizes.
+
+    With three axes, sequences or heads are packed together, and the sizes do not say how.
+    """
     if len(matrices) < 3:
         return None
     query, key, value = (tensor.shape or () for tensor in matrices[:3])
-    if not len(query) == len(key) == len(value) > 2 or query[-1] != key[-1] or key[:-1] != value[:-1]:
+    if not len(query) == len(key) == len(value) == 4 or query[-1] != key[-1] or key[:-1] != value[:-1]:
         return None
     lengths = {
         key[keys]

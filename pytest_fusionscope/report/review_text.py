@@ -16,6 +16,7 @@ from pytest_fusionscope.report.review_model import (
 from pytest_fusionscope.review.sides import PIPES
 
 UNAVAILABLE = "unavailable"
+_DRIFT_WORTH_SAYING_PCT = 2
 _OPPOSED = {Outcome.GAIN, Outcome.LOSS}
 
 
@@ -102,7 +103,9 @@ def headline(comparison: ComparisonReport) -> str:
     verb = {Outcome.GAIN: "gained", Outcome.LOSS: "got slower"}.get(
         outcome, "did not change beyond its noise"
     )
-    return f"the step {verb}: {figures}"
+    drift = 100 * ((comparison.drift or 1) - 1)
+    aside = f" (untouched kernels moved by {drift:+.0f}%, which only the compute has divided out)"
+    return f"the step {verb}: {figures}{aside if abs(drift) >= _DRIFT_WORTH_SAYING_PCT else ''}"
 
 
 def comparison_facts(comparison: ComparisonReport) -> Iterator[tuple[str, str]]:

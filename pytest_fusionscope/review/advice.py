@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pytest_fusionscope.base.verdicts import Cause, Facts, WorkStatus
 from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.review.deciding import Surroundings, benefit_to_see_us, indispensable
+from pytest_fusionscope.review.deciding import Surroundings, benefit_to_see_us
 from pytest_fusionscope.review.measuring import Measurement
 from pytest_fusionscope.review.sides import Side
 
@@ -52,11 +52,13 @@ def reason(cause: Cause, measured: Measurement, around: Surroundings) -> str:
                 "and that both arms ran the same inputs"
             )
         case Cause.WORK_VANISHED:
-            gone = ", ".join(dict.fromkeys(k.op for k in measured.before.kernels if indispensable(k)))
+            gone = " or ".join(measured.lost_functions)
             return (
-                f"{gone} no longer runs, and no kernel took its work over; if that is meant, "
-                "name it with replaced"
+                f"nothing in the after arm computes {gone} any more; if that is meant, "
+                "name the kernels with replaced"
             )
+        case Cause.STEP_IN_DOUBT:
+            return f"{around.step_in_doubt}"
         case Cause.EXPOSED:
             return (
                 "the members ran behind other work, "
@@ -140,6 +142,10 @@ def _missing_work(measured: Measurement) -> str:
 def _missing_counts(measured: Measurement) -> str:
     sides, pipe = {"before": measured.before, "after": measured.after}, measured.core_pipe
     if lacking := [arm for arm, side in sides.items() if side and pipe not in side.busy_us]:
+        blind = [side for arm, side in sides.items() if side and arm in lacking]
+        if all(next(iter(side.sites)).capture.qualified for side in blind):
+            ops = ", ".join(dict.fromkeys(k.op for side in blind for k in side.kernels if not k.pipes))
+            return f"{ops} in {_arms(lacking)} has no pipe counters, as on the AI CPU; judge it by its time"
         return f"busy counts are missing; profile {_arms(lacking)} at Level1 with PipeUtilization"
     if measured.busy is None:
         lacking = [arm for arm, side in sides.items() if side and pipe not in side.busy_cycles]

@@ -120,7 +120,9 @@ def _stage(arms: _Arms, request: _Request, fused_is_absent: bool) -> Stage:
     reviews: list[Review] = [
         judge(
             figures,
-            Surroundings(incomparable, different, step.slower, unfused, bool(request.replaced)),
+            Surroundings(
+                incomparable, different, step.slower, step.in_doubt, unfused, bool(request.replaced)
+            ),
             configuration.settings,
         )
         for figures, unfused in measured

@@ -6,24 +6,8 @@ from dataclasses import dataclass
 
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.verdicts import SURELY_HIGHER, Facts, Outcome, WorkStatus
-from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.review.measuring import Measurement
 
-# Caching, folding and deleting copies remove none of these.
-_INDISPENSABLE = frozenset(
-    {
-        OpFamily.NORM,
-        OpFamily.ROPE,
-        OpFamily.SOFTMAX,
-        OpFamily.ACTIVATION,
-        OpFamily.POOL,
-        OpFamily.QUANTISE,
-        OpFamily.FUSED,
-        OpFamily.COMMUNICATION,
-        OpFamily.FUSED_COMMUNICATION,
-    }
-)
 # Where no benefit was predicted, a flat result closes only if a gain of this share would have shown.
 _WORTH_SEEING = 0.1
 
@@ -37,13 +21,11 @@ class Surroundings:
     mismatch: str | None
     # How the step got slower.
     step_slower: str | None
+    # Why it may have, though that is not clear of the noise.
+    step_in_doubt: str | None
     survivors: int
     # Whether the user named the replaced kernels.
     named: bool
-
-
-def indispensable(kernel: Kernel) -> bool:
-    return kernel.family in _INDISPENSABLE and "batchnorm" not in kernel.words
 
 
 def benefit_to_see_us(measured: Measurement) -> float:
@@ -66,10 +48,10 @@ def facts_of(measured: Measurement, around: Surroundings, settings: Settings) ->
         work,
         survivors=bool(around.survivors),
         incomparable=bool(around.incomparable),
-        work_vanished=not (measured.after or around.named)
-        and any(map(indispensable, measured.before.kernels)),
+        work_vanished=bool(measured.lost_functions) and not around.named,
         hidden=measured.hidden,
         step_slower=bool(around.step_slower),
+        step_in_doubt=bool(around.step_in_doubt),
         busy_known=ratio is not None and epilogue is not None,
         busy_higher=bool(busy and ratio and (busy.outcome is Outcome.LOSS or ratio >= SURELY_HIGHER)),
         epilogue_grew=bool(

@@ -25,6 +25,8 @@ class WorkCheck(NamedTuple):
     shapeless: tuple[str, ...] = ()
     # How many inputs and results the after side has beyond those of the before side.
     surplus: float = 0.0
+    # Whether some input has no match after.
+    operands_gone: bool = False
 
     @property
     def misfit(self) -> tuple[int, float]:
@@ -54,9 +56,16 @@ def compare_work(
     inputs, surplus_inputs = _input_doubts(before, after, min(1.0, calls[1] / calls[0]), tolerance)
     results, surplus_results = _result_doubts(before, after, tolerance)
     doubts = [*_cube_doubts(before, after, takes_everything=not inputs), *results, *inputs]
+    if before.resizing_collectives and after.resizing_collectives and after.cubes >= min(before.cubes, 1):
+        doubts = [
+            (WorkStatus.UNVERIFIED, f"{why}, which a gather or a scatter may explain") for _, why in doubts
+        ]
+    doubts += _collective_doubts(before, after)
     status, why = min(doubts, key=lambda doubt: _WORST_FIRST.index(doubt[0]), default=(WorkStatus.EQUAL, ""))
     sums = f"before {_sum(before, calls[0])}; after {_sum(after, calls[1])}"
-    return WorkCheck(status, f"{why}: {sums}" if why else sums, (), surplus_inputs + surplus_results)
+    return WorkCheck(
+        status, f"{why}: {sums}" if why else sums, (), surplus_inputs + surplus_results, bool(inputs)
+    )
 
 
 def removed_work(before: Work) -> WorkCheck:
@@ -72,6 +81,9 @@ def _without_shapes(
         return WorkCheck(
             WorkStatus.UNEQUAL, "Cube work is gone: no kernel of the after side uses the Cube", arms
         )
+    for status, why in _collective_doubts(before, after):
+        if status is WorkStatus.UNEQUAL:
+            return WorkCheck(status, why, arms)
     counted = f"calls a step: {calls[0]:g} before, {calls[1]:g} after"
     if calls[1] < calls[0]:
         return WorkCheck(WorkStatus.UNEQUAL, counted, arms)
@@ -83,6 +95,14 @@ def _sum(work: Work, calls: float) -> str:
     if work.unread_cubes:
         return f"{calls:g} call{'s' * (calls != 1)} of unknown MACs"
     return f"{calls:g} call{'s' * (calls != 1)} x {amount / calls:,.0f} {unit} = {amount:,.0f}"
+
+
+def _collective_doubts(before: Work, after: Work) -> list[_Doubt]:
+    status = WorkStatus.UNVERIFIED if after.custom else WorkStatus.UNEQUAL
+    gone = before.collectives and not after.collectives
+    return (
+        [(status, "a collective is gone, and no kernel is known to communicate in its place")] if gone else []
+    )
 
 
 def _cube_doubts(before: Work, after: Work, *, takes_everything: bool) -> Iterator[_Doubt]:
@@ -97,6 +117,8 @@ def _cube_doubts(before: Work, after: Work, *, takes_everything: bool) -> Iterat
         confirmed = not (before.unconfirmed_cubes or after.unconfirmed_cubes)
         sure = before.cubes and (confirmed or (after.macs < before.macs and not takes_everything))
         yield WorkStatus.UNEQUAL if sure else WorkStatus.UNVERIFIED, "the MACs differ"
+    elif after.macs < before.macs and after.cubes < before.cubes and not takes_everything:
+        yield WorkStatus.UNEQUAL, "a small product is gone with its operands"
 
 
 def _input_doubts(before: Work, after: Work, share: float, tolerance: float) -> tuple[list[_Doubt], float]:
@@ -109,7 +131,8 @@ def _input_doubts(before: Work, after: Work, share: float, tolerance: float) -> 
     taken = _plus(after.inputs, {size: count for size, count in after.inner.items() if size in certain})
     for size in missing:
         deficit = _elements(certain, size.dtype) - _elements(taken, size.dtype)
-        gone = size in certain and min(deficit, size.elements * missing[size]) > small
+        is_mask = Size("BOOL", size.elements) in spare  # an additive mask may become a boolean one
+        gone = size in certain and min(deficit, size.elements * missing[size]) > small and not is_mask
         doubts.append(_lost("input", size, spare, WorkStatus.UNEQUAL if gone else WorkStatus.UNVERIFIED))
     known = {size[:2] for size in (*before.inputs, *before.inner, *before.results, *before.possible_results)}
     strange = {size: count for size, count in spare.items() if size[:2] not in known}

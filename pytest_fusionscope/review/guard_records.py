@@ -12,8 +12,9 @@ from pytest_fusionscope.base.records import GuardRecord, RecordedOperator
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import MIN_REPEATS
+from pytest_fusionscope.capture.table import Labels
 from pytest_fusionscope.review.drift import MIN_CONTROL_KINDS, MOST_DRIFT, SAME_FACTOR
-from pytest_fusionscope.review.kinds import Kinds
+from pytest_fusionscope.review.kinds import Kinds, stable_op
 from pytest_fusionscope.review.records import Regression
 from pytest_fusionscope.review.steps import complete_steps, cut_into_steps
 
@@ -26,12 +27,15 @@ _LEAST_SHARE = 0.001
 def guard_record(capture: Capture, settings: Settings) -> GuardRecord:
     kinds = Kinds([capture])
     cut = cut_into_steps(capture, kinds)
-    run, codes, size = complete_steps(cut, []), capture.op.codes[cut.rows], len(capture.op.values)
+    op = Labels.of(map(stable_op, capture.op.values), capture.op.codes)
+    run, codes, size = complete_steps(cut, []), op.codes[cut.rows], len(op.values)
     outside = [(0, cut.steps[0, 0]), (cut.steps[-1, 1], len(codes))]
     calls = np.array([np.bincount(codes[low:high], minlength=size) for low, high in (*run.steps, *outside)])
-    # The usual step launches the most frequent operators, on the most frequent sizes if any repeat.
+    # The usual step is the shortest of the frequent kinds of step, at its most frequent size.
     operators = [row.tobytes() for row in calls[: len(run.steps)]]
-    usual = Counter(operators).most_common(1)[0][0]
+    seen = Counter(operators)
+    frequent = [at for at, own in enumerate(operators) if 2 * seen[own] >= max(seen.values())]
+    usual = operators[min(frequent, key=lambda at: calls[at].sum())]
     loads = run.contents(kinds.output_elements[kinds.of[capture][run.rows]])
     load, times_seen = Counter(
         load for load, own in zip(loads, operators, strict=True) if own == usual
@@ -46,14 +50,14 @@ def guard_record(capture: Capture, settings: Settings) -> GuardRecord:
         [np.bincount(codes[low:high], durations[low:high], size) for low, high in run.steps[chosen]]
     )
     noise = 2 * settings.noise_sigmas * times.std(axis=0, ddof=1) if len(chosen) >= MIN_REPEATS else None
-    collectives = set(capture.op.codes[capture.communication].tolist())
+    collectives = set(op.codes[capture.communication].tolist())
     entries = []
     for code in np.flatnonzero(calls.any(axis=0)).tolist():
         count, time_us = int(calls[chosen[0], code]), float(np.median(times[:, code]))
         timed = count and code not in collectives
         entries.append(
             RecordedOperator(
-                capture.op.values[code],
+                op.values[code],
                 count,
                 int(calls[:, code].max()),
                 round(time_us, 3) if timed else None,

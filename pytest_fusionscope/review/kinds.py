@@ -18,14 +18,20 @@ from pytest_fusionscope.capture.table import Integers, Labels, group_rows
 DIMENSION = re.compile(r"(?<!\w)\d{1,10}(?!\w)", re.ASCII)
 # A binary's name ends in its tiling key, which says which route it takes.
 _BINARY = re.compile(r"_[0-9a-f]{32}|_(ND|NZ)_")
-_COMPILED = re.compile(r"[A-Z]|trans_|triton_[a-z]+_fused|atomic_memset")
+_GENERATED = re.compile(r"triton_[a-z]+_fused")
+_COMPILED = re.compile(rf"[A-Z]|trans_|{_GENERATED.pattern}")
+
+
+def stable_op(op: str) -> str:
+    """A generated kernel's type is its name, with a number that changes from build to build."""
+    return re.sub(r"_\d+$", "", op) if _GENERATED.match(op) else op
 
 
 def stable_name(name: str, op: str) -> str:
     """The kernel's full name, less the numbers that change from build to build or from call to call."""
     name = name.rsplit("/", 1)[-1] or name
     if name.startswith(("hcom_", "atomic_memset")) or re.fullmatch(rf"(trans_)?{re.escape(op)}_?\d*", name):
-        return op
+        return stable_op(op)
     if _COMPILED.match(name) and not _BINARY.search(name):
         return re.sub(r"_\d+", "", name)
     return name
@@ -52,7 +58,8 @@ class Kinds:
         name, op = capture.table.text("name"), capture.op
         pairs, first = group_rows(name, op)
         keys = (
-            (op[row] if self.with_shapes else "", stable_name(name[row], op[row])) for row in first.tolist()
+            (stable_op(op[row]) if self.with_shapes else "", stable_name(name[row], op[row]))
+            for row in first.tolist()
         )
         names = np.array([self._names.setdefault(key, len(self._names)) for key in keys], np.int32)[pairs]
         cells = [capture.table.text(column) for column in TENSOR_COLUMNS]

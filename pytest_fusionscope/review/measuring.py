@@ -20,6 +20,7 @@ from pytest_fusionscope.capture.boundary import Work, work_of
 from pytest_fusionscope.dataflow.linking import Linker
 from pytest_fusionscope.review.drift import Drift
 from pytest_fusionscope.review.equal_work import WorkCheck, compare_work, names_of, removed_work
+from pytest_fusionscope.review.functions import indispensable, lost_functions
 from pytest_fusionscope.review.pairing import Pairing
 from pytest_fusionscope.review.replacements import Replacement
 from pytest_fusionscope.review.samples import Change, Sample, change
@@ -58,6 +59,8 @@ class Measurement:
     epilogue_us: tuple[float, float] | None = None
     cores: tuple[int, int] | None = None
     idle_cores: int | None = None
+    # What the before side computes, and nothing after it does.
+    lost_functions: tuple[str, ...] = ()
 
     @property
     def hidden(self) -> bool:
@@ -82,6 +85,12 @@ def measure(
     if not before.launches.keys() & after.launches.keys():
         return None
     work, traffic = _work(before, after)
+    lost = lost_functions(before.kernels, after.kernels, operands_gone=work.operands_gone)
+    if lost and work.status is WorkStatus.EQUAL:
+        work = work._replace(
+            status=WorkStatus.UNVERIFIED,
+            arithmetic=f"nothing after computes {' or '.join(lost)}: {work.arithmetic}",
+        )
     if after.calls != before.calls and work.status is not WorkStatus.UNEQUAL and not partly_fused:
         after = after.spread_over(before.calls)
     load = shared_load(before, after)
@@ -130,6 +139,7 @@ def measure(
         (duration.before - core_us.before, duration.after - core_us.after) if core_us else None,
         cores,
         most - cores[1] if cores and most else None,
+        lost,
     )
 
 
@@ -157,7 +167,15 @@ def _removal(before: Side, settings: Settings) -> Measurement | None:
         return None
     work = work_of(before.kernels)
     time = time.at_least(settings.total_noise_pct / 100 * before.duration.centre)
-    return Measurement(before, None, removed_work(work), time, None, (_known(work.bytes), 0.0))
+    return Measurement(
+        before,
+        None,
+        removed_work(work),
+        time,
+        None,
+        (_known(work.bytes), 0.0),
+        lost_functions=indispensable(before.kernels),
+    )
 
 
 def _step_works(side: Side, other: Side) -> dict[int, Work]:

@@ -86,6 +86,8 @@ class Pairing:
     # Of each arm: its steps, and how many of them have no like in the other.
     steps: tuple[int, int]
     left_out: tuple[int, int]
+    # Every group of each arm, paired or not.
+    arms: tuple[Sequence[AlikeSteps], Sequence[AlikeSteps]]
 
     def groups(self, side: int) -> list[AlikeSteps]:
         return list(dict.fromkeys(pair.sides[side][0] for pair in self.pairs))
@@ -137,6 +139,7 @@ def pair_steps(before: Sequence[AlikeSteps], after: Sequence[AlikeSteps], kinds:
         mixed,
         (old, new),
         (old - kept[0], new - kept[1]),
+        (before, after),
     )
 
 

@@ -90,7 +90,9 @@ def _is_removal(tokens: Sequence[int], replacement: Replacement, pairing: Pairin
     """Kernels that only a few steps lack were not removed: those steps are irregular."""
     having = {pair.before for pair in pairing.pairs if np.isin(tokens, pair.old).all()}
     in_primary = any(pair.primary and pair.before in replacement.before for pair in pairing.pairs)
-    return in_primary and 2 * sum(map(len, replacement.before)) > sum(map(len, having))
+    # Work of every few steps, such as an optimiser's, is gone if no step after has it.
+    nowhere = not any(np.isin(tokens, pair.new).all() for pair in pairing.pairs) and sum(map(len, having)) > 1
+    return (in_primary or nowhere) and 2 * sum(map(len, replacement.before)) > sum(map(len, having))
 
 
 def pooled(found: Sequence[Replacement], pairing: Pairing) -> list[Replacement]:

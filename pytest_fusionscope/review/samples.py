@@ -17,6 +17,8 @@ from pytest_fusionscope.capture.table import Floats, Integers, Mask, robust_devi
 LEFT_OUT = -1
 # The median absolute deviation of fewer values than this can be near 0 by luck.
 _ROBUST_FROM = 10
+# A value this many deviations of the others away from the median.
+_HICCUP = 6
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,13 @@ class _Strata:
         if plenty.any() and not sample.by_mean:
             return robust_deviation((fractions - (self.centres / self._scale)[stratum])[plenty])
         errors = fractions - (np.bincount(stratum, fractions) / self.counts)[stratum]
-        return math.sqrt((errors**2).sum() / freedom)
+        deviation = math.sqrt((errors**2).sum() / freedom)
+        if freedom < MIN_REPEATS or sample.by_mean:
+            return deviation
+        # One hiccup hardly moves a median, so it must not set the median's noise either.
+        offsets = np.sort(np.abs(fractions - (self.centres / self._scale)[stratum]))
+        rest = math.sqrt((offsets[:-1] ** 2).sum() / (freedom - 1))
+        return min(deviation, 2 * rest) if offsets[-1] > _HICCUP * rest else deviation
 
     def spread_and_error(self, weights: Floats) -> tuple[float, float] | None:
         """The standard deviation of one step, and the standard error of the weighted centre."""

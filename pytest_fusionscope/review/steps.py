@@ -93,7 +93,8 @@ def regrouped(run: SteppedCapture, steps_per_step: float) -> SteppedCapture:
     """Join inferred steps, or fall back on the whole capture where they do not divide."""
     if not run.inferred or steps_per_step == 1:
         return run
-    if steps_per_step % 1 or len(run.steps) < steps_per_step:
+    # A single step also has the kernels before and after its layers.
+    if steps_per_step % 1 or len(run.steps) <= steps_per_step:
         return replace(run, steps=np.array([[0, len(run.rows)]]))
     return replace(run, steps=_spans(np.append(run.steps[:, 0], run.steps[-1, 1])[:: int(steps_per_step)]))
 
@@ -186,7 +187,17 @@ def launch_bursts(before: SteppedCapture, after: SteppedCapture) -> Iterator[Fin
     excess = later - earlier * scale
     # Summed, since each trial of an autotuner may have a name of its own.
     appeared, vanished = excess[excess > 0].sum(), -excess[excess < 0].sum()
-    if appeared >= BURST_LAUNCHES and appeared > _BURST_FACTOR * vanished:
+    # Trials come in one go, and not again in every step. A decomposed operator is spread through the model.
+    in_one_go = np.diff(np.flatnonzero(np.concatenate(([True], excess[after.names] <= 0, [True])))).max()
+    contents = after.contents(after.names)
+    is_steady = len(contents) > 1 == len(set(contents)) and (
+        not after.inferred or shared[after.names[slice(*after.steps[0])]].any()
+    )
+    if (
+        min(appeared, 2 * in_one_go) >= BURST_LAUNCHES
+        and appeared > _BURST_FACTOR * vanished
+        and not is_steady
+    ):
         name = after.capture.op[int(after.rows[np.argmax(after.names == excess.argmax())])]
         message = (
             f"{appeared:,.0f} new launches, led by {name}, are far more than the {vanished:,.0f} that went"

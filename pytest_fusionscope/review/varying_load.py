@@ -39,20 +39,17 @@ def shared_load(before: Side, after: Side) -> Load | None:
     for side, (_, tokens) in enumerate(pair.sides):
         for place in np.flatnonzero(pair.untouched[tokens]).tolist():
             places[int(tokens[place])][side].append(place)
-    best, least_left = None, _MOST_LEFT
+    found = []
     for old, new in places.values():
-        loads = (
-            pair.before.exposed_us[:, old].sum(axis=1),
-            pair.after.exposed_us[:, new].sum(axis=1) / (after.time_drift or 1),
-        )
-        if all((load > 0).all() for load in loads):
-            left = max(
-                np.log(own / load).std() / np.log(own).std() for own, load in zip(times, loads, strict=True)
+        was = pair.before.exposed_us[:, old].sum(axis=1)
+        now = pair.after.exposed_us[:, new].sum(axis=1) / (after.time_drift or 1)
+        if (was > 0).all() and (now > 0).all():
+            left = (
+                np.log(own / load).std() / np.log(own).std()
+                for own, load in zip(times, (was, now), strict=True)
             )
-            if left < least_left:
-                mean = np.concatenate(loads).mean()
-                best, least_left = (
-                    Load(pair.before.kernel(old[0]).op, (loads[0] / mean, loads[1] / mean)),
-                    left,
-                )
-    return best
+            if max(left) < _MOST_LEFT:
+                mean = np.concatenate((was, now)).mean()
+                found.append(Load(pair.before.kernel(old[0]).op, (was / mean, now / mean)))
+    # Of several witnesses, the one that changed least between the arms is the least likely to have regressed.
+    return min(found, key=lambda load: abs(load.factors[0].mean() - load.factors[1].mean()), default=None)

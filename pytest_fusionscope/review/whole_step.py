@@ -17,10 +17,14 @@ from pytest_fusionscope.review.measuring import Measurement
 from pytest_fusionscope.review.pairing import Pairing
 from pytest_fusionscope.review.samples import LEFT_OUT, Change, Sample, change
 from pytest_fusionscope.review.stages import rank_of
+from pytest_fusionscope.review.workloads import unpaired_and_slower
 
 # How far idle time and waits for peers move between runs of unchanged code. Public reruns show 4%.
 _WAITING_NOISE = 0.1
 _GROWERS_NAMED = 3
+_CLEARLY_SLOWER = 0.05
+# One slow step is a hiccup.
+_SLOW_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class WholeStep:
     repeats: tuple[int, int]
     # How the step got slower beyond its noise and its sites' own losses, if it did.
     slower: str | None
+    # Why it may have, though that is not clear of the noise.
+    in_doubt: str | None
 
 
 def whole_step(
@@ -42,7 +48,11 @@ def whole_step(
     assert compute
     measured_period = period if all(np.isfinite(g.period_us).any() for g in step.largest) else None
     return WholeStep(
-        compute, measured_period, (len(step.compute[0].known()), len(step.compute[1].known())), step.slower()
+        compute,
+        measured_period,
+        (len(step.compute[0].known()), len(step.compute[1].known())),
+        step.slower() or step.slow_now_and_then(),
+        step.in_doubt(),
     )
 
 
@@ -113,19 +123,57 @@ class _Step:
             for old, new in (self.compute, self.period)
         ]
         views = [("", self.compute, self.period), (" on average", means[0], means[1]), *self._ranks()]
-        own_losses = self._a_step(lambda time: -time.saved if time.outcome is Outcome.LOSS else 0.0)
         for where, compute, period in views:
             busy, whole = self.changes(compute, period)
             if busy is None or (whole and whole.outcome is Outcome.GAIN):
                 continue
             for what, figure in (("compute", busy), ("period", whole)):
-                if figure and -figure.saved - own_losses > figure.noise:
+                if figure and -figure.saved - self._own_losses > figure.noise:
                     waits = (whole.after - busy.after) - (whole.before - busy.before) if whole else 0.0
                     return (
                         f"the step's {what} rose from {figure.before:,.1f} to {figure.after:,.1f} us{where}; "
                         f"{self._what_grew(waits)}"
                     )
         return None
+
+    def slow_now_and_then(self) -> str | None:
+        """Slow steps at intervals widen a mean's noise as much as they raise it, so they are counted."""
+        settings = self._settings
+        for what, samples in (("compute", self.compute), ("period", self.period)):
+            old, new = (replace(sample.known(), by_mean=True) for sample in samples)
+            worst = np.full(max(old.strata.max(), new.strata.max()) + 1, np.nan)
+            np.fmax.at(worst, old.strata, old.values)
+            drift = (self._drift or 1) if what == "period" else 1
+            slow = int((new.values > (1 + _CLEARLY_SLOWER) * worst[new.strata] * drift).sum())
+            mean = change(old, new, settings, settings.total_noise_pct, weighted_as=self.compute[0])
+            least = mean and self._own_losses + settings.total_noise_pct / 100 * mean.before
+            if (
+                mean
+                and least
+                and slow >= _SLOW_STEPS
+                and min(slow, len(new) - slow) > 0
+                and mean.after / drift - mean.before > least
+            ):
+                return (
+                    f"{slow} of {len(new)} steps are slower than any before, "
+                    f"and the step's mean {what} rose from "
+                    f"{mean.before:,.1f} to {mean.after:,.1f} us; {self._what_grew(None)}"
+                )
+        return None
+
+    def in_doubt(self) -> str | None:
+        busy, whole = self.changes(self.compute, self.period)
+        gained = whole and whole.outcome is Outcome.GAIN
+        if busy and not gained and -busy.saved - self._own_losses > _CLEARLY_SLOWER * busy.before:
+            return (
+                f"the step's compute went from {busy.before:,.1f} to {busy.after:,.1f} us, within a noise of "
+                f"{busy.noise:,.1f}; {self._what_grew(None)}; profile more steps"
+            )
+        return unpaired_and_slower(self._pairing, self._settings)
+
+    @property
+    def _own_losses(self) -> float:
+        return self._a_step(lambda time: -time.saved if time.outcome is Outcome.LOSS else 0.0)
 
     def _ranks(self) -> list[tuple[str, tuple[Sample, Sample], tuple[Sample, Sample]]]:
         """A job waits for its slowest rank, which a mean over ranks would hide."""
@@ -144,7 +192,7 @@ class _Step:
         ranks = numbers.items() if len(numbers) > 1 else ()
         return [(f" on rank {rank}", of(self.compute, own), of(self.period, own)) for rank, own in ranks]
 
-    def _what_grew(self, waits_us: float) -> str:
+    def _what_grew(self, waits_us: float | None) -> str:
         old, new = self._time_by_operator(0), self._time_by_operator(1)
         growth = {op: new[op] - old[op] for op in new}
         collectives = {
@@ -152,9 +200,15 @@ class _Step:
             for g in self.largest
             for p in np.flatnonzero(g.communication & ~self._members[g])
         }
-        idle_us = waits_us - sum(new[op] - old[op] for op in collectives)
+        idle_us = 0.0 if waits_us is None else waits_us - sum(new[op] - old[op] for op in collectives)
         named = {f"{op} ({old[op]:,.1f} to {new[op]:,.1f} us a step)": us for op, us in growth.items()}
         named[f"idle time (by {idle_us:,.1f} us a step, so look at host dispatch)"] = idle_us
+        for each in self._measured:
+            if each.after and each.time.outcome is not Outcome.LOSS:
+                was, now = (float(side.time.values.mean()) for side in (each.before, each.after))
+                named[
+                    f"{'+'.join(each.after.ops)} itself ({was:,.1f} to {now:,.1f} us a site, on average)"
+                ] = (now - was) * each.before.calls
         most = max(named.values())
         grown = sorted((text for text in named if named[text] >= most / 4), key=lambda text: -named[text])
         return f"what grew: {', '.join(grown[:_GROWERS_NAMED])}" if most > 0 else "no one kernel shows why"

@@ -8,10 +8,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pytest_fusionscope.base.findings import Finding, warning
+from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.capture.boundary import Work, work_of
 from pytest_fusionscope.review.drift import Drift
 from pytest_fusionscope.review.pairing import Pairing
 from pytest_fusionscope.review.replacements import Replacement
+from pytest_fusionscope.review.samples import LEFT_OUT
 from pytest_fusionscope.review.steps import BURST_LAUNCHES, NOT_STEADY, WARM_UP
 
 DRIFTED = "different-conditions"
@@ -65,6 +67,32 @@ def workload_findings(pairing: Pairing, drift: Drift) -> Iterator[Finding]:
             "which is too much to put down to "
             "the clock; profile both arms in turn, on one idle device",
         )
+
+
+def unpaired_and_slower(pairing: Pairing, settings: Settings) -> str | None:
+    """Steps that were left out must not hide a loss. Their untouched kernels show the loads."""
+    if not all(pairing.left_out):
+        return None
+    times = []
+    for groups, steps in zip(pairing.arms, pairing.left_out, strict=True):
+        known = groups[0].known
+        launches, time_us = np.zeros((2, known.name.max() + 1))
+        for group in groups:
+            left = pairing.strata[group] == LEFT_OUT if group in pairing.strata else np.ones(len(group), bool)
+            names = known.name[group.kinds[left]].ravel()
+            launches += np.bincount(names, minlength=len(launches))
+            time_us += np.bincount(names, group.exposed_us[left].ravel(), len(launches))
+        times.append((launches / steps, time_us))
+    (old_launches, old), (new_launches, new) = times
+    same = np.isclose(old_launches, new_launches)
+    shares = [each[~same].sum() / each[same].sum() for each in (old, new) if each[same].sum()]
+    if len(shares) == 2 and shares[0] and shares[1] > (1 + settings.shape_noise_pct / 100) * shares[0]:
+        return (
+            "in the steps that have no like in the other arm, "
+            f"the changed kernels take {shares[1] / shares[0]:.1f} "
+            "times the share that they took before; profile both arms on the same inputs"
+        )
+    return None
 
 
 def cube_work_lost_elsewhere(pairing: Pairing, reviewed: Sequence[Replacement]) -> Iterator[Finding]:

@@ -297,3 +297,75 @@ def test_rows_that_the_profiler_lost_are_no_fusions():
 
     found = only(compared(steps([ADD, NORM]), steps([add_norm(12)])))
     assert (found.before_us, found.after_us, found.work) == (20, 12, "equal")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "lost"),
+    [
+        ([MATMUL, GELU], MATMUL.but(op="MatMulV3"), "a GELU"),
+        ([MATMUL, GELU], MATMUL.but(name="MatMul_3Gelu_4"), None),
+        ([vec("Muls"), ADD, NORM], add_norm(12), "a Mul"),
+        ([vec("Cast"), ADD, NORM], add_norm(12), None),
+        ([ADD, NORM], add_norm(12).but(op="AddLayerNorm"), "an RMS norm"),
+        ([GELU, vec("Mul", inputs=f"{X};{X}")], vec("SwiGlu", inputs="64,512"), "a GELU"),
+        ([GELU, vec("Mul", inputs=f"{X};{X}")], vec("GeGluV2", inputs="64,512"), None),
+        ([NORM, ADD, NORM], add_norm(12), "an RMS norm"),
+    ],
+)
+def test_a_stock_operator_does_only_what_its_name_says(before, after, lost):
+    found = only(review(before, [after]))
+    assert (found.verdict, found.work) == (
+        ("needs-evidence", "unverified") if lost else ("confirmed", "equal")
+    )
+    assert not lost or f"computes {lost}" in found.reason
+
+
+@pytest.mark.parametrize(
+    ("removed", "verdict"), [([ADD], "needs-evidence"), ([vec("ZerosLike"), ADD], "confirmed")]
+)
+def test_only_an_add_of_zeros_can_simply_go(removed, verdict):
+    assert only(review([*removed, *CONTROLS], CONTROLS)).verdict == verdict
+
+
+UNFUSED, FUSED = [ADD, NORM, *CONTROLS], [add_norm(12), *CONTROLS]
+
+
+def with_exp(step, us):
+    return [k.but(us=us) if k.op == "Exp" else k for k in step]
+
+
+@pytest.mark.parametrize(
+    ("steps", "exp_us", "verdict"), [(5, 70, "step-loss"), (3, 70, "needs-evidence"), (5, 40, "confirmed")]
+)
+def test_one_hiccup_hides_no_slower_step(steps, exp_us, verdict):
+    before = [with_exp(UNFUSED, 600), *[UNFUSED] * (steps - 1)]
+    assert only(compared(before, [with_exp(FUSED, exp_us)] * steps)).verdict == verdict
+
+
+@pytest.mark.parametrize(("slow", "verdict"), [(4, "step-loss"), (1, "confirmed")])
+def test_a_fused_kernel_that_is_slow_at_intervals(slow, verdict):
+    found = only(compared([UNFUSED] * 20, [[add_norm(200), *CONTROLS]] * slow + [FUSED] * (20 - slow)))
+    assert (found.verdict, "AddRmsNorm itself" in found.reason) == (verdict, slow > 1)
+
+
+@pytest.mark.parametrize(("was", "now", "holds"), [(1, 1, True), (1, 0, False), (0, 1, False)])
+def test_work_of_every_fourth_step(was, now, holds):
+    optimiser = [vec("ApplyAdamW", 300, "99", "99")]
+    arms = ([*[step] * 3, step + optimiser * runs] * 3 for step, runs in ((UNFUSED, was), (FUSED, now)))
+    assert compared(*arms).holds == holds
+
+
+@pytest.mark.parametrize(("share", "holds"), [(0.6, True), (12, False)])
+def test_a_prefill_of_another_length_hides_no_loss(share, holds):
+    before = [at_length(n, False) for n in [5000, *[1000] * 4]]
+    assert compared(before, [at_length(4990, True, share=share), *[at_length(1000, True)] * 4]).holds == holds
+
+
+def test_a_decomposition_in_every_layer_is_no_autotuning():
+    parts = [vec(op, 5) for op in ("Neg", "Abs", "Tan", "Cos", "Ceil", "Floor", "Sign")]
+    assert only(review([GELU, MATMUL] * 100, [*parts, MATMUL] * 100, steps=1)).outcome == "loss"
+
+
+def test_a_kernel_without_counters_in_a_capture_that_has_them():
+    found = only(review([ADD, NORM, *CONTROLS], [add_norm(30, counters=False, core="AI_CPU"), *CONTROLS]))
+    assert "AddRmsNorm in the after arm has no pipe counters" in found.reason
