@@ -156,6 +156,14 @@ def joins_two(kernel: Kernel) -> bool:
     return stem(kernel.op) in _ARITHMETIC and len(sizes) == 2 and sizes[0] == sizes[1]
 
 
+def _gives_more_than_is_wanted(kernel: Kernel) -> bool:
+    """A sort gives values and indices, and a split gives every part."""
+    outputs = kernel.outputs or ()
+    return len(outputs) > 1 and (
+        stem(kernel.op).startswith("split") or any(t.dtype in _INDEX_DTYPES for t in outputs)
+    )
+
+
 def _signature(kernel: Kernel) -> object:
     return kernel.op, kernel.inputs
 
@@ -279,10 +287,8 @@ class _Reader:
             # Scalars are never followed, so one counts only if it comes last and there is nothing else.
             if size.elements == 1 and not (only_scalars and writer is self._last):
                 work.inner[size] += 1
-            elif writer is not self._last and any(t.dtype in _INDEX_DTYPES for t in writer.outputs or ()):
-                work.possible_results[size] += (
-                    1  # a sort gives values and indices, of which one may be wanted
-                )
+            elif writer is not self._last and _gives_more_than_is_wanted(writer):
+                work.possible_results[size] += 1
             else:
                 work.results[size] += 1
         self._unread.clear()

@@ -46,7 +46,7 @@ def reason(cause: Cause, measured: Measurement, around: Surroundings) -> str:
         case Cause.INCOMPARABLE:
             return f"the times mean nothing yet: {around.incomparable}"
         case Cause.UNEQUAL_WORK:
-            why = around.mismatch or measured.work.arithmetic.partition(": before ")[0]
+            why = around.mismatch or measured.work.why
             return (
                 f"the work differs ({why}); check that the change computes everything, "
                 "and that both arms ran the same inputs"
@@ -73,7 +73,9 @@ def reason(cause: Cause, measured: Measurement, around: Surroundings) -> str:
             )
         case Cause.GAIN:
             verified = measured.work.status is WorkStatus.EQUAL
-            return "a gain beyond the noise" + ("" if verified else ", though the work is unverified")
+            return "a gain beyond the noise" + (
+                "" if verified else f", though the work is unverified ({measured.work.why})"
+            )
         case Cause.WORK_UNVERIFIED:
             return f"{result}, and {_missing_work(measured)}"
         case Cause.NO_COUNTS:
@@ -123,10 +125,7 @@ def _noise(measured: Measurement) -> str:
 def _missing_work(measured: Measurement) -> str:
     work, sides = measured.work, {"before": measured.before, "after": measured.after}
     if not work.shapeless:
-        return (
-            f"the work is unverified ({work.arithmetic.partition(': before ')[0]}); "
-            "compare the two sides' outputs"
-        )
+        return f"the work is unverified ({work.why}); compare the two sides' outputs"
     blind = [side for arm, side in sides.items() if side and arm in work.shapeless]
     ops = ", ".join(
         dict.fromkeys(k.op for side in blind for k in side.kernels if not (k.inputs and k.outputs))

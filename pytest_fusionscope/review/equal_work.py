@@ -20,13 +20,19 @@ _WORST_FIRST = (WorkStatus.UNEQUAL, WorkStatus.UNVERIFIED, WorkStatus.EQUAL)
 
 class WorkCheck(NamedTuple):
     status: WorkStatus
-    arithmetic: str
+    # What is missing, if anything, and the figures of both sides.
+    why: str
+    sums: str = ""
     # The arms that record no shapes.
     shapeless: tuple[str, ...] = ()
     # How many inputs and results the after side has beyond those of the before side.
     surplus: float = 0.0
     # Whether some input has no match after.
     operands_gone: bool = False
+
+    @property
+    def arithmetic(self) -> str:
+        return ": ".join(filter(None, (self.why, self.sums)))
 
     @property
     def misfit(self) -> tuple[int, float]:
@@ -63,9 +69,7 @@ def compare_work(
     doubts += _collective_doubts(before, after)
     status, why = min(doubts, key=lambda doubt: _WORST_FIRST.index(doubt[0]), default=(WorkStatus.EQUAL, ""))
     sums = f"before {_sum(before, calls[0])}; after {_sum(after, calls[1])}"
-    return WorkCheck(
-        status, f"{why}: {sums}" if why else sums, (), surplus_inputs + surplus_results, bool(inputs)
-    )
+    return WorkCheck(status, why, sums, (), surplus_inputs + surplus_results, bool(inputs))
 
 
 def removed_work(before: Work) -> WorkCheck:
@@ -79,15 +83,17 @@ def _without_shapes(
 ) -> WorkCheck:
     if before.cubes and not (after.cubes or after.possible_cubes):
         return WorkCheck(
-            WorkStatus.UNEQUAL, "Cube work is gone: no kernel of the after side uses the Cube", arms
+            WorkStatus.UNEQUAL, "Cube work is gone: no kernel of the after side uses the Cube", shapeless=arms
         )
     for status, why in _collective_doubts(before, after):
         if status is WorkStatus.UNEQUAL:
-            return WorkCheck(status, why, arms)
+            return WorkCheck(status, why, shapeless=arms)
     counted = f"calls a step: {calls[0]:g} before, {calls[1]:g} after"
     if calls[1] < calls[0]:
-        return WorkCheck(WorkStatus.UNEQUAL, counted, arms)
-    return WorkCheck(WorkStatus.UNVERIFIED, f"{counted}; shapes are not recorded {' and '.join(arms)}", arms)
+        return WorkCheck(WorkStatus.UNEQUAL, counted, shapeless=arms)
+    return WorkCheck(
+        WorkStatus.UNVERIFIED, f"{counted}; shapes are not recorded {' and '.join(arms)}", shapeless=arms
+    )
 
 
 def _sum(work: Work, calls: float) -> str:

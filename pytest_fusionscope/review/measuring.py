@@ -89,7 +89,7 @@ def measure(
     if lost and work.status is WorkStatus.EQUAL:
         work = work._replace(
             status=WorkStatus.UNVERIFIED,
-            arithmetic=f"nothing after computes {' or '.join(lost)}: {work.arithmetic}",
+            why=f"nothing after computes {' or '.join(lost)}",
         )
     if after.calls != before.calls and work.status is not WorkStatus.UNEQUAL and not partly_fused:
         after = after.spread_over(before.calls)
