@@ -19,21 +19,23 @@ from pytest_fusionscope.capture.blocks import Block
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import MIN_REPEATS
 from pytest_fusionscope.capture.table import Integers, robust_deviation
-from pytest_fusionscope.catalogue.pattern_language import Matcher
 from pytest_fusionscope.dataflow.graph import Graph, Members
-from pytest_fusionscope.scope.matching import Candidate
+from pytest_fusionscope.scope.matching import Candidate, Patterns
 
 
 @dataclass(frozen=True, eq=False)
 class BlockView:
     capture: Capture
     block: Block
-    graph: Graph
-    matcher: Matcher
+    patterns: Patterns
     configuration: Configuration
     # From the first warm kernel's start to the last one's end, idle time and communication included.
     elapsed_us: float
     _prices: dict[Members, Price] = field(default_factory=dict)
+
+    @property
+    def graph(self) -> Graph:
+        return self.patterns.graph
 
     @property
     def settings(self) -> Settings:
@@ -92,6 +94,11 @@ class BlockView:
             return self.block.rows[:, column].reshape(-1, column.shape[1])
         starts, site = np.nonzero(~wraps | self.block.continues[:, None])
         return np.asarray(self.block.rows[starts[:, None] + repeat[site], column[site]])
+
+    def rows(self, sites: Sequence[Members]) -> Integers:
+        """The same as 0-based data rows, in the order in which they ran."""
+        positions = self.positions(sites)
+        return np.asarray(self.capture.table.row[positions[np.argsort(positions[:, 0], kind="stable")]])
 
     def occurrences(self, members: Members) -> int:
         wraps = self.graph.ring.wraps(members)

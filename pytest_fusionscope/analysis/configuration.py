@@ -8,7 +8,9 @@ from pathlib import Path
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.peaks import PEAKS_NEEDED, Peaks, load_peaks
 from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.base.vocabulary import Chip
 from pytest_fusionscope.benefit.models import BenefitModel, model_named
+from pytest_fusionscope.capture.chips import chip_named
 from pytest_fusionscope.catalogue.extensions import Catalogue
 from pytest_fusionscope.dataflow.link_source import Clues
 from pytest_fusionscope.dataflow.source_trace import trace_source
@@ -21,6 +23,7 @@ class Configuration:
     model: BenefitModel
     peaks: Peaks | None
     clues: Clues
+    chip: Chip | None = None
 
     @staticmethod
     def of(settings: Settings, catalogue: Catalogue) -> Configuration:
@@ -29,4 +32,7 @@ class Configuration:
         if model.from_theory and not (peaks or settings.structure_only):
             raise FusionscopeError(PEAKS_NEEDED)
         traced = [function for path in settings.source for function in trace_source(Path(path))]
-        return Configuration(settings, catalogue, model, peaks, Clues(traced if settings.source else None))
+        clues, chip = Clues(traced if settings.source else None), settings.chip
+        return Configuration(
+            settings, catalogue, model, peaks, clues, None if chip is None else chip_named(chip)
+        )

@@ -17,7 +17,7 @@ from pytest_fusionscope.analysis.refusals import (
 from pytest_fusionscope.analysis.results import Refusal, Unit
 from pytest_fusionscope.analysis.rivals import rival_refusal, select_disjoint
 from pytest_fusionscope.analysis.units import build_unit, grouped
-from pytest_fusionscope.scope.matching import Candidate, Patterns
+from pytest_fusionscope.scope.matching import Candidate
 
 _MAX_RESELECTIONS = 4
 
@@ -52,11 +52,9 @@ class _Selection:
     outcomes: list[tuple[list[Candidate], Unit | Refusal]]
 
 
-def first_round(
-    view: BlockView, patterns: Patterns, candidates: Sequence[Candidate], names: Names
-) -> FirstRound:
+def first_round(view: BlockView, candidates: Sequence[Candidate], names: Names) -> FirstRound:
     viable, refusals = _screened(view, candidates)
-    selection, withdrawn = _settled(view, patterns, viable)
+    selection, withdrawn = _settled(view, viable)
     refusals += withdrawn
     units = []
     winners: dict[Candidate, str | None] = {}
@@ -86,15 +84,15 @@ def _screened(view: BlockView, candidates: Sequence[Candidate]) -> tuple[list[Ca
     return [each for each, objection in checked if not objection], refusals + refusals_from(view, brief)
 
 
-def _selection(view: BlockView, patterns: Patterns, pool: Sequence[Candidate]) -> _Selection:
-    owner, losers = select_disjoint(view, patterns, pool)
+def _selection(view: BlockView, pool: Sequence[Candidate]) -> _Selection:
+    owner, losers = select_disjoint(view, pool)
     groups = grouped(view, set(owner.values()))
     return _Selection(owner, losers, [(sites, judged(build_unit(view, sites, 1))) for sites in groups])
 
 
-def _settled(view: BlockView, patterns: Patterns, pool: list[Candidate]) -> tuple[_Selection, list[Refusal]]:
+def _settled(view: BlockView, pool: list[Candidate]) -> tuple[_Selection, list[Refusal]]:
     """A winner that is then refused must not keep its rivals out of the table, so choose again without it."""
-    selection, refusals = _selection(view, patterns, pool), []
+    selection, refusals = _selection(view, pool), []
     for _ in range(_MAX_RESELECTIONS):
         owner, offered = selection.owner, set(pool)
         contested = {owner[m] for loser in selection.losers for m in loser.members if m in owner}
@@ -110,5 +108,5 @@ def _settled(view: BlockView, patterns: Patterns, pool: list[Candidate]) -> tupl
         refusals += [refusal for _, refusal in blocking]
         withdrawn = {site for sites, _ in blocking for site in sites}
         pool = [candidate for candidate in pool if candidate not in withdrawn]
-        selection = _selection(view, patterns, pool)
+        selection = _selection(view, pool)
     return selection, refusals

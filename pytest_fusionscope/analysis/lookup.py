@@ -18,7 +18,6 @@ from pytest_fusionscope.analysis.units import build_unit
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.vocabulary import RefusalCode, Rule
 from pytest_fusionscope.scope.declared import find_chain, split_chain
-from pytest_fusionscope.scope.matching import Patterns
 from pytest_fusionscope.scope.objections import objection_to
 
 
@@ -63,10 +62,9 @@ def declared_unit(plan: BlockPlan, ops: Sequence[str]) -> Unit | Refusal | None:
     objections = {site: objection for site in sites if (objection := objection_to(view.unrolled, site))}
     if len(objections) == len(sites):
         return refusals_from(view, objections.values(), NOT_IN_PLAN)[0]
-    patterns = Patterns(view.unrolled, view.matcher)
     checked = [
         (c, site_objection(view, c))
-        for c in (patterns.named(s, Rule.DECLARED) for s in sites if s not in objections)
+        for c in (view.patterns.named(s, Rule.DECLARED) for s in sites if s not in objections)
     ]
     if viable := [candidate for candidate, objection in checked if not objection]:
         unit = judged(build_unit(view, viable, NOT_IN_PLAN))

@@ -20,7 +20,7 @@ from pytest_fusionscope.analysis.units import build_unit
 from pytest_fusionscope.base.vocabulary import RefusalCode, Rule
 from pytest_fusionscope.benefit.thresholds import CANNOT_PAY
 from pytest_fusionscope.dataflow.graph import Members
-from pytest_fusionscope.scope.matching import Candidate, Patterns
+from pytest_fusionscope.scope.matching import Candidate
 from pytest_fusionscope.scope.objections import objection_to, too_long
 
 
@@ -34,12 +34,14 @@ class _Piece(NamedTuple):
 _Merge = tuple[_Piece, _Piece]
 
 
-def later_rounds(
-    view: BlockView, patterns: Patterns, first: FirstRound, names: Names
-) -> tuple[list[Unit], list[Refusal]]:
+def later_rounds(view: BlockView, first: FirstRound, names: Names) -> tuple[list[Unit], list[Refusal]]:
     """Table 2, and the merges that were turned down."""
     graph = view.graph
-    piece = {p: _Piece((p,), None) for p, kernel in enumerate(graph.kernels) if kernel.is_vector}
+    piece = {
+        p: _Piece((p,), None)
+        for p, kernel in enumerate(graph.kernels)
+        if kernel.is_vector and p not in view.patterns.set_aside
+    }
     for winner, name in first.winners.items():
         for member in winner.members:
             if graph.kernels[winner.members[0]].is_cube and name:
@@ -61,7 +63,7 @@ def later_rounds(
         site for refusal in first.refusals if refusal.code is not RefusalCode.RIVAL for site in refusal.sites
     }
     while merges := _possible_merges(view, piece, seen, refusals):
-        proposals = [(_merged_unit(view, patterns, group), group) for group in merges]
+        proposals = [(_merged_unit(view, group), group) for group in merges]
         changed: set[int] = set()
         for unit, group in sorted(proposals, key=lambda each: -(each[0].benefit_pct or (0, 0))[1]):
             kernels = {member for site in unit.sites for member in site}
@@ -131,7 +133,7 @@ def _possible_merges(
     return [list(group.values()) for group in groups.values() if group]
 
 
-def _merged_unit(view: BlockView, patterns: Patterns, group: list[_Merge]) -> Unit | Refusal:
-    sites = [patterns.named(_members(merge), Rule.MERGE) for merge in group]
+def _merged_unit(view: BlockView, group: list[_Merge]) -> Unit | Refusal:
+    sites = [view.patterns.named(_members(merge), Rule.MERGE) for merge in group]
     listed = [[Candidate(each.members, Rule.MERGE) for each in merge if each.name] for merge in group]
     return judged(replace(build_unit(view, sites, 2, listed), parts=_parts(view, group[0])))

@@ -2,35 +2,49 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from pytest_fusionscope.analysis.block_view import BlockView
 from pytest_fusionscope.analysis.results import Advice
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
-from pytest_fusionscope.catalogue import patterns
+from pytest_fusionscope.catalogue.extension_types import Pattern
+from pytest_fusionscope.catalogue.ready_made import Motif
+from pytest_fusionscope.dataflow.graph import Members
 from pytest_fusionscope.scope.matching import Candidate
+
+_MIXED_ADD = "an Add takes mixed dtypes: promote both operands as the unfused Add does"
+_ROUNDING_CAST = "a Cast may be where rounding is meant to happen: keep it, or accept a tolerance"
+_ON_CHIP = "on-chip capacity is unchecked"
+_WHOLE_ROW = "a reduction needs its whole row before the next member can start"
+_SAVED_FOR_BACKWARD = "the backward pass may need an intermediate, whose store then stays"
 
 
 def hazards(view: BlockView, candidate: Candidate) -> Iterator[str]:
     kernels = _kernels(view, candidate)
     yield from candidate.pattern.hazards if candidate.pattern else ()
     for kernel in kernels:
+        if kernel.is_custom:
+            yield (
+                f"{kernel.op} is taken for your own Vec kernel, whose source you would have to change; "
+                "if it is not, give its family with the fusionscope_operator_families hook"
+            )
         if (
             "add" in kernel.words
             and len({tensor.dtype for tensor in kernel.inputs or () if tensor.shape}) > 1
         ):
-            yield patterns.MIXED_ADD
+            yield _MIXED_ADD
     if any("cast" in kernel.words for kernel in kernels):
-        yield patterns.ROUNDING_CAST
+        yield _ROUNDING_CAST
     if any(kernel.family == OpFamily.REDUCTION for kernel in kernels[:-1]):
-        yield patterns.WHOLE_ROW
+        yield _WHOLE_ROW
     if view.capture.trains and any(
         kernel.family in (OpFamily.ACTIVATION, OpFamily.SOFTMAX) for kernel in kernels[1:]
     ):
-        yield patterns.SAVED_FOR_BACKWARD
+        yield _SAVED_FOR_BACKWARD
     if not candidate.ready_made:
-        yield patterns.ON_CHIP
+        yield _ON_CHIP
 
 
 def advice(view: BlockView, sites: Sequence[Candidate]) -> Iterator[Advice]:
@@ -38,33 +52,37 @@ def advice(view: BlockView, sites: Sequence[Candidate]) -> Iterator[Advice]:
     # While training, BatchNorm's statistics change at every step, so there is nothing to fold.
     if pattern and pattern.advice and not (pattern.action == "fold" and view.capture.trains):
         yield Advice(pattern.action, pattern.advice, None)
-    text = view.matcher.spell(kernel.words for kernel in _kernels(view, sites[0]))
-    for pattern, expression in view.matcher.expressions("advice"):
-        stretches = [
-            _kernels(view, site)[match.start() : match.end()]
-            for match in expression.finditer(text)
-            for site in sites
-        ]
-        stretches = [stretch for stretch in stretches if _applies(view, pattern.action, stretch)]
-        if stretches:
-            removed = [
-                k
-                for stretch in stretches
-                for k in stretch
-                if pattern.action != "delete" or k.family == OpFamily.LAYOUT
-            ]
-            removes_us = sum(kernel.duration_us for kernel in removed) / len(sites) if view.priced else None
-            yield Advice(pattern.action, pattern.advice or pattern.name, removes_us)
+    stretches: dict[Pattern | Motif, list[Members]] = defaultdict(list)
+    for site in sites:
+        for remedy, members in _stretches(view, site):
+            if _applies(view, remedy, members):
+                stretches[remedy].append(members)
+    for remedy, found in stretches.items():
+        kernels = (view.unrolled.kernels[member] for members in found for member in members)
+        removed = (k for k in kernels if remedy.action != "delete" or k.family == OpFamily.LAYOUT)
+        removes_us = sum(kernel.duration_us for kernel in removed) / len(sites) if view.priced else None
+        yield Advice(remedy.action, remedy.advice or remedy.name, removes_us)
+
+
+def _stretches(view: BlockView, site: Candidate) -> Iterator[tuple[Pattern | Motif, Members]]:
+    patterns = view.patterns
+    if patterns.matcher.has("advice"):
+        text = patterns.matcher.spell(kernel.words for kernel in _kernels(view, site))
+        for pattern, expression in patterns.matcher.expressions("advice"):
+            yield from ((pattern, site.members[slice(*match.span())]) for match in expression.finditer(text))
+    for motif, members in filter(None, map(patterns.removals.get, site.members)):
+        if set(members) <= set(site.members):
+            yield motif, members
 
 
 def _kernels(view: BlockView, candidate: Candidate) -> list[Kernel]:
     return [view.unrolled.kernels[member] for member in candidate.members]
 
 
-def _applies(view: BlockView, action: str, stretch: Sequence[Kernel]) -> bool:
-    if action == "hoist":  # only what several layers of one step rebuild
+def _applies(view: BlockView, remedy: Pattern | Motif, members: Members) -> bool:
+    if remedy.action == "hoist":  # only what several layers of one step rebuild
         return view.graph.cyclic
-    if action == "delete":  # only a round trip
-        before, after = stretch[0].inputs, stretch[-1].outputs
+    if remedy.action == "delete" and members:  # only a round trip
+        before, after = view.unrolled.kernels[members[0]].inputs, view.unrolled.kernels[members[-1]].outputs
         return bool(before and after and before[0].shape == after[0].shape)
-    return True
+    return bool(members)

@@ -13,8 +13,9 @@ from pytest_fusionscope.analysis.block_view import BlockView
 from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.analysis.first_round import Names, first_round
 from pytest_fusionscope.analysis.merges import later_rounds
+from pytest_fusionscope.analysis.operators import recognised_operators
 from pytest_fusionscope.analysis.refusals import refusals_from
-from pytest_fusionscope.analysis.results import AlreadyFused, Analysis, BlockPlan, Proposal
+from pytest_fusionscope.analysis.results import AlreadyFused, Analysis, BlockPlan
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.origins import Origin
@@ -23,13 +24,16 @@ from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.vocabulary import OpFamily, RefusalCode
 from pytest_fusionscope.benefit.theory import capture_theory
 from pytest_fusionscope.capture.blocks import Block, find_blocks
+from pytest_fusionscope.capture.chips import detect_chips
 from pytest_fusionscope.capture.kernels import median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.stacks import read_origins
 from pytest_fusionscope.catalogue.operators import is_already_fused, stem
 from pytest_fusionscope.catalogue.pattern_language import Matcher
+from pytest_fusionscope.dataflow.graph import Graph
 from pytest_fusionscope.dataflow.link_source import Overruled
 from pytest_fusionscope.dataflow.linking import Linker
+from pytest_fusionscope.scope.matches import Run
 from pytest_fusionscope.scope.matching import Patterns
 from pytest_fusionscope.scope.objections import Objection
 from pytest_fusionscope.scope.opening import best_opening
@@ -51,8 +55,10 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def analyze(capture: Capture, configuration: Configuration, progress: Progress = silent) -> Analysis:
     settings, catalogue, peaks = configuration.settings, configuration.catalogue, configuration.peaks
+    chips = (configuration.chip,) if configuration.chip else detect_chips(capture)
+    chip, run = next(iter(chips), None), Run(chips, capture.trains)
     if not (capture.qualified or settings.structure_only):
-        return Analysis(capture, configuration, (), capture.findings)
+        return Analysis(capture, configuration, (), capture.findings, chip=chip)
     capture.require_order()
     findings = [*capture.findings, *_stream_findings(capture, settings)]
     blocks = find_blocks(capture)
@@ -69,27 +75,27 @@ def analyze(capture: Capture, configuration: Configuration, progress: Progress =
             median_kernels(capture, block.rows),
             block.waits.tolist(),
             [origins.get(row) for row in block.rows[0].tolist()],
-            partial(best_opening, matcher=matcher) if block.continues.any() else None,
+            partial(best_opening, matcher=matcher, run=run) if block.continues.any() else None,
         )
-        plans.append(
-            _plan(BlockView(capture, block, graph, matcher, configuration, elapsed_us), names, overruled)
-        )
+        patterns = Patterns(graph, matcher, run, _awaited(capture, block, graph))
+        plans.append(_plan(BlockView(capture, block, patterns, configuration, elapsed_us), names, overruled))
     findings += linker.findings()
     unanchored_pct = capture_theory(capture, peaks).unanchored_pct if peaks else None
-    return Analysis(capture, configuration, _with_coverage(plans), tuple(findings), unanchored_pct)
+    return Analysis(capture, configuration, _with_coverage(plans), tuple(findings), unanchored_pct, chip)
+
+
+def _awaited(capture: Capture, block: Block, graph: Graph) -> dict[int, str]:
+    """For each position that waits for a collective, that collective's type."""
+    waiting = [position for position, waits in enumerate(graph.waits) if waits]
+    collectives = capture.awaited[block.rows[:, graph.ring.in_block(waiting)]].max(axis=0).tolist()
+    return {position: capture.op[at] for position, at in zip(waiting, collectives, strict=True) if at >= 0}
 
 
 def _plan(view: BlockView, names: Names, overruled: Sequence[Overruled]) -> BlockPlan:
-    patterns = Patterns(view.graph, view.matcher)
-    candidates, objections = draw(patterns)
+    candidates, objections = draw(view.patterns)
     objections += [Objection(RefusalCode.CODE_OVERRULES, (one, other), why) for one, other, why in overruled]
-    entries = frozenset(
-        c.members[0] for c in candidates if c.rejoined and "@norm" in patterns.node(c.members[0]).words
-    )
-    if entries:
-        view = replace(view, graph=replace(view.graph, norm_entries=entries))
-    first = first_round(view, patterns, candidates, names)
-    merges, refused_merges = later_rounds(view, patterns, first, names) if view.priced else ([], [])
+    first = first_round(view, candidates, names)
+    merges, refused_merges = later_rounds(view, first, names) if view.priced else ([], [])
     units = (*first.units, *merges)
     # An early objection is moot where its kernels ended up in one unit after all.
     home = {member: site for unit in units for site in unit.sites for member in site}
@@ -98,13 +104,15 @@ def _plan(view: BlockView, names: Names, overruled: Sequence[Overruled]) -> Bloc
     refused_merges = [merge for merge in refused_merges if not stated.issuperset(merge.sites)]
     fused = Counter(kernel.op for kernel in view.graph.kernels if is_already_fused(kernel.op, kernel.family))
     carried = tuple(AlreadyFused(op, count) for op, count in fused.items())
-    return BlockPlan(view, units, (*first.refusals, *refused_merges, *refusals_from(view, standing)), carried)
+    refusals = (*first.refusals, *refused_merges, *refusals_from(view, standing))
+    return BlockPlan(view, units, refusals, carried, tuple(recognised_operators(view, units)))
 
 
 def _with_coverage(plans: list[BlockPlan]) -> tuple[BlockPlan, ...]:
     """Rule 6: a fused kernel does not run at every site if the capture also holds what it replaces."""
-    proposals: list[Proposal] = [each for plan in plans for each in (*plan.units, *plan.refusals)]
-    unfused = {stem(each.operator.split()[0]) for each in proposals if each.operator}
+    unfused = {stem(each.ready_made.kernel) for plan in plans for each in plan.operators if each.fits}
+    # An extension's operator is any text, which may be just the kernel's type.
+    unfused |= {stem(unit.operator) for plan in plans for unit in plan.units if unit.operator}
     return tuple(
         replace(
             plan, carried=tuple(replace(c, at_every_site=stem(c.op) not in unfused) for c in plan.carried)

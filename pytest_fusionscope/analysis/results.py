@@ -12,10 +12,11 @@ from pytest_fusionscope.analysis.block_view import BlockView
 from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.settings import Settings
-from pytest_fusionscope.base.vocabulary import Evidence, RefusalCode, Rule
+from pytest_fusionscope.base.vocabulary import Chip, Evidence, RefusalCode, Rule
 from pytest_fusionscope.benefit.models import Range
 from pytest_fusionscope.capture.kernels import Pipes
 from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.catalogue.ready_made import ReadyMade
 from pytest_fusionscope.dataflow.graph import Members
 
 RULES_VERSION = 1
@@ -51,7 +52,11 @@ class Proposal:
     reason: str = ""
     evidence: tuple[Evidence, ...] = ()
     pattern: str | None = None
+    # The label of the operator that replaces it. An extension's is any text, and has no `ready_made`.
     operator: str | None = None
+    ready_made: ReadyMade | None = None
+    conditions: tuple[str, ...] = ()
+    nearest_miss: str | None = None
     function: str | None = None
     modules: tuple[str, ...] = ()
     hazards: tuple[str, ...] = ()
@@ -91,8 +96,7 @@ class Proposal:
 
     @cached_property
     def row_matrix(self) -> np.ndarray:
-        positions = self.view.positions(self.sites)
-        return np.asarray(self.view.capture.table.row[positions[np.argsort(positions[:, 0], kind="stable")]])
+        return self.view.rows(self.sites)
 
     @property
     def rows(self) -> list[list[int]]:
@@ -141,12 +145,64 @@ class AlreadyFused:
     at_every_site: bool = True
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RecognisedOperator:
+    """The sites in one block of a ready-made operator, or of its nearest miss."""
+
+    view: BlockView = field(repr=False)
+    ready_made: ReadyMade
+    members: tuple[str, ...]
+    sites: tuple[Members, ...] = field(repr=False)
+    # Of its weakest link.
+    evidence: Evidence
+    conditions: tuple[str, ...]
+    # Set if the operator does not fit, and so must not be named as a replacement.
+    nearest_miss: str | None
+    # Whether it fits, and shares no kernel with another such operator or another unit of table 1.
+    exclusive: bool
+    # Indices into `members` of the kernels that its call still launches.
+    still_run: tuple[int, ...]
+    # The row of table 1 that has the same kernels.
+    unit: str | None
+
+    @property
+    def fits(self) -> bool:
+        return self.nearest_miss is None
+
+    @property
+    def is_backward(self) -> bool:
+        """These sites are the operator's backward pass, which goes away when its forward is called."""
+        return self.ready_made.motif.is_backward
+
+    @property
+    def count(self) -> int:
+        return len(self.sites)
+
+    @property
+    def duration_us(self) -> float:
+        """Its members' time, per site."""
+        kernels = self.view.graph.kernels
+        return sum(kernels[member].duration_us for site in self.sites for member in site) / self.count
+
+    @cached_property
+    def row_matrix(self) -> np.ndarray:
+        return self.view.rows(self.sites)
+
+
+@dataclass(frozen=True)
+class UnknownOperator:
+    op: str
+    # Of the capture's compute time.
+    time_pct: float | None
+
+
 @dataclass(frozen=True, eq=False)
 class BlockPlan:
     view: BlockView = field(repr=False)
     units: tuple[Unit, ...]
     refusals: tuple[Refusal, ...]
     carried: tuple[AlreadyFused, ...]
+    operators: tuple[RecognisedOperator, ...]
 
     @property
     def name(self) -> str:
@@ -177,6 +233,7 @@ class Analysis:
     findings: tuple[Finding, ...]
     # Of the capture's compute time; known only with peaks.
     unanchored_pct: float | None = None
+    chip: Chip | None = None
 
     @property
     def settings(self) -> Settings:

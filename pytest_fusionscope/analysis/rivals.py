@@ -14,12 +14,12 @@ from pytest_fusionscope.analysis.results import Refusal
 from pytest_fusionscope.analysis.units import build_unit
 from pytest_fusionscope.base.vocabulary import RefusalCode, Rule
 from pytest_fusionscope.dataflow.graph import Members, connected_parts
-from pytest_fusionscope.scope.matching import Candidate, Patterns
+from pytest_fusionscope.scope.matching import Candidate
 from pytest_fusionscope.scope.objections import objection_to
 
 
 def select_disjoint(
-    view: BlockView, patterns: Patterns, pool: Iterable[Candidate]
+    view: BlockView, pool: Iterable[Candidate]
 ) -> tuple[dict[int, Candidate], list[Candidate]]:
     """Greedily: a rejoined operator, then a ready-made one, then the larger ceiling."""
     serial = count()
@@ -27,7 +27,10 @@ def select_disjoint(
     def entry(candidate: Candidate) -> tuple[bool, bool, float, int, Candidate]:
         size = view.ceiling_us(candidate) if view.priced else len(candidate.members)
         ready = bool(candidate.ready_made)
-        return not (ready and candidate.rejoined), not ready, -(size or 0.0), next(serial), candidate
+        is_held = candidate.rejoined or bool(
+            candidate.found and candidate.found.holds and not view.graph.kernels[candidate.members[0]].is_cube
+        )
+        return not (ready and is_held), not ready, -(size or 0.0), next(serial), candidate
 
     queue = sorted(map(entry, pool))
     owner: dict[int, Candidate] = {}
@@ -41,7 +44,7 @@ def select_disjoint(
             losers.append(candidate)
             for part in remains(view, candidate.members, set(candidate.members) & owner.keys()):
                 is_led = view.graph.kernels[part[0]].is_cube
-                rest = patterns.named(part, candidate.rule if is_led else Rule.VECTOR)
+                rest = view.patterns.named(part, candidate.rule if is_led else Rule.VECTOR)
                 firm = (link for link in view.graph.links_within(part) if link.firm)
                 # Order alone holds a catalogue pattern together, and nothing else.
                 is_linked = rest.whole or len(connected_parts(part, firm)) == 1

@@ -28,7 +28,8 @@ def grouped(view: BlockView, candidates: Iterable[Candidate]) -> list[list[Candi
     """Sites that one fused kernel would serve, in block order."""
     groups = defaultdict(list)
     for candidate in sorted(candidates, key=lambda each: view.graph.ring.in_block(each.members)):
-        groups[view.graph.ops(candidate.members), id(candidate.pattern), candidate.whole].append(candidate)
+        kind = id(candidate.pattern), candidate.whole, candidate.ready_made
+        groups[view.graph.ops(candidate.members), kind].append(candidate)
     return list(groups.values())
 
 
@@ -52,6 +53,7 @@ def build_unit(
     origins = [graph.origins[member] for site in sites for member in site.members]
     site_origins = ([graph.origins[member] for member in site.members] for site in sites)
     evidence = {link.evidence for site in sites for link in graph.links_within(site.members) if link.usable}
+    found = [site.found for site in sites if site.found and site.whole]
     unit = Unit(
         name=unit_name(ops, first),
         members=ops,
@@ -63,6 +65,9 @@ def build_unit(
         evidence=tuple(sorted({*evidence, *([Evidence.DECLARED] if declared else [])})),
         pattern=first.pattern.name if first.pattern else None,
         operator=first.ready_made,
+        ready_made=found[0].ready_made if found and first.ready_made else None,
+        conditions=tuple(dict.fromkeys(text for each in found if each.fits for text in each.conditions)),
+        nearest_miss=found[0].nearest_miss if found else None,
         function=next(filter(None, map(shared_function, site_origins)), None) if any(origins) else None,
         modules=tuple(dict.fromkeys(origin.module for origin in origins if origin and origin.module)),
         hazards=tuple(

@@ -27,6 +27,7 @@ PRICING_OPTIONS = (
 )
 OPTIONS = (
     *PRICING_OPTIONS,
+    Option("chip", "chip", "910A, 310P, 310B, A2, A3 or 950; by default the run's own", {"metavar": "NAME"}),
     Option("structure_only", "structure-only", "units without numbers", {"action": "store_true"}),
     Option("stacks", "no-stacks", "skip call stacks", {"action": "store_false"}),
 )

@@ -16,6 +16,7 @@ from pytest_fusionscope.base.validation import NotNegative, Positive, Switch, Te
 
 class Settings(msgspec.Struct, frozen=True):
     model: Text = "L0+"
+    chip: Text | None = None
     structure_only: Switch = False
     stacks: Switch = True
     source: Texts = ()

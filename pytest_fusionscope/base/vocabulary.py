@@ -41,12 +41,22 @@ class OpFamily(TextEnum):
 
 
 class Evidence(TextEnum):
-    """What shows that one kernel feeds another."""
+    """What shows that one kernel feeds another, from the strongest to the weakest."""
 
     DECLARED = "declared"
     CODE = "code"
+    CALL = "call"
     SHAPE = "shape"
     ORDER = "order"
+
+
+class Chip(TextEnum):
+    ASCEND_910A = "910A"
+    ASCEND_310P = "310P"
+    ASCEND_310B = "310B"
+    A2 = "A2"
+    A3 = "A3"
+    ASCEND_950 = "950"
 
 
 class Rule(TextEnum):

@@ -12,7 +12,6 @@ from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import MIN_REPEATS, PeriodicStretch, find_runs
 from pytest_fusionscope.capture.signatures import GROWING, signatures
 from pytest_fusionscope.capture.table import Integers, Mask
-from pytest_fusionscope.capture.timeline import blocking_collectives
 
 MAX_BLOCK_KERNELS = 4096
 # A shorter period (Cast, Cast, Mul) inside a longer one does not make the longer one a microbatch.
@@ -47,9 +46,7 @@ def find_blocks(capture: Capture) -> list[Block]:
         [*repeating, *_remainders(tokens, step_starts, free)], capture.op.codes[rows]
     )
 
-    collectives = np.flatnonzero(capture.communication & ~capture.repeated)
-    waits = np.zeros(len(rows), bool)
-    waits[blocking_collectives(capture.table.start_ns, capture.end_ns, rows, collectives)[1]] = True
+    waits = capture.awaited[rows] >= 0
     growing = signature.where(GROWING in text for text in signature.values)[rows]
     names: Counter[str] = Counter()
     blocks = []

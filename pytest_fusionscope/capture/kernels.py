@@ -15,7 +15,13 @@ from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Floats, Integers, column_medians
-from pytest_fusionscope.catalogue.operators import CUBE_FAMILIES, VECTOR_FAMILIES, stem
+from pytest_fusionscope.catalogue.operators import (
+    CUBE_FAMILIES,
+    HARD_ANCHORS,
+    VECTOR_FAMILIES,
+    is_custom,
+    stem,
+)
 from pytest_fusionscope.catalogue.pattern_language import words_for
 
 _WORTH_TWO_THREADS = 50_000  # rows
@@ -41,15 +47,29 @@ class Kernel:
     duration_us: float
     pipes: Pipes | None
     words: frozenset[str]
+    # It is known only by name, and its counters or task type show the Cube.
+    uses_cube: bool = False
+    # It is known only by name, and may be attention or a collective.
+    opaque: bool = False
 
     @property
     def is_cube(self) -> bool:
-        return self.family in CUBE_FAMILIES
+        return self.family in CUBE_FAMILIES or self.uses_cube
+
+    @property
+    def is_wall(self) -> bool:
+        """No unit holds or crosses it."""
+        return self.family in HARD_ANCHORS or self.opaque
+
+    @property
+    def is_custom(self) -> bool:
+        """The user's own pure-Vec kernel."""
+        return not self.opaque and is_custom(self.op, self.family)
 
     @property
     def is_vector(self) -> bool:
         """Whether it may be a Vec member of a unit."""
-        return self.family in VECTOR_FAMILIES
+        return not self.opaque and (self.family in VECTOR_FAMILIES or is_custom(self.op, self.family))
 
 
 def typical_repeat(capture: Capture, rows: Integers) -> int:
@@ -79,14 +99,17 @@ def median_kernels(capture: Capture, rows: Integers) -> list[Kernel]:
         *([each.values[code] for code in each.codes[typical].tolist()] for each in labels), strict=True
     )
     kernels = []
-    for (op, name, *cells), figures, family in zip(
-        texts, medians, map(capture.family_at, typical.tolist()), strict=True
+    flags = zip(*(mask[typical].tolist() for mask in capture.strangers), strict=True)
+    for (op, name, *cells), figures, family, (uses_cube, opaque) in zip(
+        texts, medians, map(capture.family_at, typical.tolist()), flags, strict=True
     ):
         duration_us, *pipe_times = figures.tolist()
         pipes = None if math.isnan(sum(pipe_times)) else Pipes(*pipe_times)
         inputs, outputs = parse_tensors(*cells[:3]), parse_tensors(*cells[3:])
         words = _words(op, family, _operand_word(name, op, inputs) if family is OpFamily.ELEMENTWISE else "")
-        kernels.append(Kernel(name, op, family, inputs, outputs, duration_us, pipes, words))
+        kernels.append(
+            Kernel(name, op, family, inputs, outputs, duration_us, pipes, words, uses_cube, opaque)
+        )
     return kernels
 
 

@@ -20,7 +20,7 @@ from pytest_fusionscope.capture.csv_dialect import opened
 from pytest_fusionscope.capture.csv_reader import read_csv
 from pytest_fusionscope.capture.database import SQLITE_MAGIC, read_database
 from pytest_fusionscope.capture.discovery import Source, find_sources, summary_parts
-from pytest_fusionscope.capture.families import in_families, is_twin, kernel_families
+from pytest_fusionscope.capture.families import in_families, is_twin, kernel_families, strangers
 from pytest_fusionscope.capture.model import Capture, end_times
 from pytest_fusionscope.capture.qualification import qualify
 from pytest_fusionscope.capture.summary_join import with_summary_counters
@@ -125,7 +125,7 @@ def _capture(
     groups, first = group_rows(name, recorded_type)
     op = Labels.of((operator_of(name[row], recorded_type[row]) for row in first.tolist()), groups)
     impossible = impossible_rows(table)
-    family = kernel_families(table, op, catalogue, impossible)
+    family = kernel_families(table, op, catalogue)
     communication, twin = in_families(family, OpFamily.COMMUNICATION), is_twin(table)
     repeated = repeated_collectives(
         table.start_ns,
@@ -134,8 +134,19 @@ def _capture(
         communication & twin,
         in_families(family, OpFamily.FUSED_COMMUNICATION),
     )
+    unread = strangers(table, op, family, catalogue, impossible)
     impossible &= ~communication
     found = (*qualify(table, ~communication, impossible), *findings)
     return Capture(
-        capture_id, source.root, source.files, table, op, family, communication, repeated, impossible, found
+        capture_id,
+        source.root,
+        source.files,
+        table,
+        op,
+        family,
+        communication,
+        repeated,
+        impossible,
+        found,
+        unread,
     )

@@ -15,10 +15,15 @@ from pytest_fusionscope.base.tensors import Tensors, parse_tensors
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
 from pytest_fusionscope.capture.counters import Counters, counters_at
-from pytest_fusionscope.capture.families import FAMILIES, in_families
+from pytest_fusionscope.capture.families import FAMILIES, Strangers, in_families
 from pytest_fusionscope.capture.qualification import ORDER_LOST
 from pytest_fusionscope.capture.table import Floats, Integers, KernelTable, Labels, Mask
-from pytest_fusionscope.capture.timeline import CriticalStream, critical_stream, uncovered_ns
+from pytest_fusionscope.capture.timeline import (
+    CriticalStream,
+    blocking_collectives,
+    critical_stream,
+    uncovered_ns,
+)
 from pytest_fusionscope.catalogue.operators import is_backward
 
 if TYPE_CHECKING:
@@ -43,6 +48,7 @@ class Capture:
     repeated: Mask
     impossible: Mask
     findings: tuple[Finding, ...]
+    strangers: Strangers
 
     def __repr__(self) -> str:
         return f"<Capture {self.id}: {self.rows} rows>"
@@ -114,6 +120,15 @@ class Capture:
         rows, idle = self.critical.rows, np.zeros(self.rows, np.int64)
         idle[rows[1:]] = np.maximum(self.table.start_ns[rows[1:]] - self.end_ns[rows[:-1]], 0)
         return idle
+
+    @cached_property
+    def awaited(self) -> Integers:
+        """For each kernel, the position of the collective that compute waits for just before it, or -1."""
+        compute, awaited = self.critical.rows, np.full(self.rows, -1, np.int32)
+        collectives = np.flatnonzero(self.communication & ~self.repeated)
+        waited, resumed = blocking_collectives(self.table.start_ns, self.end_ns, compute, collectives)
+        awaited[compute[resumed]] = waited
+        return awaited
 
     @cached_property
     def trains(self) -> bool:

@@ -1,4 +1,4 @@
-"""Built-in operators and patterns, together with what extensions add."""
+"""The built-in operator families, together with what extensions add."""
 
 from __future__ import annotations
 
@@ -14,9 +14,8 @@ from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.catalogue import hookspecs
 from pytest_fusionscope.catalogue.extension_types import CaptureReader, Family, Pattern
-from pytest_fusionscope.catalogue.operators import FAMILY_NAMES, family_of, stem
+from pytest_fusionscope.catalogue.operators import FAMILY_NAMES, family_of, listed_family, stem
 from pytest_fusionscope.catalogue.pattern_language import check_pattern
-from pytest_fusionscope.catalogue.patterns import PATTERNS
 
 _PREFIX = "fusionscope_"
 _HOOKS = [name for name in dir(hookspecs) if name.startswith(_PREFIX)]
@@ -27,12 +26,16 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Catalogue:
-    patterns: tuple[Pattern, ...] = PATTERNS
+    patterns: tuple[Pattern, ...] = ()
     readers: tuple[CaptureReader, ...] = ()
     added_families: Mapping[str, OpFamily] = field(default_factory=dict)
 
     def family(self, op: str) -> OpFamily:
         return self.added_families.get(stem(op)) or family_of(op)
+
+    def lists(self, op: str) -> bool:
+        """Whether a table gives its family, and not a guess from its name."""
+        return stem(op) in self.added_families or listed_family(op) is not None
 
 
 class _Manager(pluggy.PluginManager):
@@ -91,7 +94,7 @@ def load_catalogue(extensions: Iterable[object] = ()) -> Catalogue:
             raise FusionscopeError(f"{who}: pattern {pattern.name!r} {problem}")
         patterns.append(pattern)
     readers = [reader for _, reader in _results(manager.hook.fusionscope_capture_readers, CaptureReader)]
-    return Catalogue((*patterns, *PATTERNS), tuple(readers), families)
+    return Catalogue(tuple(patterns), tuple(readers), families)
 
 
 def _results(hook: pluggy.HookCaller, expected: type[T]) -> list[tuple[str, T]]:

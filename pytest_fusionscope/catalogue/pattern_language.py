@@ -68,6 +68,9 @@ class Matcher:
         self._letters: dict[frozenset[str], str] = {}
         self._compiled: dict[str, list[tuple[Pattern, re.Pattern[str]]]] = {}
 
+    def has(self, *kinds: str) -> bool:
+        return any(pattern.kind in kinds for pattern in self._patterns)
+
     def words_of(self, op: str) -> frozenset[str]:
         """For an operator that no kernel runs, such as the one that a rejoined chain becomes."""
         return words_for(op, self._family_of(op))

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from pytest_fusionscope.base.origins import Origin
 from pytest_fusionscope.base.vocabulary import Evidence, OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
-from pytest_fusionscope.catalogue.operators import HARD_ANCHORS
 from pytest_fusionscope.dataflow.ring import Ring
 
 Members = tuple[int, ...]
@@ -73,8 +72,8 @@ class Graph:
 
     @cached_property
     def region(self) -> list[int]:
-        """Kernels with equal numbers have neither attention nor awaited communication between them."""
-        hard = [kernel.family in HARD_ANCHORS for kernel in self.kernels]
+        """Kernels with equal numbers have neither a wall nor awaited communication between them."""
+        hard = [kernel.is_wall for kernel in self.kernels]
         return list(
             accumulate(int(hard[i] or (i > 0 and hard[i - 1]) or self.waits[i]) for i in range(len(self)))
         )

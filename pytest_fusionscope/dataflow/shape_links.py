@@ -1,66 +1,199 @@
-"""Guess dataflow from dtypes and element counts. A capture records no addresses."""
+"""Guess dataflow from dtypes and shapes. A capture records no addresses.
+
+Every result is made to be read, so an input takes a result that nothing has read yet, if there is one.
+A link is firm only if no other assignment explains the neighbourhood as well.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import Evidence, OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.dataflow.call_links import call_links
 from pytest_fusionscope.dataflow.graph import Graph, Link
+from pytest_fusionscope.dataflow.likeness import (
+    Likeness,
+    Shape,
+    are_twins,
+    data_inputs,
+    is_loop_over_tensors,
+    likeness,
+    undoes,
+)
 from pytest_fusionscope.dataflow.link_source import Clues, Linking, LinkSource
 
 # In a long remainder, a match further back than this is chance, and looking for it is not linear.
 MAX_LOOKBACK = 256
+# Kernels this close together are weighed against each other.
+_NEIGHBOURHOOD = 48
 _MATCHES_WEIGHED = 8
-# Later inputs of these are offsets, axes or permutations.
-_ONE_DATA_INPUT = frozenset({OpFamily.LAYOUT, OpFamily.SLICE, OpFamily.REDUCTION})
 
 
-class _Output(NamedTuple):
+@dataclass(slots=True, eq=False)
+class _Result:
     position: int
     slot: int
-    shape: tuple[int, ...] | None
+    shape: Shape
+    # The first kernel that was taken to read it, and in which slot.
+    reader: int | None = None
+    reader_slot: int = 0
+
+
+class _Walk:
+    def __init__(self, kernels: Sequence[Kernel]) -> None:
+        self.kernels = kernels
+        self.window = min(len(kernels), MAX_LOOKBACK)
+        self.made: dict[tuple[str, int | None], list[_Result]] = defaultdict(list)
+        self.links: dict[int, list[Link]] = {}
+        self.called: dict[int, list[Link]] = defaultdict(list)
+        for link in call_links(kernels):
+            self.called[link.consumer].append(link)
+        self.private = {(k.producer, k.output_slot) for links in self.called.values() for k in links}
+
+    def step(self, position: int) -> None:
+        kernel, own = self.kernels[position], position % len(self.kernels)
+        links = self.links[position] = [link.shifted(position - own) for link in self.called.get(own, ())]
+        settled = {link.input_slot for link in links} if links else ()
+        inputs = [each for each in data_inputs(kernel) if each[0] not in settled]
+        taken: list[_Result] = []
+        for slot, tensor in inputs:
+            near = [
+                result
+                for result in self.made[tensor.dtype, tensor.elements][: -_MATCHES_WEIGHED - 1 : -1]
+                if result.position >= position - self.window and result not in taken
+            ]
+            if not near:
+                continue
+            if fresh := [result for result in near if result.reader is None]:
+                room = sum(
+                    t.elements == tensor.elements and t.dtype == tensor.dtype for s, t in inputs if s >= slot
+                )
+                result, firm = self._first_read(position, tensor.shape or (), fresh, near, room)
+                result.reader, result.reader_slot = position, slot
+            else:
+                result, firm = self._read_again(position, tensor.shape or (), near)
+            taken.append(result)
+            links.append(Link(result.position, position, Evidence.SHAPE, firm, result.slot, slot))
+        for slot, tensor in enumerate(kernel.outputs or ()):
+            if tensor.shape and tensor.elements and (own, slot) not in self.private:
+                self.made[tensor.dtype, tensor.elements].append(_Result(position, slot, tensor.shape))
+
+    def _first_read(
+        self, position: int, shape: Shape, fresh: list[_Result], near: list[_Result], room: int
+    ) -> tuple[_Result, bool]:
+        """`fresh` holds the unread results, nearest first. The kernel has `room` for so many of them."""
+        kernels, kernel = self.kernels, self.kernels[position]
+        chosen, rivals = fresh[0], []
+        if len(fresh) > 1:
+            if in_turn := self._next_in_turn(position, fresh, near):
+                likest = likeness(in_turn.shape, shape)
+                others = (r for r in fresh if not are_twins(kernels[r.position], kernels[in_turn.position]))
+                return in_turn, all(
+                    likeness(r.shape, shape) < likest or are_twins(kernels[r.position], kernel)
+                    for r in others
+                )
+            if chosen.position < position - 1 or likeness(chosen.shape, shape) < Likeness.VIEW:
+                chosen = max(fresh, key=lambda result: likeness(result.shape, shape))
+            likest = likeness(chosen.shape, shape)
+            rivals = [
+                r for r in fresh if r.position != chosen.position and likeness(r.shape, shape) >= likest
+            ]
+            batch = [r for r in rivals if are_twins(kernels[r.position], kernels[chosen.position])]
+            if len(batch) >= room and chosen.position - batch[0].position < _MATCHES_WEIGHED:
+                # As q, k and v are: made in turn, and then read in turn. Which is which matters
+                # little if a twin of this kernel reads each.
+                batch = [r for r in batch if chosen.position - r.position < _MATCHES_WEIGHED]
+                return batch[-1], self._twins_ahead(position) >= len(batch)
+        # Code reads what it has just made, but a slice reaches into any tensor that is alive.
+        is_next = chosen.position == position - 1 and kernel.family is not OpFamily.SLICE
+        return chosen, (
+            (is_next or len(rivals) < room)
+            and (likeness(chosen.shape, shape) > Likeness.PERMUTED or kernel.is_cube)
+            and not is_loop_over_tensors(kernels[chosen.position], kernel)
+        )
+
+    def _next_in_turn(self, position: int, fresh: list[_Result], near: list[_Result]) -> _Result | None:
+        """If a twin of this kernel read one of a batch of twins' results, the next of that batch."""
+        kernels = self.kernels
+        if kernels[position].family is OpFamily.SLICE:
+            return None
+        for read in near:
+            if read.reader is not None and are_twins(kernels[read.reader], kernels[position]):
+                batch = [
+                    result
+                    for result in fresh
+                    if read.position < result.position < read.reader
+                    and are_twins(kernels[result.position], kernels[read.position])
+                ]
+                return batch[-1] if batch else None
+        return None
+
+    def _twins_ahead(self, position: int) -> int:
+        kernel = self.kernels[position]
+        ahead = range(position + 1, min(len(self.kernels), position + _NEIGHBOURHOOD))
+        return sum(are_twins(self.kernels[later], kernel) for later in ahead)
+
+    def _read_again(self, position: int, shape: Shape, near: list[_Result]) -> tuple[_Result, bool]:
+        """Every result that fits has a reader already, which this kernel may show to be the wrong one."""
+        kernels, kernel = self.kernels, self.kernels[position]
+        for result in near:
+            if result.reader is not None and position - result.reader < _NEIGHBOURHOOD:
+                if self._has_better_claim(position, shape, result, len(near) > 1):
+                    links = self.links[result.reader]
+                    links[:] = [
+                        k._replace(firm=False) if k.input_slot == result.reader_slot else k for k in links
+                    ]
+                    return result, False
+        # Projections share their input, and the slices of one tensor come together.
+        if kernel.family in (OpFamily.MATMUL, OpFamily.SLICE):
+            first = near[0]
+            reader = kernels[first.reader or 0]
+            if reader.family is kernel.family and (reader.inputs or ())[:1] == (kernel.inputs or ())[:1]:
+                links = self.links[first.reader or 0]
+                return first, any(k.firm and k.input_slot == first.reader_slot for k in links)
+        return max(near, key=lambda result: likeness(result.shape, shape) > Likeness.PERMUTED), len(near) == 1
+
+    def _has_better_claim(self, position: int, shape: Shape, result: _Result, has_others: bool) -> bool:
+        """Whether this kernel explains the result as well as its first reader, who would read another."""
+        kernel, producer = self.kernels[position], self.kernels[result.position]
+        reader = self.kernels[result.reader or 0]
+        if result.reader == position or likeness(result.shape, shape) < Likeness.VIEW:
+            return False
+        # Code seldom converts a tensor straight back, or converts it twice.
+        if undoes(reader, producer):
+            return True
+        is_conversion = kernel.family is OpFamily.LAYOUT or "cast" in kernel.words
+        if is_conversion and are_twins(reader, kernel):
+            return True
+        read: Tensor = (reader.inputs or ())[result.reader_slot]
+        return (
+            has_others
+            and kernel.family is not OpFamily.SLICE
+            and likeness(result.shape, shape) is Likeness.EQUAL
+            and ((read.shape or ())[-1:] != result.shape[-1:] or reader.family is OpFamily.SLICE)
+        )
 
 
 def infer_links(kernels: Sequence[Kernel], *, cyclic: bool) -> list[tuple[Link, ...]]:
-    """Each kernel's incoming links. A cyclic block is walked twice, so that its head sees its tail."""
-    count = len(kernels)
-    window = min(count, MAX_LOOKBACK)
-    made: dict[tuple[str, int], list[_Output]] = defaultdict(list)
-    unconsumed: dict[tuple[str, int], list[_Output]] = defaultdict(list)
+    """Each kernel's incoming links. A cyclic block is walked round again, so that its ends see each other."""
+    count, walk = len(kernels), _Walk(kernels)
     first = -count if cyclic else 0
-    inputs = []
     for position in range(first, count):
-        kernel = kernels[position]
-        links = []
-        taken: list[_Output] = []
-        for slot, key, tensor in _data_inputs(kernel):
-            if key not in made:
-                continue
-            if fresh := _reachable(unconsumed[key], position - window, taken):
-                output = _likeliest(fresh, tensor, position)
-                unconsumed[key].pop(_last_index(unconsumed[key], output))
-                firm = not _is_loop_over_tensors(kernels[output.position], kernel)
-            elif used := _reachable(made[key], position - window, taken):
-                output, firm = used[0], len(used) == 1
-            else:
-                continue
-            taken.append(output)
-            links.append(Link(output.position, position, Evidence.SHAPE, firm, output.slot, slot))
-        if position > first and _only_order_is_known(kernels[position - 1], kernel):
-            links.append(Link(position - 1, position, Evidence.ORDER, False))
-        for slot, tensor in enumerate(kernel.outputs or ()):
-            if tensor.shape and tensor.elements:
-                output = _Output(position, slot, tensor.shape)
-                made[tensor.dtype, tensor.elements].append(output)
-                unconsumed[tensor.dtype, tensor.elements].append(output)
-        if position >= 0:
-            inputs.append(tuple(links))
-    return inputs
+        walk.step(position)
+        links = walk.links[position]
+        if position > first and _only_order_is_known(kernels[position - 1], kernels[position]):
+            if all(link.producer != position - 1 for link in links):
+                links.append(Link(position - 1, position, Evidence.ORDER, False))
+    for position in range(count if cyclic else 0):
+        # The previous repeat has met the kernels that follow it, which may have cast doubt on a link.
+        doubted = {link.shifted(count) for link in walk.links[position - count] if not link.firm}
+        links = walk.links[position]
+        links[:] = [weak if (weak := link._replace(firm=False)) in doubted else link for link in links]
+    return [tuple(walk.links[position]) for position in range(count)]
 
 
 def _only_order_is_known(previous: Kernel, kernel: Kernel) -> bool:
@@ -71,48 +204,8 @@ def _only_order_is_known(previous: Kernel, kernel: Kernel) -> bool:
     )
 
 
-def _reachable(outputs: list[_Output], earliest: int, taken: list[_Output]) -> list[_Output]:
-    """The latest outputs, nearest first."""
-    return [o for o in outputs[: -_MATCHES_WEIGHED - 1 : -1] if o.position >= earliest and o not in taken]
-
-
-def _last_index(outputs: list[_Output], output: _Output) -> int:
-    return next(index for index in range(len(outputs) - 1, -1, -1) if outputs[index] is output)
-
-
-def _data_inputs(kernel: Kernel) -> Iterator[tuple[int, tuple[str, int], Tensor]]:
-    if kernel.family == OpFamily.FILL:  # takes only its input's shape
-        return
-    for slot, tensor in enumerate(kernel.inputs or ()):
-        if tensor.shape and tensor.elements:
-            yield slot, (tensor.dtype, tensor.elements), tensor
-        if kernel.family in _ONE_DATA_INPUT:
-            return
-
-
-def _likeliest(nearest_first: list[_Output], tensor: Tensor, position: int) -> _Output:
-    """The kernel just before, else the nearest of the same shape (it tells k from v), else the nearest."""
-    if len(nearest_first) == 1 or nearest_first[0].position == position - 1:
-        return nearest_first[0]
-    wanted = _squeezed(tensor.shape)
-    return next((output for output in nearest_first if _squeezed(output.shape) == wanted), nearest_first[0])
-
-
-def _squeezed(shape: tuple[int, ...] | None) -> list[int]:
-    return [size for size in shape or () if size != 1]
-
-
-def _is_loop_over_tensors(producer: Kernel, consumer: Kernel) -> bool:
-    """The same scalar operation twice is an optimiser walking its parameters: nobody writes x * a * b so."""
-    return (
-        producer.op == consumer.op
-        and producer.inputs == consumer.inputs
-        and any(tensor.elements == 1 for tensor in consumer.inputs or ())
-    )
-
-
 def _link(graph: Graph, clues: Clues) -> Linking:
     return Linking(replace(graph, inputs=infer_links(graph.kernels, cyclic=graph.cyclic)))
 
 
-SHAPES = LinkSource("shapes", rank=0, link=_link)
+SHAPES = LinkSource("shapes and call names", rank=0, link=_link)

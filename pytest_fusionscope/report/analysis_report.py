@@ -7,7 +7,15 @@ from typing import Any
 import msgspec
 
 from pytest_fusionscope.analysis.consistency import inconsistencies
-from pytest_fusionscope.analysis.results import RULES_VERSION, Analysis, BlockPlan, Proposal, Unit
+from pytest_fusionscope.analysis.results import (
+    RULES_VERSION,
+    Analysis,
+    BlockPlan,
+    Proposal,
+    RecognisedOperator,
+    Unit,
+)
+from pytest_fusionscope.analysis.unknowns import unknown_operators
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.tensors import describe
 from pytest_fusionscope.benefit.theory import CaptureTheory
@@ -21,11 +29,13 @@ from pytest_fusionscope.report.model import (
     BlockReport,
     CaptureReport,
     KernelReport,
+    OperatorReport,
     QualificationReport,
     RefusalReport,
     RivalReport,
     TheoryReport,
     UnitReport,
+    UnknownOperatorReport,
 )
 
 _MAX_OPERATORS = 500
@@ -55,6 +65,10 @@ def capture_report(analysis: Analysis) -> CaptureReport:
         rules_version=RULES_VERSION,
         model=analysis.model,
         unanchored_pct=analysis.unanchored_pct,
+        chip=analysis.chip,
+        unknown_operators=tuple(
+            filled(UnknownOperatorReport, each) for each in unknown_operators(analysis.capture)
+        ),
         blocks=tuple(_block_report(block, block in shown) for block in analysis.blocks),
         drawn=analysis.drawn,
         from_theory=analysis.configuration.model.from_theory,
@@ -84,7 +98,20 @@ def _block_report(block: BlockPlan, with_timeline: bool) -> BlockReport:
             filled(RefusalReport, each, **_proposal_fields(each), row_matrix=each.first_rows)
             for each in block.refusals
         ),
+        operators=tuple(map(_operator_report, block.operators)),
         timeline=tuple(kernel_report(graph.kernels[at], waits=graph.waits[at]) for at in shown),
+    )
+
+
+def _operator_report(found: RecognisedOperator) -> OperatorReport:
+    named = found.ready_made if found.fits else None
+    return filled(
+        OperatorReport,
+        found,
+        pattern=found.ready_made.motif.name,
+        operator=named and named.kernel,
+        call=named and named.call,
+        snippet=named and named.snippet,
     )
 
 
@@ -97,6 +124,7 @@ def _unit_report(block: BlockPlan, unit: Unit) -> UnitReport:
         UnitReport,
         unit,
         **_proposal_fields(unit),
+        operator_name=unit.ready_made.kernel if unit.ready_made else unit.operator,
         rivals=tuple(filled(RivalReport, rival) for rival in block.rivals_of(unit)),
         places=list(map(block.view.graph.ring.in_block, unit.sites)),
     )

@@ -11,7 +11,7 @@ from msgspec import field
 
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.peaks import Peaks
-from pytest_fusionscope.base.vocabulary import Evidence, OpFamily, RefusalCode
+from pytest_fusionscope.base.vocabulary import Chip, Evidence, OpFamily, RefusalCode
 from pytest_fusionscope.capture.kernels import Pipes
 from pytest_fusionscope.report.fields import InJsonIfSet, NotInJson, Report
 
@@ -90,6 +90,10 @@ class UnitReport(ProposalReport, frozen=True, kw_only=True):
     memory_bound: float | None
     evidence: tuple[Evidence, ...]
     operator: str | None
+    # The operator's kernel type alone; for an extension's operator, its text.
+    operator_name: NotInJson[str | None]
+    conditions: tuple[str, ...]
+    nearest_miss: str | None
     action: str
     hazards: tuple[str, ...]
     rivals: tuple[RivalReport, ...]
@@ -110,6 +114,38 @@ class RefusalReport(ProposalReport, frozen=True, kw_only=True):
     residual_us: float | None
 
 
+class OperatorReport(Report, frozen=True, kw_only=True):
+    """For a near miss, `operator`, `call` and `snippet` are None."""
+
+    pattern: str
+    operator: str | None
+    call: str | None
+    snippet: str | None
+    conditions: tuple[str, ...]
+    nearest_miss: str | None
+    members: tuple[str, ...]
+    count: int
+    duration_us: float
+    evidence: Evidence
+    is_backward: bool
+    exclusive: bool
+    unit: str | None
+    row_matrix: np.ndarray = field(name="rows")
+
+    @property
+    def first_row(self) -> int:
+        return int(self.row_matrix[0, 0])
+
+    @property
+    def total_us(self) -> float:
+        return self.duration_us * len(self.row_matrix)
+
+
+class UnknownOperatorReport(Report, frozen=True, kw_only=True):
+    op: str
+    time_pct: float | None
+
+
 class BlockReport(Report, frozen=True, kw_only=True):
     name: str
     kernels: int
@@ -120,6 +156,7 @@ class BlockReport(Report, frozen=True, kw_only=True):
     carried: tuple[AlreadyFusedReport, ...]
     units: tuple[UnitReport, ...]
     refusals: tuple[RefusalReport, ...]
+    operators: tuple[OperatorReport, ...]
     # Its first kernels. Only the blocks that a page shows have them.
     timeline: NotInJson[tuple[KernelReport, ...]]
 
@@ -150,6 +187,8 @@ class CaptureReport(QualificationReport, frozen=True, kw_only=True):
     rules_version: int | None = None
     model: str | None = None
     unanchored_pct: float | None = None
+    chip: Chip | None = None
+    unknown_operators: tuple[UnknownOperatorReport, ...] = ()
     blocks: tuple[BlockReport, ...] = ()
     # An unqualified capture gets units only when structure alone is asked for.
     drawn: NotInJson[bool] = False

@@ -24,6 +24,7 @@ from pytest_fusionscope.report.model import (
 # Keeps the file within the gate's budget. The JSON holds every unit.
 _MAX_ROWS = 300
 _MAX_RIVALS = 4
+_MAX_CONDITIONS, _MAX_CONDITION = 6, 200
 
 
 def scope_markdown(capture: CaptureReport) -> str:
@@ -73,6 +74,9 @@ def _declaration(capture: CaptureReport, blocks: Sequence[BlockReport]) -> Itera
         yield f"- {unanchored} 个单元未锚定（unanchored）：L1 无法估算，不代表没有收益"
     if omitted := len(capture.units) - sum(len(block.units) for block in blocks):
         yield f"- 另有 {omitted} 个单元未列出，见 fusion_scope.json"
+    apart = (each for block in capture.blocks for each in block.operators if each.exclusive and not each.unit)
+    if calls := dict.fromkeys(f"{each.pattern}: {each.operator}" for each in apart):
+        yield f"- 表外的现成算子（见 fusion_scope.json）：{markdown_text('；'.join(calls))}"
     for finding in capture.findings:
         yield f"- 注意（{finding.code}）：{markdown_text(finding.message[:600].replace('|', '/'))}"
 
@@ -145,6 +149,9 @@ def _note(capture: CaptureReport, block: BlockReport, unit: UnitReport) -> Itera
     for label, value in (("模式", unit.pattern), ("现成算子", unit.operator), ("函数", unit.function)):
         if value:
             yield f"{label} {value[:MAX_NAME_CHARACTERS]}"
+    yield from (f"条件 {condition[:_MAX_CONDITION]}" for condition in unit.conditions[:_MAX_CONDITIONS])
+    if unit.nearest_miss:
+        yield f"不适用 {unit.nearest_miss}"
     for advice in unit.advice:
         yield advice.text + (f"（每处 {advice.removes_us:.1f} us）" if advice.removes_us else "")
     for rival in unit.rivals[:_MAX_RIVALS]:

@@ -14,6 +14,7 @@ from pytest_fusionscope.report.model import (
     TheoryReport,
     UnitReport,
 )
+from pytest_fusionscope.report.operator_text import operator_lines
 from pytest_fusionscope.report.ranks import compare_ranks, step_share
 
 _MAX_UNITS, _MAX_UNITS_EACH, _MAX_DISAGREEMENTS = 20, 5, 8
@@ -98,6 +99,7 @@ def _unit_lines(capture: CaptureReport, width: int, most: int) -> Iterator[str]:
             f"{number(block.compute_us)} us each, "
             f"noise {number(block.noise_us, unit=' us')}"
         )
+    yield from operator_lines(capture)
     carried = {c.op: c.at_every_site for block in capture.blocks for c in block.carried}
     if carried:
         yield "already fused: " + ", ".join(
@@ -129,8 +131,8 @@ def _tags(unit: UnitReport) -> Iterator[str]:
         yield "increment"
     if unit.cube_slack_us:
         yield f"{unit.cube_slack_us:.0f} us of it needs a faster Cube"
-    if unit.operator:
-        yield f"ready-made: {unit.operator.split(' (')[0]}"
+    if unit.operator_name:
+        yield f"ready-made: {unit.operator_name}"
     yield from dict.fromkeys(advice.action for advice in unit.advice)
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pytest_fusionscope.base.vocabulary import OpFamily, RefusalCode
-from pytest_fusionscope.dataflow.graph import Graph, Members
+from pytest_fusionscope.dataflow.graph import Graph, Link, Members
 
 MAX_MEMBERS = 32
 
@@ -19,13 +20,18 @@ class Objection(NamedTuple):
 def objection_to(graph: Graph, members: Members) -> Objection | None:
     """Rules 2, 2b and 4c, and convexity. `members` is in order."""
     first, last = members[0], members[-1]
-    families = [graph.kernels[member].family for member in members]
-    if graph.region[first] != graph.region[last] or OpFamily.ATTENTION in families:
+    if graph.region[first] != graph.region[last] or graph.kernels[first].is_wall:
         for kernel in graph.kernels[first : last + 1]:
             if kernel.family == OpFamily.ATTENTION:
                 return Objection(
                     RefusalCode.CROSSES_ATTENTION, members, f"{kernel.op} is a hard anchor (rule 2)"
                 )
+            if kernel.opaque:
+                reason = (
+                    f"{kernel.op} may be attention or a collective; if it is neither, "
+                    "give its family with the fusionscope_operator_families hook"
+                )
+                return Objection(RefusalCode.UNKNOWN_OPERATOR, members, reason)
         return Objection(
             RefusalCode.CROSSES_COMMUNICATION,
             members,
@@ -36,16 +42,21 @@ def objection_to(graph: Graph, members: Members) -> Objection | None:
         return Objection(
             RefusalCode.TWO_CUBES, members, f"{cubes[0]} and {cubes[1]} are both Cubes (rule 4c)"
         )
+    if outsider := leaves_and_returns(graph, members, is_real=lambda link: True):
+        return Objection(RefusalCode.NOT_CONVEX, members, f"{outsider} both depends on the unit and feeds it")
+    return None
+
+
+def leaves_and_returns(graph: Graph, members: Members, is_real: Callable[[Link], bool]) -> str | None:
+    """The operator outside `members` through which a path leaves them and comes back, if there is one."""
+    first, last = members[0], members[-1]
     if last - first + 1 == len(members):
         return None
     inside, downstream = set(members), set()
     for position in range(first + 1, last + 1):
-        for link in graph.inputs[position]:
+        for link in filter(is_real, graph.inputs[position]):
             if position in inside and link.producer in downstream:
-                outsider = graph.kernels[link.producer].op
-                return Objection(
-                    RefusalCode.NOT_CONVEX, members, f"{outsider} both depends on the unit and feeds it"
-                )
+                return graph.kernels[link.producer].op
             if position not in inside and (link.producer in inside or link.producer in downstream):
                 downstream.add(position)
     return None

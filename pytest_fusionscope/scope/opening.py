@@ -5,19 +5,21 @@ Every rule then works on a plain sequence, and a unit that wraps round the block
 
 from __future__ import annotations
 
-from pytest_fusionscope.catalogue.operators import HARD_ANCHORS
 from pytest_fusionscope.catalogue.pattern_language import Matcher
 from pytest_fusionscope.dataflow.graph import Graph
+from pytest_fusionscope.scope.matches import Run
+from pytest_fusionscope.scope.matching import Patterns
 
 
-def best_opening(graph: Graph, matcher: Matcher) -> int:
-    text = matcher.spell(kernel.words for kernel in graph.kernels) * 2
-    in_pattern = graph.ring.cuts_crossed(
-        (match.start(), match.end() - 1)
-        for kind in ("rejoin", "vector")
-        for _, expression in matcher.expressions(kind)
-        for match in expression.finditer(text)
-    )
+def best_opening(graph: Graph, matcher: Matcher, run: Run) -> int:
+    boundaries = [at for at, kernel in enumerate(graph.kernels) if kernel.is_wall or graph.waits[at]]
+    in_operator = in_pattern = [0] * len(graph)
+    if not boundaries:
+        patterns = Patterns(graph.twice(), matcher, run, {})
+        found = [each for each in patterns.found if not each.motif.is_alternative]
+        firm = (*patterns.extended, *(each for each in found if each.holds))
+        in_operator = graph.ring.cuts_crossed((each.members[0], each.members[-1]) for each in firm)
+        in_pattern = graph.ring.cuts_crossed((each.members[0], each.members[-1]) for each in found)
     cut_links = graph.ring.cuts_crossed(
         (link.producer, link.consumer)
         for links in graph.inputs
@@ -26,8 +28,7 @@ def best_opening(graph: Graph, matcher: Matcher) -> int:
     )
 
     def cost(position: int) -> tuple[bool, bool, bool, int]:
-        kernel = graph.kernels[position]
-        is_boundary = kernel.family in HARD_ANCHORS or graph.waits[position]
-        return not is_boundary, not kernel.is_cube, in_pattern[position] > 0, cut_links[position]
+        is_cube = graph.kernels[position].is_cube
+        return in_operator[position] > 0, not is_cube, in_pattern[position] > 0, cut_links[position]
 
-    return min(range(len(graph)), key=cost)
+    return min(boundaries or range(len(graph)), key=cost)

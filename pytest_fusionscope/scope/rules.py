@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import accumulate
 
-from pytest_fusionscope.base.vocabulary import Evidence, OpFamily, RefusalCode, Rule
+from pytest_fusionscope.base.vocabulary import Evidence, RefusalCode, Rule
 from pytest_fusionscope.catalogue.operators import EPILOGUE_FAMILIES, SOFT_ANCHORS
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.scope.matching import Candidate, Node, Patterns
@@ -13,20 +13,34 @@ from pytest_fusionscope.scope.objections import MAX_MEMBERS, Objection, objectio
 
 _EPILOGUE_WORDS = frozenset(f"@{family}" for family in EPILOGUE_FAMILIES)
 _ANCHOR_WORDS = frozenset(f"@{family}" for family in SOFT_ANCHORS)
+# How many other Cubes may be launched between a Cube and its epilogue, as k and v are after q.
+_CUBES_PASSED = 2
 
 
 def draw(patterns: Patterns) -> tuple[list[Candidate], list[Objection]]:
     """Candidates may share kernels; the plan settles that."""
     objections: list[Objection] = []
-    candidates = patterns.claim("rejoin") + patterns.claim("vector")
-    closed = {member for candidate in candidates for member in candidate.members}
+    candidates = [*patterns.extended, *_recognised(patterns)]
+    closed = {*patterns.set_aside, *(member for candidate in candidates for member in candidate.members)}
     candidates += [
         patterns.named(members, Rule.VECTOR) for members in _vector_groups(patterns, closed, objections)
     ]
     for position, kernel in enumerate(patterns.graph.kernels):
-        if kernel.is_cube and (candidate := _cube_led(patterns, position, objections)):
+        leads = kernel.is_cube and not kernel.is_wall and position not in patterns.set_aside
+        if leads and (candidate := _cube_led(patterns, position, objections)):
             candidates.append(candidate)
     return candidates, objections
+
+
+def _recognised(patterns: Patterns) -> Iterator[Candidate]:
+    """The Vec sites of built-in patterns. One with no operator yields to any that has one, and to a larger."""
+    taken = {member for found in patterns.found if found.holds for member in found.members}
+    for found in patterns.found:
+        is_free = found.holds or taken.isdisjoint(found.members)
+        if is_free and not patterns.graph.kernels[found.members[0]].is_cube and patterns.is_buildable(found):
+            taken.update(found.members)
+            rule = Rule.REJOINED if found.motif.becomes else Rule.VECTOR
+            yield Candidate(found.members, rule, found.motif, True, found)
 
 
 def _vector_groups(patterns: Patterns, closed: set[int], objections: list[Objection]) -> list[Members]:
@@ -69,27 +83,32 @@ def _vector_groups(patterns: Patterns, closed: set[int], objections: list[Object
 
 def _unknown_neighbour(graph: Graph, pair: Members) -> Iterator[Objection]:
     for one, other in (pair, pair[::-1]):
-        if graph.kernels[one].family == OpFamily.UNKNOWN and (
-            graph.kernels[other].is_vector or graph.kernels[other].is_cube
-        ):
-            op = graph.kernels[one].op
-            reason = f"{op} is in no operator family; add it with the fusionscope_operator_families hook"
-            yield Objection(RefusalCode.UNKNOWN_OPERATOR, pair, reason)
+        neighbour = graph.kernels[other]
+        if graph.kernels[one].opaque and (neighbour.is_vector or neighbour.is_cube):
+            yield from filter(None, [objection_to(graph, pair)])
 
 
 def _cube_led(patterns: Patterns, cube: int, objections: list[Objection]) -> Candidate | None:
     graph = patterns.graph
-    following = []
+    following, cubes_passed = [], 0
     for position in range(cube + 1, min(len(graph), cube + 4 * MAX_MEMBERS)):
-        if graph.kernels[position].is_cube or graph.region[position] != graph.region[cube]:
+        if graph.region[position] != graph.region[cube]:
             break
-        following.append(patterns.node(position))
+        if graph.kernels[position].is_cube:
+            cubes_passed += 1
+            if cubes_passed > _CUBES_PASSED:
+                break
+        elif position not in patterns.set_aside:
+            following.append(patterns.node(position))
     nodes = [node for node in dict.fromkeys(following) if node.members[0] > cube]
 
-    match = patterns.leading(
-        [patterns.node(cube), *_downstream(graph, {cube}, nodes, for_pattern=True)], "cube"
-    )
-    seed = set(match[1]) if match and not objection_to(graph, match[1]) else {cube}
+    seed = {cube}
+    if patterns.matcher.has("cube"):
+        linked = _downstream(graph, seed, nodes, for_pattern=True)
+        match = patterns.leading([patterns.node(cube), *linked], "cube")
+        seed = set(match[1]) if match and not objection_to(graph, match[1]) else seed
+    if len(seed) == 1 and (sites := patterns.led_by(cube)):
+        seed = set(sites[0].members)
     members = tuple(sorted(seed))
     for node in _downstream(graph, seed, nodes, for_pattern=False):
         grown = tuple(sorted(members + node.members))
@@ -152,4 +171,6 @@ def _why_alone(graph: Graph, cube: int) -> Iterator[Objection]:
 
 def _stopper(graph: Graph, position: int) -> str:
     family = graph.kernels[position].family
+    if graph.kernels[position].is_custom:
+        return "custom kernel"
     return "decomposed operator" if family in EPILOGUE_FAMILIES else f"{family} kernel"

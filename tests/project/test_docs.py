@@ -3,9 +3,9 @@
 import re
 
 import pytest
+from pytest_fusionscope.catalogue.patterns import PATTERNS
 
 from pytest_fusionscope.base.settings import SETTING_NAMES
-from pytest_fusionscope.catalogue.patterns import PATTERNS
 from pytest_fusionscope.gate.samples import MODEL
 from pytest_fusionscope.gate.scope_check import CODES
 

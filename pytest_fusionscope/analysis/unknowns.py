@@ -1,0 +1,20 @@
+"""The operators that are in no family, and how much of the time they take."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pytest_fusionscope.analysis.results import UnknownOperator
+from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.capture.model import Capture
+
+
+def unknown_operators(capture: Capture) -> tuple[UnknownOperator, ...]:
+    """The longest first."""
+    unknown, total_us = capture.in_families(OpFamily.UNKNOWN), capture.compute_us
+    times_us = np.bincount(capture.op.codes[unknown], capture.duration_us[unknown])
+    codes = sorted(np.unique(capture.op.codes[unknown]).tolist(), key=lambda code: -times_us[code])
+    return tuple(
+        UnknownOperator(capture.op.values[code], float(100 * times_us[code] / total_us) if total_us else None)
+        for code in codes
+    )

@@ -1,0 +1,116 @@
+"""Attention written out: softmax(q k^T * scale + mask) v, its backward pass, and the masked softmax alone."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from pytest_fusionscope.catalogue.operands import (
+    Need,
+    Operands,
+    caveat,
+    floating,
+)
+from pytest_fusionscope.catalogue.ready_made import VIEWS, Motif, ReadyMade, chips
+from pytest_fusionscope.catalogue.structure import (
+    ANY,
+    Expr,
+    Value,
+    add,
+    among,
+    either,
+    maybe,
+    op,
+    scale,
+)
+
+_MATMULS = "plain_matmul batch_matmul"
+RUNNING_MAX = "a softmax needs its running max, or large logits overflow"
+
+
+def _step(inner: Expr) -> Expr:
+    return either(
+        scale(inner),
+        add(inner, ANY),
+        among("select", inner),
+        op("clip", inner),
+        op("tanh", inner).named("cap"),
+    )
+
+
+def logits(scores: Expr) -> Expr:
+    """The scores, scaled and masked in any order."""
+    return maybe(_step, scores, 5)
+
+
+def _dropped(inner: Expr) -> Expr:
+    return maybe(partial(op, "dropout dropoutgrad"), inner)
+
+
+def _is_batched(m: Operands, name: str) -> bool:
+    """Both operands are activations with a batch of heads. A router's weight has none."""
+    return all(len(tensor.shape or ()) > 2 for tensor in m.inputs(name)[:2])
+
+
+def _head_size(m: Operands) -> int:
+    return (m.inputs("scores")[0].elements or 0) * m.width("scores") // m.size("scores")
+
+
+_SOFTMAX = op("softmax scaledmaskedsoftmax", logits(op(_MATMULS).named("scores")))
+_ATTENTION = Motif(
+    "attention",
+    (among(_MATMULS, _dropped(_SOFTMAX)).named("mixed"),),
+    lambda m: _is_batched(m, "scores") and _is_batched(m, "mixed"),
+    through=VIEWS,
+    distinctive=True,
+)
+_SOFTMAX_GRADIENT = among("softmaxgrad scaledmaskedsoftmaxgrad", _dropped(op("batch_matmul").named("first")))
+_SCORES_GRADIENT = maybe(
+    lambda inner: either(scale(inner), among("select", inner)), _SOFTMAX_GRADIENT.named("gradient"), 3
+)
+_ATTENTION_BACKWARD = Motif(
+    "attention backward",
+    (among("batch_matmul", _SCORES_GRADIENT),),
+    beside=(among("batch_matmul", _SCORES_GRADIENT),),
+    through=VIEWS,
+    distinctive=True,
+    is_backward=True,
+)
+_FLASH = ReadyMade(
+    "FlashAttentionScore",
+    _ATTENTION,
+    (
+        Need(lambda m: not m.has("cap"), "", "the logits are soft-capped with a Tanh"),
+        floating("scores"),
+        caveat("check that your CANN version takes this head size", lambda m: _head_size(m) > 256),
+        caveat("pass a mask as atten_mask, where True hides a position, and any additive bias as pse"),
+    ),
+    "torch_npu.npu_fusion_attention",
+    chips("950 A2"),
+    backward=True,
+    snippet="out = torch_npu.npu_fusion_attention(\n"
+    '    q, k, v, heads, "BNSD", atten_mask=mask, scale=head_size**-0.5, keep_prob=1 - dropout\n)[0]',
+)
+
+
+def _in_whole_tiles(m: Operands) -> bool:
+    shape = m.shape("result")
+    return len(shape) == 4 and all(32 <= size <= 4096 and size % 32 == 0 for size in shape[-2:])
+
+
+MASKED_SOFTMAX = ReadyMade(
+    "ScaledMaskedSoftmaxV2",
+    Motif("scale+mask+Softmax", (op("softmax", among("select", scale(Value("x")))),), hazards=(RUNNING_MAX,)),
+    (
+        Need(
+            _in_whole_tiles,
+            "x must be 4-D, with its last two axes multiples of 32, up to 4,096",
+            "x is not 4-D with its last two axes multiples of 32, up to 4,096",
+        ),
+    ),
+    "torch_npu.npu_scaled_masked_softmax",
+    chips("950 A3 A2 310P 910A"),
+    backward=True,
+    snippet="p = torch_npu.npu_scaled_masked_softmax(scores, mask, scale)",
+)
+ENTRIES = (_FLASH, replace(_FLASH, motif=_ATTENTION_BACKWARD, needs=(floating("gradient"),)), MASKED_SOFTMAX)

@@ -1,0 +1,149 @@
+"""Gated activations: SwiGLU, GeGLU and their kin."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from pytest_fusionscope.base.vocabulary import Chip
+from pytest_fusionscope.catalogue.operands import (
+    FLOATS,
+    Need,
+    Operands,
+    caveat,
+    floating,
+)
+from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
+from pytest_fusionscope.catalogue.structure import (
+    Expr,
+    Value,
+    among,
+    either,
+    maybe,
+    mul,
+    of_three,
+    op,
+    part_of,
+    scale,
+    shift,
+)
+
+_GATE, _UP, _PACKED = Value("x"), Value("up"), Value("packed")
+_PACK = "pack the gate and up weights into one, so that one MatMul gives both halves"
+
+
+def silu(inner: Expr) -> Expr:
+    return either(op("silu", inner), mul(inner, op("sigmoid", inner)))
+
+
+def _swiglu(gate: Expr, up: Expr) -> Expr:
+    return either(mul(op("silu", gate), up), of_three(mul, op("sigmoid", gate), gate, up))
+
+
+def _is_gated(m: Operands) -> bool:
+    if m.has("packed"):
+        return m.size("packed") == 2 * m.size("result")
+    return m.size("x") == m.size("up") == m.size("result") and not m.same("x", "up")
+
+
+def _packed_width(m: Operands) -> int:
+    return 2 * m.width("result")
+
+
+def _input(m: Operands) -> str:
+    return m.dtype("packed" if m.has("packed") else "x")
+
+
+# One Split gives both halves, or two slices give one each.
+_GATE_HALF, _UP_HALF = part_of(_PACKED).named("gate_half"), part_of(_PACKED)
+_SWIGLU = Motif(
+    "SwiGLU",
+    (either(_swiglu(_GATE_HALF, _UP_HALF), _swiglu(_GATE_HALF, _GATE_HALF)), _swiglu(_GATE, _UP)),
+    _is_gated,
+    distinctive=True,
+    becomes="SwiGlu",
+    takes=("packed", "x", "up"),
+    tells=("up",),
+    hazards=("the ready-made operator wants gate and up packed in one tensor",),
+)
+_GEGLU = Motif(
+    "GeGLU",
+    (mul(op("gelu", _GATE_HALF), either(_UP_HALF, _GATE_HALF)), mul(op("gelu", _GATE), _UP)),
+    _is_gated,
+    distinctive=True,
+    becomes="GeGlu",
+    takes=("packed", "x", "up"),
+    tells=("up",),
+)
+_CLIPPED_GATE = op("clip", maybe(part_of, _GATE)).named("clipped")
+_CLIPPED_UP = shift(maybe(partial(op, "clip"), op("clip", maybe(part_of, _UP))))
+_CLIPPED = Motif(
+    "clipped SwiGLU",
+    (of_three(mul, op("sigmoid", scale(_CLIPPED_GATE)), _CLIPPED_GATE, _CLIPPED_UP),),
+    lambda m: m.size("clipped") == m.size("result"),
+    distinctive=True,
+    becomes="ClippedSwiglu",
+)
+_INCOMING = Value("incoming")
+_SWIGLU_BACKWARD = Motif(
+    "SwiGLU backward",
+    (among("silugrad", mul(_INCOMING, _UP), _GATE),),
+    lambda m: m.size("incoming") == m.size("up") == m.size("result") == m.size("other"),
+    beside=(mul(_INCOMING, Value("other")),),
+    distinctive=True,
+    is_backward=True,
+)
+
+_GATED_NEEDS = (
+    Need(lambda m: _input(m) in FLOATS, "the input must be fp16, bf16 or fp32", "the input is not a float"),
+    Need(lambda m: Chip.ASCEND_310P not in m.chips or _input(m) != "BF16", *["a 310P takes no bf16"] * 2),
+    caveat(_PACK, lambda m: not m.has("packed")),
+)
+_SWIGLU_CALL = ReadyMade(
+    "SwiGlu",
+    _SWIGLU,
+    _GATED_NEEDS,
+    "torch_npu.npu_swiglu",
+    chips("950 A3 A2 310P"),
+    backward=True,
+    snippet="gate_up = linear(x, torch.cat([gate_weight, up_weight]))  # concatenate once, when loading\n"
+    "y = torch_npu.npu_swiglu(gate_up, dim=-1)  # silu(first half) * second half",
+)
+
+# A clipped SwiGLU holds what looks like a quick GELU, so it is looked for first.
+CLIPPED_SWIGLU = ReadyMade(
+    "ClippedSwiglu",
+    _CLIPPED,
+    (
+        floating("result"),
+        caveat("pass your alpha, limit and bias, and say whether the halves are interleaved"),
+    ),
+    "torch_npu.npu_clipped_swiglu",
+    chips("950 A3 A2"),
+    backward=False,
+    snippet="y = torch_npu.npu_clipped_swiglu(gate_up, alpha=1.702, limit=7.0, bias=1.0, interleaved=True)",
+)
+ENTRIES = (
+    _SWIGLU_CALL,
+    replace(_SWIGLU_CALL, motif=_SWIGLU_BACKWARD, needs=(floating("result"),)),
+    ReadyMade(
+        "GeluMul",
+        _GEGLU,
+        (*_GATED_NEEDS, caveat("pass the GELU form that the model uses")),
+        "torch_npu.npu_gelu_mul",
+        chips("950 A3 A2"),
+        backward=False,
+        snippet='y = torch_npu.npu_gelu_mul(gate_up, approximate="none")  # gelu(first half) * second half',
+        variant=lambda m: not m.trains and m.has("packed") and _packed_width(m) <= 1024,
+    ),
+    ReadyMade(
+        "GeGluV2",
+        _GEGLU,
+        (*_GATED_NEEDS, caveat("by default it activates the right half, with the tanh form: set both")),
+        "torch_npu.npu_geglu",
+        chips("950 A3 A2 310P"),
+        backward=True,
+        snippet="# approximate: 0 is the erf form, 1 the tanh form\n"
+        "y = torch_npu.npu_geglu(gate_up, dim=-1, approximate=1, activate_left=True)[0]",
+    ),
+)

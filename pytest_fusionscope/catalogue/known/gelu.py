@@ -1,0 +1,63 @@
+"""GELU in its erf, tanh and sigmoid forms."""
+
+from __future__ import annotations
+
+from pytest_fusionscope.catalogue.operands import (
+    caveat,
+    floating,
+)
+from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
+from pytest_fusionscope.catalogue.structure import (
+    Value,
+    add,
+    either,
+    mul,
+    op,
+    scale,
+    scaled,
+    shift,
+)
+
+GELU_CONSTANTS = "GELU constants stay fp32"
+_X = Value("x")
+_SQUARE = either(op("square pow", _X), mul(scaled(_X), _X))
+_CUBE = either(op("pow", _X), mul(scaled(_SQUARE), scaled(_X)))
+# x + 0.044715 x^3, or x (1 + 0.044715 x^2)
+_POLYNOMIAL = either(add(scaled(_X), scaled(_CUBE)), mul(scaled(_X), shift(scaled(_SQUARE))))
+_GATE = shift(either(op("erf", scale(scaled(_X))), op("tanh", scaled(_POLYNOMIAL)).named("tanh")))
+# The factor of a half may stand in any of three places.
+_HALVED = either(mul(scale(_X), _GATE), scale(mul(_X, _GATE)), mul(_X, scale(_GATE)))
+_QUICK = mul(_X, op("sigmoid", scale(_X)).named("fastgelu"))
+
+GELU = Motif(
+    "GELU",
+    (_HALVED, mul(_X, _GATE), _QUICK),
+    lambda m: m.size("x") == m.size("result"),
+    distinctive=True,
+    becomes="Gelu",
+    tells=("fastgelu",),
+    hazards=(GELU_CONSTANTS, "the erf, tanh and sigmoid forms give different values"),
+)
+
+ENTRIES = (
+    ReadyMade(
+        "Gelu",
+        GELU,
+        (floating("x"), caveat('pass approximate="tanh"', lambda m: m.has("tanh"))),
+        "torch_npu.npu_gelu",
+        chips("A2 310P 910A"),
+        backward=True,
+        snippet='y = torch_npu.npu_gelu(x, approximate="none")  # "tanh" for the tanh form',
+        variant=lambda m: not m.has("fastgelu"),
+    ),
+    ReadyMade(
+        "FastGelu",
+        GELU,
+        (floating("x"), caveat("the factor inside the Sigmoid must be 1.702")),
+        "torch_npu.npu_fast_gelu",
+        chips("A2 310P 910A"),
+        backward=True,
+        snippet="y = torch_npu.npu_fast_gelu(x)  # x * sigmoid(1.702 * x)",
+        variant=lambda m: m.has("fastgelu"),
+    ),
+)

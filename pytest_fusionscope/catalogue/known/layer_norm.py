@@ -1,0 +1,79 @@
+"""LayerNorm and BatchNorm, written out."""
+
+from __future__ import annotations
+
+from pytest_fusionscope.catalogue.known.rms_norm import OVER_THE_LAST_AXIS, is_weight, mean, over_root
+from pytest_fusionscope.catalogue.operands import (
+    floating,
+)
+from pytest_fusionscope.catalogue.ready_made import LAYOUTS, Motif, ReadyMade, chips
+from pytest_fusionscope.catalogue.structure import (
+    Value,
+    add,
+    among,
+    div,
+    either,
+    mul,
+    op,
+    shift,
+    squared,
+    sub,
+)
+
+VARIANCE = "take the variance about the mean, in fp32: E[x^2]-E[x]^2 cancels"
+_X, _WEIGHT, _BIAS = Value("x"), Value("weight"), Value("bias")
+_MEAN = mean(_X, "statistic")
+_CENTRED = sub(_X, _MEAN).named("centred")
+_VARIANCE = either(
+    mean(either(squared(_CENTRED), among("squareddifference", _X, _MEAN)), "variance"),
+    op("reducevar", _X),
+    sub(mean(squared(_X), "variance"), squared(_MEAN)),
+)
+# x - mean may be computed once or twice.
+_NUMERATOR = either(_CENTRED, sub(_X, _MEAN))
+_NORMED = either(over_root(_NUMERATOR, _VARIANCE), div(_NUMERATOR, shift(op("reducestd", _X))))
+
+LAYER_NORM = Motif(
+    "LayerNorm",
+    (add(mul(_NORMED, _WEIGHT), _BIAS), mul(_NORMED, _WEIGHT), _NORMED),
+    lambda m: (
+        m.size("result") == m.size("x") > m.size("statistic")
+        and is_weight(m, "weight")
+        and is_weight(m, "bias")
+    ),
+    distinctive=True,
+    becomes="LayerNorm",
+    takes=("x", "weight", "bias"),
+    hazards=(VARIANCE,),
+)
+
+# At inference the statistics are stored, so there is no reduction.
+_RUNNING_MEAN, _RUNNING_VARIANCE = Value("mean"), Value("variance")
+_GAIN = over_root(_WEIGHT, _RUNNING_VARIANCE)
+_NAMED_GAIN = among("product quotient", op("rsqrt sqrt", shift(_RUNNING_VARIANCE)), _WEIGHT).named("gain")
+BATCH_NORM = Motif(
+    "BatchNorm",
+    (
+        add(mul(_X, _NAMED_GAIN), among("difference", _BIAS, mul(_RUNNING_MEAN, _NAMED_GAIN))),
+        add(mul(over_root(sub(_X, _RUNNING_MEAN), _RUNNING_VARIANCE), _WEIGHT), _BIAS),
+        add(mul(sub(_X, _RUNNING_MEAN), _GAIN), _BIAS),
+    ),
+    lambda m: m.size("x") > m.size("variance") == m.size("mean"),
+    through=LAYOUTS,
+    distinctive=True,
+    becomes="BatchNorm",
+    hazards=("a tiny variance magnifies rounding in the scale",),
+)
+
+ENTRIES = (
+    ReadyMade(
+        "LayerNormV3",
+        LAYER_NORM,
+        (OVER_THE_LAST_AXIS, floating("x")),
+        "torch.nn.functional.layer_norm",
+        chips("950 A3 A2 310P"),
+        backward=True,
+        snippet="y = torch.nn.functional.layer_norm(x, x.shape[-1:], weight, bias, eps)",
+    ),
+    BATCH_NORM,
+)

@@ -1,0 +1,122 @@
+"""RMSNorm: x / sqrt(mean(x^2) + eps) * weight, and its backward pass."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pytest_fusionscope.catalogue.operands import (
+    Need,
+    Operands,
+    caveat,
+    floating,
+)
+from pytest_fusionscope.catalogue.ready_made import LAYOUTS, Motif, ReadyMade, chips
+from pytest_fusionscope.catalogue.structure import (
+    ANY,
+    Expr,
+    Value,
+    add,
+    div,
+    either,
+    mul,
+    op,
+    scale,
+    scaled,
+    shift,
+    squared,
+)
+
+_X, _WEIGHT = Value("x"), Value("weight")
+
+
+def mean(inner: Expr, name: str) -> Expr:
+    return either(op("reducemean", inner).named(name), scale(op("reducesum", inner).named(name)))
+
+
+def over_root(numerator: Expr, variance: Expr) -> Expr:
+    """numerator / sqrt(variance + eps)."""
+    # An epsilon that is kept as a tensor makes the Add a sum.
+    padded = either(shift(variance), add(variance, Value("eps")))
+    root = op("sqrt", padded)
+    inverse = either(op("rsqrt pow", padded), op("reciprocal", root))
+    return either(mul(numerator, inverse), div(numerator, either(root, shift(op("sqrt", variance)))))
+
+
+_MEAN_SQUARE = mean(squared(_X), "statistic")
+_NORMED = over_root(_X, _MEAN_SQUARE)
+_GAIN = either(shift(_WEIGHT).named("one_plus"), _WEIGHT)
+
+
+def is_weight(m: Operands, name: str) -> bool:
+    """A parameter has no batch axes, which tells it from a DiT's scale."""
+    return not m.has(name) or (m.is_row_vector(name, "result") and len(m.shape(name)) == 1)
+
+
+def _is_rms_norm(m: Operands) -> bool:
+    weight_fits = not m.has("weight") or m.is_row_vector("weight", "result")
+    return (
+        m.size("result") == m.size("x") > m.size("statistic")
+        and (not m.has("eps") or m.size("eps") == 1)
+        and (is_weight(m, "weight") if m.has("one_plus") else weight_fits)
+    )
+
+
+RMS_NORM = Motif(
+    "RMSNorm",
+    (either(mul(_NORMED, _GAIN), over_root(mul(_X, _GAIN), _MEAN_SQUARE)), _NORMED),
+    _is_rms_norm,
+    distinctive=True,
+    becomes="RmsNorm",
+    takes=("x", "weight"),
+    tells=("one_plus",),
+    hazards=("accumulate the mean square in fp32",),
+)
+OVER_THE_LAST_AXIS = Need(
+    lambda m: m.is_row_statistic("statistic", "x"),
+    "the mean must be over the last axis",
+    "the mean is not over the last axis",
+)
+_RMS_NORM = ReadyMade(
+    "RmsNorm",
+    RMS_NORM,
+    (
+        OVER_THE_LAST_AXIS,
+        floating("x"),
+        caveat("pass 1 + weight", lambda m: m.has("one_plus")),
+        caveat("pass a weight of ones", lambda m: not m.has("weight")),
+    ),
+    "torch_npu.npu_rms_norm",
+    chips("950 A3 A2 310P 910A"),
+    backward=True,
+    snippet="y = torch_npu.npu_rms_norm(x, weight, epsilon=eps)[0]",
+)
+
+# What autograd makes of the forward pass. `inverse` is the saved rsqrt, and `incoming` the gradient.
+_INCOMING = Value("incoming")
+
+
+def _input_gradient(weighted: Expr) -> Expr:
+    through_root = mul(scaled(op("reducesum", mul(weighted, _X)).named("statistic")), scaled(op("pow", ANY)))
+    through_square = mul(scaled(through_root), scaled(either(op("pow", _X), _X)))
+    return add(mul(weighted, Value("inverse")), scaled(through_square))
+
+
+RMS_NORM_BACKWARD = Motif(
+    "RMSNorm backward",
+    (_input_gradient(mul(_INCOMING, _WEIGHT).named("weighted")), _input_gradient(_INCOMING)),
+    lambda m: (
+        m.size("x") == m.size("incoming") > m.size("inverse") == m.size("statistic")
+        and (not m.has("weight") or m.is_row_vector("weight", "x"))
+        and (not m.has("weight_gradient") or m.is_row_vector("weight_gradient", "x"))
+    ),
+    perhaps_beside=(op("reducesum", mul(_INCOMING, ANY)).named("weight_gradient"),),
+    through=LAYOUTS,
+    distinctive=True,
+    becomes="RmsNormGrad",
+    is_backward=True,
+)
+
+ENTRIES = (
+    _RMS_NORM,
+    replace(_RMS_NORM, motif=RMS_NORM_BACKWARD, needs=(OVER_THE_LAST_AXIS, floating("incoming"))),
+)

@@ -1,0 +1,145 @@
+"""Rotary position embedding, half-split, interleaved or partial, and its backward pass."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pytest_fusionscope.catalogue.operands import (
+    Need,
+    Operands,
+    caveat,
+)
+from pytest_fusionscope.catalogue.ready_made import LAYOUTS, VIEWS, Motif, ReadyMade, chips
+from pytest_fusionscope.catalogue.structure import (
+    ANY,
+    Expr,
+    Op,
+    Value,
+    add,
+    among,
+    either,
+    maybe,
+    mul,
+    of_three,
+    op,
+    part_of,
+    scale,
+    sub,
+)
+
+_X, _COS, _SIN = Value("x"), Value("cos"), Value("sin")
+# A half is a kernel only where the next operator cannot read a strided view.
+_HALF = either(part_of(_X).named("half"), Value("half"))
+_OTHER_HALF = either(part_of(_X), ANY)
+_TURNED = among("concat", either(op("neg", _HALF), scale(_HALF)), _OTHER_HALF).named("turned")
+# x * cos + rotate_half(x) * sin
+_ROTATION = add(mul(_X, _COS), mul(_TURNED, _SIN))
+
+
+def _term(half: str, table: str) -> Op:
+    return mul(maybe(part_of, Value(half)), maybe(part_of, Value(table)))
+
+
+# (x1 * cos - x2 * sin, x1 * sin + x2 * cos), joined or written into every other element of the result.
+_REAL = sub(_term("x", "cos").named("term"), _term("x2", "sin"))
+_IMAGINARY = add(_term("x", "sin"), _term("x2", "cos"))
+_PAIRWISE = either(
+    among("concat", _REAL, _IMAGINARY).named("joined"),
+    among("viewcopy", among("viewcopy", _REAL), _IMAGINARY),
+    among("viewcopy", among("viewcopy", _IMAGINARY), _REAL),
+)
+
+
+def _is_rotation(m: Operands) -> bool:
+    if m.has("term"):
+        return m.size("result") >= 2 * m.size("term") and m.shape("cos") == m.shape("sin")
+    return (
+        m.size("x") == m.size("result") == m.size("turned") == 2 * m.size("half")
+        and m.shape("cos") == m.shape("sin")
+        and m.width("cos") == m.width("result")
+    )
+
+
+def _head_size(m: Operands) -> int:
+    return 2 * m.width("term") if m.has("term") else m.width("result")
+
+
+def _is_interleaved(m: Operands) -> bool:
+    joined = next((name for name in ("turned", "joined") if m.has(name)), None)
+    return joined is not None and m.width(joined) == 2
+
+
+def _is_partial(m: Operands) -> bool:
+    return m.has("half", "@slice") and (m.inputs("half")[0].elements or 0) > m.size("x")
+
+
+def _few_broadcast_rows(m: Operands) -> bool:
+    """The table is broadcast over the batch and the heads."""
+    name = "term" if m.has("term") else "result"
+    table = min(m.inputs("term"), key=lambda t: t.elements or 0).shape if m.has("term") else m.shape("cos")
+    sizes = zip(reversed(m.shape(name)), reversed(table or ()), strict=False)
+    return all(size < 1000 for size, in_table in sizes if in_table == 1)
+
+
+ROPE = Motif(
+    "RoPE",
+    (_ROTATION, _PAIRWISE),
+    _is_rotation,
+    through=VIEWS,
+    distinctive=True,
+    becomes="RotaryPositionEmbedding",
+    takes=("x", "cos", "sin"),
+    hazards=("half-split and interleaved rotation are different operators",),
+)
+_SMALL_HEAD = Need(
+    lambda m: _head_size(m) < 896, "the head size must be even and under 896", "the head size is 896 or more"
+)
+_ROPE = ReadyMade(
+    "RotaryPositionEmbedding",
+    ROPE,
+    (
+        _SMALL_HEAD,
+        Need(_few_broadcast_rows, "the batch and the number of heads must each be under 1,000"),
+        caveat('the pairs are interleaved: pass rotary_mode="interleave"', _is_interleaved),
+        caveat(
+            'pass rotary_mode="interleave" if the code pairs neighbours (x[..., 0::2]), and "half" if halves',
+            lambda m: m.has("term") and not m.has("joined"),
+        ),
+        caveat("repeat cos and sin to the full head size", lambda m: m.has("term")),
+        caveat("x is part of a larger tensor: pass that part alone, and keep the rest as it is", _is_partial),
+        caveat("x, cos and sin must have one dtype", lambda m: m.dtype("x") != m.dtype("cos")),
+    ),
+    "torch_npu.npu_rotary_mul",
+    chips("A3 A2 310P 910A"),
+    backward=True,
+    snippet="# x is 4-D, and cos and sin broadcast over its heads\n"
+    'y = torch_npu.npu_rotary_mul(x, cos, sin, rotary_mode="half")  # or "interleave"',
+)
+
+# The gradient of a slice is that slice written into zeros.
+_BY_SIN = mul(_X, _SIN).named("by_sin")
+
+
+def _padded(half: Expr) -> Expr:
+    into_zeros = either(among("viewcopy", op("zeroslike fill"), half), among("viewcopy", half))
+    return either(into_zeros, among("stridedslicegrad pad", half))
+
+
+ROPE_BACKWARD = Motif(
+    "RoPE backward",
+    (
+        of_three(
+            add,
+            _padded(op("neg", maybe(part_of, _BY_SIN)).named("half")),
+            _padded(maybe(part_of, _BY_SIN)),
+            mul(_X, _COS),
+        ),
+    ),
+    lambda m: m.size("x") == m.size("result") == 2 * m.size("half") and m.shape("cos") == m.shape("sin"),
+    through=LAYOUTS,
+    distinctive=True,
+    becomes="RotaryPositionEmbeddingGrad",
+    is_backward=True,
+)
+
+ENTRIES = (_ROPE, replace(_ROPE, motif=ROPE_BACKWARD, needs=(_SMALL_HEAD,)))

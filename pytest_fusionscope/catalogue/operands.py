@@ -1,0 +1,128 @@
+"""What a match has bound, and the checks that a ready-made operator makes of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pytest_fusionscope.base.tensors import Tensor, Tensors
+from pytest_fusionscope.base.vocabulary import Chip
+
+HALVES = frozenset({"FLOAT16", "BF16"})
+FLOATS = HALVES | {"FLOAT"}
+
+
+class UnrecordedError(Exception):
+    """The capture does not hold what a check asked for. The check then becomes a condition."""
+
+
+class Bound(NamedTuple):
+    """A named value or operator. A value has no words and no inputs."""
+
+    tensor: Tensor | None
+    words: frozenset[str] = frozenset()
+    # Its operands that are not scalars.
+    inputs: Tensors | None = None
+    # Equal for two values that are known to be one tensor.
+    source: object = None
+
+
+@dataclass(frozen=True)
+class Operands:
+    """By name. `result` is the whole match. A value is seen as the match's own kernels read it."""
+
+    bound: Mapping[str, Bound]
+    # The same values before the Casts and copies that the match holds.
+    outer: Mapping[str, Tensor | None]
+    chips: tuple[Chip, ...]
+    trains: bool
+
+    def has(self, name: str, word: str = "") -> bool:
+        return name in self.bound and (not word or word in self.bound[name].words)
+
+    def tensor(self, name: str) -> Tensor:
+        return _known(self.bound[name].tensor)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.tensor(name).shape or ()
+
+    def size(self, name: str) -> int:
+        return math.prod(self.shape(name))
+
+    def width(self, name: str) -> int:
+        return math.prod(self.shape(name)[-1:])
+
+    def dtype(self, name: str) -> str:
+        """As the ready-made operator would be given it."""
+        return _known(self.outer.get(name) or self.bound[name].tensor).dtype
+
+    def inputs(self, name: str) -> Tensors:
+        inputs = self.bound[name].inputs
+        if not inputs:
+            raise UnrecordedError
+        return tuple(map(_known, inputs))
+
+    def same(self, one: str, other: str) -> bool:
+        return self.bound[one].source is not None and self.bound[one].source == self.bound[other].source
+
+    def is_row_vector(self, name: str, of: str) -> bool:
+        """One value for each position along the last axis."""
+        return self.size(name) == self.width(name) == self.width(of)
+
+    def is_row_statistic(self, name: str, of: str) -> bool:
+        """One value for each row, taken over the last axis."""
+        rows, shape = self.shape(of)[:-1], self.shape(name)
+        return self.size(name) == math.prod(rows) and (shape[-1:] in ((1,), ()) or shape == rows)
+
+
+def _known(tensor: Tensor | None) -> Tensor:
+    if tensor is None or tensor.shape is None:
+        raise UnrecordedError
+    return tensor
+
+
+class Need(NamedTuple):
+    """One thing that must hold for an operator to fit."""
+
+    holds: Callable[[Operands], bool]
+    # What to do or confirm when the capture cannot tell.
+    condition: str
+    # Why it does not fit. Without one, a failed check asks for the condition instead.
+    miss: str | None = None
+
+
+def caveat(condition: str, when: Callable[[Operands], bool] = lambda m: True) -> Need:
+    return Need(lambda m: not when(m), condition)
+
+
+def dtype_in(name: str, allowed: frozenset[str], said: str) -> Need:
+    return Need(lambda m: m.dtype(name) in allowed, f"the input must be {said}", f"the input is not {said}")
+
+
+def half_precision(name: str) -> Need:
+    return dtype_in(name, HALVES, "fp16 or bf16")
+
+
+def floating(name: str) -> Need:
+    return dtype_in(name, FLOATS, "fp16, bf16 or fp32")
+
+
+def at_most_wide(name: str, limit: int) -> Need:
+    return Need(
+        lambda m: m.width(name) <= limit,
+        f"the last axis may be {limit:,} wide at most",
+        f"its input is wider than {limit:,}",
+    )
+
+
+def no_bf16_on_310p(name: str) -> Need:
+    return Need(
+        lambda m: Chip.ASCEND_310P not in m.chips or m.dtype(name) != "BF16",
+        "a 310P takes no bf16",
+        "a 310P takes no bf16",
+    )
+
+
+INFERENCE_ONLY = Need(lambda m: not m.trains, "inference only", "it is for inference, and the capture trains")

@@ -1,0 +1,121 @@
+"""A graph pattern, the operators that exist for it, and the three-way check of whether one fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from pytest_fusionscope.base.vocabulary import Chip
+from pytest_fusionscope.catalogue.operands import Need, Operands, UnrecordedError
+from pytest_fusionscope.catalogue.structure import Expr
+
+# What never changes a tensor's mathematics.
+COPIES = frozenset({"cast", "tensormove", "identity", "broadcastto"})
+LAYOUTS = COPIES | {"transpose", "transdata"}
+VIEWS = LAYOUTS | {"@slice"}
+
+
+@dataclass(frozen=True, eq=False)
+class Motif:
+    """One piece of mathematics, as a graph."""
+
+    name: str
+    # Its spellings. An earlier one wins, wherever both match.
+    forms: tuple[Expr, ...]
+    # What the shapes must satisfy for it to be this mathematics at all.
+    where: Callable[[Operands], bool] = lambda m: True
+    # Further results that belong to it: those that it must have, and those that it may.
+    beside: tuple[Expr, ...] = ()
+    perhaps_beside: tuple[Expr, ...] = ()
+    # It may recur for as long as further matches of `beside` are found, as q, k and v do.
+    repeats: bool = False
+    # The kernels that may stand on its edges, and go away with it.
+    through: frozenset[str] = COPIES
+    # Whether it is distinctive enough to overrule a link that was only guessed from shapes.
+    distinctive: bool = False
+    # The operator that it counts as in larger patterns, and the names of that operator's operands.
+    becomes: str | None = None
+    takes: tuple[str, ...] = ("x",)
+    # Names that a larger pattern can ask about, as words, if this match has bound them.
+    tells: tuple[str, ...] = ()
+    # Named operators whose result the ready-made operator returns too, and those that it still launches.
+    returns: tuple[str, ...] = ()
+    still_runs: tuple[str, ...] = ()
+    # Whether it is the backward pass of its operator.
+    is_backward: bool = False
+    # It is one of several ways to treat its kernels, and does not keep the others from being offered.
+    is_alternative: bool = False
+    hazards: tuple[str, ...] = ()
+    action: Literal["fuse", "fold", "hoist", "delete"] = "fuse"
+    advice: str | None = None
+
+
+class Fit(NamedTuple):
+    """It fits if there are no misses, on the conditions given."""
+
+    misses: tuple[str, ...]
+    conditions: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class ReadyMade:
+    """An operator that exists, so that nobody has to write it."""
+
+    # The kernel type alone, as a capture shows it.
+    kernel: str
+    motif: Motif
+    needs: tuple[Need, ...]
+    # None where we found no Python call.
+    call: str | None
+    # None where its documentation does not say.
+    chips: tuple[Chip, ...] | None
+    # Whether autograd knows its derivative. None where that does not apply.
+    backward: bool | None
+    snippet: str
+    # Which of several operators for one motif this is. If it does not hold, this one is not even a near miss.
+    variant: Callable[[Operands], bool] = lambda m: True
+
+    @property
+    def label(self) -> str:
+        return f"{self.kernel} ({self.call})" if self.call else self.kernel
+
+    def fit(self, operands: Operands) -> Fit:
+        misses: list[str] = []
+        conditions: list[str] = []
+        for need in (*self.needs, *self._needs_of_the_run(operands.chips)):
+            try:
+                if not need.holds(operands):
+                    (misses if need.miss else conditions).append(need.miss or need.condition)
+            except UnrecordedError:
+                conditions.append(need.condition)
+        return Fit(tuple(misses), tuple(conditions))
+
+    def _needs_of_the_run(self, possible: tuple[Chip, ...]) -> list[Need]:
+        needs = []
+        if self.chips is None:
+            needs.append(_unmet("check that your chip and CANN version have it"))
+        elif not set(self.chips).issuperset(possible or _USUAL_CHIPS):
+            only = f"Ascend {' or '.join(self.chips)} only"
+            ruled_out = possible and set(self.chips).isdisjoint(possible)
+            miss = f"it is for {only}, and the chip is {' or '.join(possible)}"
+            needs.append(_unmet(f"{only}; name your chip with --chip", miss if ruled_out else None))
+        if self.backward is False:
+            needs.append(
+                Need(lambda m: not m.trains, "it has no backward, so in training you must write one")
+            )
+        if self.call is None:
+            needs.append(_unmet("we know of no Python call for it: bind its aclnn call yourself"))
+        return needs
+
+
+# With the chip unknown, an operator that all of these have needs no word about chips.
+_USUAL_CHIPS = (Chip.A2, Chip.A3, Chip.ASCEND_950)
+
+
+def _unmet(condition: str, miss: str | None = None) -> Need:
+    return Need(lambda m: False, condition, miss)
+
+
+def chips(names: str) -> tuple[Chip, ...]:
+    return tuple(map(Chip, names.split()))

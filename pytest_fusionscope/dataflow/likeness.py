@@ -1,0 +1,73 @@
+"""How well an input's shape agrees with an output's, and what a pair of kernels looks like."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from enum import IntEnum
+from functools import lru_cache
+from itertools import accumulate
+from operator import mul
+
+from pytest_fusionscope.base.tensors import Tensor
+from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.capture.kernels import Kernel
+
+Shape = tuple[int, ...]
+# Later inputs of these are offsets, axes or permutations.
+_ONE_DATA_INPUT = frozenset({OpFamily.LAYOUT, OpFamily.SLICE, OpFamily.REDUCTION})
+
+
+class Likeness(IntEnum):
+    """Of two shapes with equally many elements."""
+
+    # The same axes in another order, which takes a kernel and not a view.
+    PERMUTED = 0
+    REGROUPED = 1
+    # One only splits or merges the other's axes, as most views do.
+    VIEW = 2
+    EQUAL = 3
+
+
+@lru_cache(maxsize=2**14)
+def likeness(one: Shape, other: Shape) -> Likeness:
+    mine, theirs = ([size for size in shape if size != 1] for shape in (one, other))
+    if mine == theirs:
+        return Likeness.EQUAL
+    cuts, other_cuts = set(accumulate(mine, mul)), set(accumulate(theirs, mul))
+    if cuts <= other_cuts or other_cuts <= cuts:
+        return Likeness.VIEW
+    return Likeness.PERMUTED if sorted(mine) == sorted(theirs) else Likeness.REGROUPED
+
+
+def data_inputs(kernel: Kernel) -> Iterator[tuple[int, Tensor]]:
+    """The slots that another kernel may have written."""
+    if kernel.family is OpFamily.FILL:  # takes only its input's shape
+        return
+    for slot, tensor in enumerate(kernel.inputs or ()):
+        # Some exports put a Split's axis first.
+        if tensor.shape and tensor.elements:
+            yield slot, tensor
+            if kernel.family in _ONE_DATA_INPUT:
+                return
+
+
+def are_twins(one: Kernel, other: Kernel) -> bool:
+    return one.op == other.op and one.inputs == other.inputs and one.outputs == other.outputs
+
+
+def undoes(later: Kernel, earlier: Kernel) -> bool:
+    """A conversion back to the very tensor that the earlier one read."""
+    return (
+        later.op == earlier.op
+        and (later.family is OpFamily.LAYOUT or "cast" in later.words)
+        and (later.outputs or ())[:1] == (earlier.inputs or ())[:1]
+    )
+
+
+def is_loop_over_tensors(producer: Kernel, consumer: Kernel) -> bool:
+    """The same scalar operation twice is an optimiser walking its parameters: nobody writes x * a * b so."""
+    return (
+        producer.op == consumer.op
+        and producer.inputs == consumer.inputs
+        and (producer.op == "Muls" or any(tensor.elements == 1 for tensor in consumer.inputs or ()))
+    )

@@ -1,0 +1,132 @@
+"""Check that a name which a pattern uses twice is one tensor, and that no overruled link is missed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pytest_fusionscope.base.vocabulary import Evidence
+from pytest_fusionscope.catalogue.ready_made import LAYOUTS, Motif
+from pytest_fusionscope.dataflow.graph import Link
+from pytest_fusionscope.scope.flow import SPAN, Flow, Node, Operand
+from pytest_fusionscope.scope.search import Laid
+
+_LONGEST_TRAIL = 4
+
+
+class Agreement(NamedTuple):
+    # The links that the pattern says are wrong.
+    overruled: tuple[Link, ...]
+    # Pairs of kernels that it takes to read one tensor, where the links do not show that.
+    assumed: tuple[tuple[int, int], ...]
+    # The links that follow from that.
+    implied: tuple[Link, ...]
+
+
+class _Step(NamedTuple):
+    """An operand on the way back through copies. `value` is what it firmly reads, if that is known."""
+
+    operand: Operand
+    value: object
+
+
+def value_of(flow: Flow, operand: Operand) -> object:
+    link = operand.link
+    if operand.inner:
+        return operand.inner, 0
+    if link is None or not link.firm:
+        return None
+    if link.producer < 0 or len(flow.parts_of(link.producer)) == 1:
+        return link.producer, link.output_slot
+    return flow.parts_of(link.producer)[-1] if flow.source(operand) is None else flow.source(operand), 0
+
+
+def agreement(flow: Flow, motif: Motif, laid: Laid) -> Agreement | None:
+    """None if the graph contradicts the pattern."""
+    inside = {*laid.nodes, *laid.copies}
+    overruled = [
+        link
+        for edge in laid.edges
+        if (link := edge.operand.link) and flow.source(edge.operand) is not edge.source
+    ]
+    trails: dict[str | None, list[list[_Step]]] = defaultdict(list)
+    for name, operand in laid.inputs:
+        trail = list(_trail(flow, operand, LAYOUTS | motif.through, inside))
+        # An input of the pattern cannot be one of its own results.
+        if flow.source(last := trail[-1].operand) in inside:
+            if not last.link:
+                return None
+            overruled.append(last.link)
+        trails[name].append(trail)
+    assumed, implied = [], []
+    for name, uses in trails.items():
+        first, *others = sorted(uses, key=lambda trail: trail[0].operand.reader)
+        for other in others if name else ():
+            if _meet(first, other):
+                continue
+            if not (pair := _could_meet(first, other)):
+                return None
+            kept, moved = pair
+            assumed.append((first[0].operand.reader, other[0].operand.reader))
+            overruled += [moved.operand.link] if moved.operand.link else []
+            if kept.value is not None and (link := kept.operand.link):
+                reader, slot = moved.operand[:2]
+                implied.append(link._replace(consumer=reader, input_slot=slot, evidence=Evidence.SHAPE))
+    contradicted = [link for link in dict.fromkeys(overruled) if link.firm]
+    if any(link.evidence is not Evidence.SHAPE for link in contradicted):
+        return None
+    used = {member for node in inside for member in node.members} | {link.producer for link in implied}
+    if not all(k.producer in used or _has_another_reader(flow, k, used) for k in contradicted):
+        return None
+    return Agreement(tuple(dict.fromkeys(overruled)), tuple(assumed), tuple(implied))
+
+
+def _trail(flow: Flow, operand: Operand, through: frozenset[str], inside: set[Node]) -> Iterator[_Step]:
+    for _ in range(_LONGEST_TRAIL):
+        source = flow.source(operand)
+        value = None if source in inside else value_of(flow, operand)
+        yield _Step(operand, value)
+        if (
+            value is None
+            or not source
+            or not source.operands
+            or source.parts
+            or through.isdisjoint(source.words)
+        ):
+            return
+        operand = source.operands[0]
+
+
+def _meet(one: list[_Step], other: list[_Step]) -> bool:
+    return any(mine.value is not None and mine.value == theirs.value for mine in one for theirs in other)
+
+
+def _could_meet(first: list[_Step], later: list[_Step]) -> tuple[_Step, _Step] | None:
+    """A step to keep, and one that would read the same tensor. Best is to move one that has no firm link."""
+    pairs = [
+        (kept, moved)
+        for one, other in ((first, later), (later, first))
+        for kept in one
+        for moved in other
+        if (kept.operand.key == moved.operand.key or None in (kept.operand.key, moved.operand.key))
+        and not moved.operand.inner
+        and (kept.value is None or not kept.operand.link or kept.operand.link.producer < moved.operand.reader)
+        and (moved.value is None or not moved.operand.link or moved.operand.link.evidence is Evidence.SHAPE)
+    ]
+    return min(pairs, key=lambda pair: (pair[1].value is not None, pair[0].value is None), default=None)
+
+
+def _has_another_reader(flow: Flow, link: Link, used: set[int]) -> bool:
+    """Every result is read, so a pattern may leave one unread only if another kernel could be its reader."""
+    graph = flow.graph
+    if link.producer < 0 or any(k.consumer != link.consumer and k.firm for k in graph.outputs[link.producer]):
+        return True
+    made = (graph.kernels[link.producer].outputs or ())[link.output_slot or 0]
+    return any(
+        operand.key == (made.dtype, made.elements) and not (operand.link and operand.link.firm)
+        for position in range(link.producer + 1, min(len(graph), link.consumer + SPAN))
+        if position != link.consumer
+        for node in flow.parts_of(position)
+        for operand in node.operands or ()
+    )

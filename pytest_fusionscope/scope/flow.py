@@ -1,0 +1,177 @@
+"""A block's graph as the matcher sees it: operators and their operands, built only where it looks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pytest_fusionscope.base.tensors import Tensor, Tensors
+from pytest_fusionscope.base.vocabulary import Evidence, OpFamily
+from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.catalogue.fused_names import fused_parts
+from pytest_fusionscope.catalogue.words import pattern_words, words_of
+from pytest_fusionscope.dataflow.graph import Graph, Link, Members
+from pytest_fusionscope.dataflow.likeness import data_inputs
+
+# No operator's kernels are spread wider than this, in launch order.
+SPAN = 48
+_BINARY = frozenset({"sum", "difference", "product", "quotient", "maximum", "minimum"})
+
+
+class Operand(NamedTuple):
+    """`tensor` is None where only launch order is known. `inner` is its source inside a fused kernel."""
+
+    reader: int
+    slot: int | None
+    tensor: Tensor | None
+    link: Link | None = None
+    inner: Node | None = None
+
+    @property
+    def key(self) -> tuple[str, int | None] | None:
+        return (self.tensor.dtype, self.tensor.elements) if self.tensor else None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Node:
+    """One operator: a kernel, a part of a compiler-fused kernel, or kernels that were rejoined."""
+
+    members: Members
+    words: frozenset[str]
+    # None where the capture does not say how many it has.
+    operands: tuple[Operand, ...] | None
+    result: Tensor | None
+    # For a rejoined operator, the nodes that it stands for.
+    parts: tuple[Node, ...] = ()
+
+    @property
+    def position(self) -> int:
+        return self.members[-1]
+
+    @property
+    def inputs(self) -> Tensors | None:
+        known = tuple(operand.tensor for operand in self.operands or () if operand.tensor)
+        return known if self.operands and len(known) == len(self.operands) else None
+
+
+class Flow:
+    def __init__(self, graph: Graph, further_words: Mapping[int, Iterable[str]]) -> None:
+        self.graph = graph
+        self._further = further_words
+        self._nodes: dict[int, tuple[Node, ...]] = {}
+        # A node inside a rejoined operator stands for that operator if it gives its result, else for nothing.
+        self._replaced: dict[Node, Node | None] = {}
+        self.at_word: dict[str, list[int]] = defaultdict(list)
+        alike: dict[frozenset[str], list[int]] = defaultdict(list)
+        for position, kernel in enumerate(graph.kernels):
+            alike[kernel.words].append(position)
+            if "aclnn" not in kernel.name and kernel.name != kernel.op:
+                for part in fused_parts(kernel.name, kernel.op):
+                    alike[words_of(part)].append(position)
+        for words, positions in alike.items():
+            for word in pattern_words(words, None):
+                self.at_word[word] += positions
+        for position, added in further_words.items():
+            for word in added:
+                self.at_word[word].append(position)
+
+    def parts_of(self, position: int) -> tuple[Node, ...]:
+        """The kernel's own operators, whatever has been made of them since."""
+        if position not in self._nodes:
+            self._nodes[position] = self._expanded(position)
+        return self._nodes[position]
+
+    def nodes_at(self, position: int) -> list[Node]:
+        return [node for part in self.parts_of(position) if (node := self.current(part))]
+
+    def current(self, node: Node | None) -> Node | None:
+        while node in self._replaced:
+            node = self._replaced[node]
+        return node
+
+    def result_of(self, position: int, slot: int | None) -> Node | None:
+        """A fused kernel that also stores an intermediate lists its results in order."""
+        parts, outputs = self.parts_of(position), self.graph.kernels[position].outputs or ()
+        back = 1 if slot is None else min(len(parts), len(outputs) - slot)
+        return self.current(parts[-back])
+
+    def source(self, operand: Operand) -> Node | None:
+        """The node that the links give for it, firmly or not."""
+        if operand.inner:
+            return self.current(operand.inner)
+        link = operand.link
+        return self.result_of(link.producer, link.output_slot) if link and link.producer >= 0 else None
+
+    def other_sources(self, operand: Operand) -> Iterator[tuple[Node, int | None]]:
+        """Earlier results that it could be reading instead, nearest first, each with its slot."""
+        link, graph = operand.link, self.graph
+        if operand.inner or (link and link.evidence is not Evidence.SHAPE):
+            return
+        for position in range(operand.reader - 1, max(-1, operand.reader - SPAN), -1):
+            if graph.region[position] != graph.region[operand.reader]:
+                return
+            outputs = graph.kernels[position].outputs
+            if operand.tensor is None or outputs is None:
+                slots: Iterable[int | None] = (None,)
+            else:
+                slots = (at for at, each in enumerate(outputs) if (each.dtype, each.elements) == operand.key)
+            for slot in slots:
+                is_new = not link or (position, slot) != (link.producer, link.output_slot)
+                if is_new and (node := self.result_of(position, slot)):
+                    yield node, slot
+
+    def rejoin(self, whole: Node, last: Node) -> None:
+        self._replaced |= dict.fromkeys(whole.parts)
+        self._replaced[last] = whole
+        for word in whole.words:
+            self.at_word[word].append(last.position)
+
+    def withdraw(self, nodes: Iterable[Node]) -> None:
+        """They belong to an operator, and no later pattern may take them."""
+        self._replaced |= dict.fromkeys(nodes)
+
+    def _expanded(self, position: int) -> tuple[Node, ...]:
+        kernel = self.graph.kernels[position]
+        operands = self._operands(position, kernel)
+        result = kernel.outputs[0] if kernel.outputs else None
+        if parts := fused_parts(kernel.name, kernel.op):
+            return _fused_nodes(position, kernel, parts, operands)
+        words = pattern_words(kernel.words, None if operands is None else len(operands))
+        if operands is None and "aclnnAdds_" in kernel.name:
+            words -= {"sum"}
+        return (Node((position,), words.union(self._further.get(position, ())), operands, result),)
+
+    def _operands(self, position: int, kernel: Kernel) -> tuple[Operand, ...] | None:
+        if kernel.family is OpFamily.FILL:
+            return ()
+        links = {link.input_slot: link for link in self.graph.inputs[position]}
+        found = [Operand(position, slot, tensor, links.get(slot)) for slot, tensor in data_inputs(kernel)]
+        if kernel.family is OpFamily.ELEMENTWISE and len(found) > 1:
+            # Some exports show a scalar as [1].
+            found = [each for each in found if each.tensor and each.tensor.shape != (1,)] or found[:1]
+        # Scalars are too alike to be linked by shape, so a kernel that reads nothing else has only its order.
+        return tuple(found) or None
+
+
+def _fused_nodes(
+    position: int, kernel: Kernel, parts: tuple[str, ...], operands: tuple[Operand, ...] | None
+) -> tuple[Node, ...]:
+    """Each operator takes the result before it. The kernel's inputs go, in order, to those that take two."""
+    # A scalar keeps its slot, which tells which operator takes it.
+    by_slot = {operand.slot: operand for operand in operands or ()}
+    slots = iter(range(len(kernel.inputs or ())))
+    nodes: list[Node] = []
+    for index, part in enumerate(parts):
+        own = [Operand(position, None, nodes[-1].result, inner=nodes[-1])] if nodes else []
+        wanted = (2 if words_of(part, 2) & _BINARY else 1) - len(own)
+        own += [by_slot[slot] for _, slot in zip(range(wanted), slots, strict=False) if slot in by_slot]
+        tensors = [operand.tensor for operand in own if operand.tensor]
+        result = max(tensors, key=lambda tensor: tensor.elements or 0, default=None)
+        words = words_of(part, len(own) if operands else None)
+        if kernel.outputs and (index == len(parts) - 1 or words & {"cast", "@reduction"}):
+            last = kernel.outputs[-1]
+            result = result._replace(dtype=last.dtype) if result and "cast" in words else last
+        nodes.append(Node((position,), words, tuple(own) if operands else None, result))
+    return tuple(nodes)

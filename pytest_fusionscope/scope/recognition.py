@@ -1,0 +1,197 @@
+"""Recognise operators in a block: the small ones first, then larger ones from them, each with its fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from pytest_fusionscope.base.vocabulary import Evidence
+from pytest_fusionscope.catalogue.operands import Operands, UnrecordedError
+from pytest_fusionscope.catalogue.operators import is_backward
+from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade
+from pytest_fusionscope.catalogue.words import words_of
+from pytest_fusionscope.dataflow.graph import Graph, Members
+from pytest_fusionscope.scope.collectives import collective_words
+from pytest_fusionscope.scope.finding import find
+from pytest_fusionscope.scope.flow import Flow, Node
+from pytest_fusionscope.scope.matches import Match, Run, weakest
+
+Entries = tuple[ReadyMade | Motif, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Found:
+    """One site of a motif."""
+
+    motif: Motif
+    members: Members
+    evidence: Evidence
+    # The operator that fits, on `conditions`. Otherwise the nearest that does not, for `misses`.
+    ready_made: ReadyMade | None
+    conditions: tuple[str, ...] = ()
+    misses: tuple[str, ...] = ()
+    # Those of its conditions that are about the dataflow.
+    doubts: tuple[str, ...] = ()
+    # The members that the operator's call still launches.
+    still_run: Members = ()
+    # Whether its kernels are its own, and are offered in no other form.
+    holds: bool = False
+    is_inside_another: bool = False
+
+    @property
+    def fits(self) -> bool:
+        return self.ready_made is not None and not self.misses
+
+    @property
+    def nearest_miss(self) -> str | None:
+        return f"{self.ready_made.kernel}, but {self.misses[0]}" if self.ready_made and self.misses else None
+
+
+class Recogniser:
+    """`found` grows with each call of `look_for`. `corrected` is the graph with the links that they show."""
+
+    def __init__(self, graph: Graph, run: Run, awaited: Mapping[int, str]) -> None:
+        self._run = run
+        self._backward_from = _backward_from(graph) if run.trains else len(graph)
+        further = {
+            at: ["in_backward"] for at in range(self._backward_from, len(graph)) if graph.kernels[at].is_cube
+        }
+        for position, word in collective_words(graph, awaited):
+            further.setdefault(position, []).append(word)
+        self.flow = Flow(graph, further)
+        self.found: list[Found] = []
+        self._matches: list[Match] = []
+        # For each rejoined operator, its place in `found`.
+        self._rejoined: dict[Node, int] = {}
+        # The Cubes that lead a motif already.
+        self._led: set[int] = set()
+
+    def look_for(self, entries: Entries) -> None:
+        for motif, operators in _by_motif(entries).items():
+            for match in find(self.flow, motif, self._run):
+                self._keep(match, self._judged(match, operators))
+
+    def adopt(self, members: Members, words: frozenset[str] | None) -> None:
+        """An extension holds these kernels. With `words` they count as that operator."""
+        parts = tuple(node for member in members for node in self.flow.nodes_at(member))
+        if words is None or not parts:
+            self.flow.withdraw(parts)
+        else:
+            operands = parts[0].operands and parts[0].operands[:1]
+            self.flow.rejoin(Node(members, words, operands, parts[-1].result, parts), parts[-1])
+
+    def _keep(self, match: Match, found: Found) -> None:
+        motif, first = match.motif, match.members[0]
+        leads = self.flow.graph.kernels[first].is_cube and not (motif.beside or motif.is_alternative)
+        holds = bool(motif.becomes) or (
+            found.fits
+            and not motif.is_alternative
+            and not (leads and first in self._led)
+            # Kernels that only may share an input are too unsure a group to keep other units out.
+            and not (motif.repeats and match.doubts)
+        )
+        self.found.append(replace(found, holds=holds))
+        if not holds:
+            self._led |= {first} if leads else set()
+            return
+        self._matches.append(match)
+        for at in (self._rejoined[node] for node in match.nodes if node in self._rejoined):
+            self.found[at] = replace(self.found[at], holds=False, is_inside_another=True)
+        if motif.becomes:
+            self._rejoin(match, found, motif.becomes)
+        else:
+            self.flow.withdraw(match.nodes)
+
+    def _rejoin(self, match: Match, found: Found, op: str) -> None:
+        operands = tuple(match.inputs[name] for name in match.motif.takes if name in match.inputs)
+        is_blind = not operands or any(operand.tensor is None for operand in operands)
+        # What does not fit its own operator fits no larger one that holds that operator.
+        words = words_of(op) if not found.misses else frozenset(w for w in words_of(op) if w.startswith("@"))
+        # The names that it bound tell a larger pattern which form this was.
+        words |= {"rejoined", *(name for name in match.motif.tells if match.operands.has(name))}
+        whole = Node(match.members, words, None if is_blind else operands, match.last.result, match.nodes)
+        self._rejoined[whole] = len(self.found) - 1
+        self.flow.rejoin(whole, match.last)
+
+    def _judged(self, match: Match, operators: Sequence[ReadyMade]) -> Found:
+        inner = [self.found[self._rejoined[node]] for node in match.nodes if node in self._rejoined]
+        evidence = weakest([match.evidence, *(each.evidence for each in inner)])
+        still_run = tuple(match.named[name].position for name in match.motif.still_runs)
+        fits = [(each, each.fit(match.operands)) for each in operators if _is_variant(each, match.operands)]
+        if not fits:
+            return Found(match.motif, match.members, evidence, None)
+        operator, fit = min(fits, key=lambda each: len(each[1].misses))
+        doubts = (*match.doubts, *self._outside_readers(match), *(d for each in inner for d in each.doubts))
+        conditions = tuple(dict.fromkeys((*fit.conditions, *doubts)))
+        return Found(
+            match.motif, match.members, evidence, operator, conditions, fit.misses, doubts, still_run
+        )
+
+    def _outside_readers(self, match: Match) -> Iterator[str]:
+        """The operator returns only its results. The backward pass goes away with the forward's kernels."""
+        graph, motif = self.flow.graph, match.motif
+        if motif.beside or motif.is_backward:
+            return
+        returned = {match.named[name].position for name in motif.returns if name in match.named}
+        for node in match.nodes:
+            if node.position in (*returned, match.last.position) or "topk" in node.words:
+                continue
+            for link in graph.outputs[node.position]:
+                is_outside = link.firm and link.consumer not in match.members
+                if is_outside and link.consumer < min(len(graph), self._backward_from):
+                    reader, source = graph.ops((link.consumer, node.position))
+                    yield f"{reader} also seems to read the result of {source}, which the operator does not return"
+
+    def corrected(self) -> Graph:
+        graph = self.flow.graph
+        inputs = list(graph.inputs)
+        for match in self._matches:
+            for link in match.overruled:
+                inputs[link.consumer] = tuple(each for each in inputs[link.consumer] if each != link)
+            for link in match.links:
+                others = (
+                    each
+                    for each in inputs[link.consumer]
+                    if each.input_slot != link.input_slot
+                    or (link.input_slot is None and each.producer != link.producer)
+                )
+                inputs[link.consumer] = (*others, link)
+            # A guess that something else reads one of its intermediates is wrong.
+            returned = {
+                match.last.position,
+                *(node.position for name, node in match.named.items() if name in match.motif.returns),
+            }
+            for link in (
+                k
+                for node in match.nodes
+                if node.position not in returned
+                for k in graph.outputs[node.position]
+            ):
+                if not link.usable and link.consumer < len(graph) and link.consumer not in match.members:
+                    inputs[link.consumer] = tuple(each for each in inputs[link.consumer] if each != link)
+        return replace(graph, inputs=inputs)
+
+
+def _backward_from(graph: Graph) -> int:
+    """A layer that repeats is forward or backward as a whole."""
+    first = next((at for at, kernel in enumerate(graph.kernels) if is_backward(kernel.op)), len(graph))
+    return 0 if graph.cyclic and first < len(graph) else first
+
+
+@cache
+def _by_motif(entries: Entries) -> dict[Motif, list[ReadyMade]]:
+    operators: dict[Motif, list[ReadyMade]] = {}
+    for entry in entries:
+        if isinstance(entry, ReadyMade):
+            operators.setdefault(entry.motif, []).append(entry)
+        else:
+            operators.setdefault(entry, [])
+    return operators
+
+
+def _is_variant(operator: ReadyMade, operands: Operands) -> bool:
+    try:
+        return operator.variant(operands)
+    except UnrecordedError:
+        return False
