@@ -21,7 +21,7 @@ from pytest_fusionscope.base.vocabulary import RefusalCode, Rule
 from pytest_fusionscope.benefit.thresholds import CANNOT_PAY
 from pytest_fusionscope.dataflow.graph import Members
 from pytest_fusionscope.scope.matching import Candidate
-from pytest_fusionscope.scope.objections import objection_to, too_long
+from pytest_fusionscope.scope.objections import may_return, objection_to, too_long
 
 
 class _Piece(NamedTuple):
@@ -106,7 +106,7 @@ def _possible_merges(
                 continue
             merge = (piece[link.producer], piece[position])
             members = _members(merge)
-            if members in seen:
+            if members in seen or may_return(graph, members):
                 continue
             if objection := objection_to(graph, members) or too_long(members):
                 unpriced.append(objection)

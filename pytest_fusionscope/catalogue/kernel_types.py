@@ -72,7 +72,7 @@ NAMING_RULES = (
         rf"{_COLLECTIVE}|distribute|deep_?(ep|moe)|mega_?moe|barrier|(^|_)(mc2|lcal|lccl|shmem)"
         r"|(moe|notify|latency|cam).*(dispatch|combine)|dispatch.*(combine|normal)|(send|recv)(v\d)?$",
     ),
-    (OpFamily.OTHER, r"attention_?update|(attention|attn)_?(mask|states|out)|metadata$|^dsa|genmask|memset"),
+    (OpFamily.OTHER, r"attention_?update|(attention|attn)_(mask|states)|merge.*attn|^gen.*mask|metadata$"),
     (
         OpFamily.ATTENTION,
         rf"attention|attn|flash_?(mla|decod)|(^|_)(fmha|mha|sdpa|fa\d?)(_|$)|{_LINEAR_ATTENTION}"
@@ -80,15 +80,18 @@ NAMING_RULES = (
     ),
     (OpFamily.MATMUL, r"matmul|gemm(?!a)|mmad|^(moe)?g?mm(?=[a-z])|moegmm"),
     (OpFamily.CONV, r"conv[23]d|convtranspose"),
-    (OpFamily.OTHER, r"^moe|loss(grad)?(v\d)?$"),
+    (OpFamily.OTHER, r"^moe|^dsa|genmask|memset|loss(grad)?(v\d)?$"),
     (OpFamily.ROPE, r"^_triton_rope"),
     (
         OpFamily.FUSED,
-        rf"{CUSTOM_NAME}|fus(ed|ion)|^foreach|^apply(?!rotary|top)|prolog|preprocess|epilog|compress(?!kernel)"
+        rf"{CUSTOM_NAME}|(?<!con)fus(ed|ion)|^foreach|^apply(?!rotary|top)|prolog|preprocess|epilog|compress(?!kernel)"
         r"|indexer|^m?hc(pre|post|sink)|conv1d|norm.*rope|rope.*cache",
     ),
     (OpFamily.POOL, r"(max|avg)pool"),
-    (OpFamily.OTHER, r"top_?[kp]|sort|sample|cumsum|nonzero|random|unique|gating|csr|^embedding.*grad"),
+    (
+        OpFamily.OTHER,
+        r"top_?[kp]|(?<!with)sort|sample|cumsum|nonzero|random|unique|gating|csr|^embedding.*grad",
+    ),
     (OpFamily.GATHER, r"^gather|^unpad"),
     (OpFamily.SCATTER, r"scatter|cache|^store|index(add|put|copy|fill)|viewcopy"),
     (OpFamily.NORM, r"(rms|layer|group|batch|instance|deep)(pre|post)?norm"),

@@ -28,7 +28,7 @@ _ALREADY_FUSED = (
     r"|fused\w*matmul|groupedmatmul."
 )
 _VERSION = re.compile(r"(?<=[a-z0-9])(?:V\d+)?(?:(?<![123])D|(?<=V\d)D)?$")
-_ATB_AFFIXES = re.compile(r"^Atb(?=[A-Z])|(?<=.)(?:Forward)?(?:BF16|F16|F32)?(?:Tactic|Kernel)$")
+_ATB_AFFIXES = re.compile(r"^Atb(?=[A-Z])|(?<=.)(?:Forward)?(?:BF16|F16|F32)?(?:Tactic|Kernel)(?:V\d+)?$")
 _BINARY_NAME = re.compile(r"([A-Z][A-Za-z0-9]*)_(?:[0-9a-f]{32}|(?:ND|NZ)_)")
 _TILING_KEY = re.compile(r"(?:_\d+)?_mix_ai[cv]$")
 _COUNTED = re.compile(r"(?:trans_)?([A-Za-z][A-Za-z0-9]*?)_?\d+")

@@ -96,9 +96,9 @@ class ReadyMade:
         if self.chips is None:
             needs.append(_unmet("check that your chip and CANN version have it"))
         elif not set(self.chips).issuperset(possible or _USUAL_CHIPS):
-            only = f"Ascend {' or '.join(self.chips)} only"
+            only = f"Ascend {_any_of(self.chips)} only"
             ruled_out = possible and set(self.chips).isdisjoint(possible)
-            miss = f"it is for {only}, and the chip is {' or '.join(possible)}"
+            miss = f"it is listed for {only}, and the chip is {_any_of(possible)}"
             needs.append(_unmet(f"{only}; name your chip with --chip", miss if ruled_out else None))
         if self.backward is False:
             needs.append(
@@ -111,6 +111,10 @@ class ReadyMade:
 
 # With the chip unknown, an operator that all of these have needs no word about chips.
 _USUAL_CHIPS = (Chip.A2, Chip.A3, Chip.ASCEND_950)
+
+
+def _any_of(names: tuple[Chip, ...]) -> str:
+    return " or ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
 
 
 def _unmet(condition: str, miss: str | None = None) -> Need:

@@ -27,6 +27,7 @@ _SYNONYMS = {
     "dropout": "dropoutdomask",
     "concat": "pack concatd",
     "any_relu": "relu leakyrelu prelu",
+    "topk": "topkv2 topkv3 topkd",
     "silugrad": "swishgrad",
 }
 _WORD_OF = {name: word for word, names in _SYNONYMS.items() for name in names.split()}

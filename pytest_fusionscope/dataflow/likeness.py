@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from functools import lru_cache
 from itertools import accumulate
@@ -11,6 +11,7 @@ from operator import mul
 from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.catalogue.operators import is_backward
 
 Shape = tuple[int, ...]
 # Later inputs of these are offsets, axes or permutations.
@@ -44,7 +45,6 @@ def data_inputs(kernel: Kernel) -> Iterator[tuple[int, Tensor]]:
     if kernel.family is OpFamily.FILL:  # takes only its input's shape
         return
     for slot, tensor in enumerate(kernel.inputs or ()):
-        # Some exports put a Split's axis first.
         if tensor.shape and tensor.elements:
             yield slot, tensor
             if kernel.family in _ONE_DATA_INPUT:
@@ -53,6 +53,28 @@ def data_inputs(kernel: Kernel) -> Iterator[tuple[int, Tensor]]:
 
 def are_twins(one: Kernel, other: Kernel) -> bool:
     return one.op == other.op and one.inputs == other.inputs and one.outputs == other.outputs
+
+
+def are_siblings(one: Kernel, other: Kernel) -> bool:
+    """Of one kind, and with first operands that look alike."""
+    return one.family is other.family and (one.inputs or ())[:1] == (other.inputs or ())[:1]
+
+
+def are_two_gradients(one: Kernel, other: Kernel) -> bool:
+    """Two products of tensors that have an operand in common."""
+    mine, theirs = ({tensor for _, tensor in data_inputs(kernel)} for kernel in (one, other))
+    is_product = all(
+        kernel.family is OpFamily.MATMUL or ("mul" in kernel.words and len(list(data_inputs(kernel))) == 2)
+        for kernel in (one, other)
+    )
+    return is_product and one.family is other.family and not mine.isdisjoint(theirs)
+
+
+def backward_from(kernels: Sequence[Kernel], *, cyclic: bool) -> int:
+    """Where the backward pass begins. A layer that repeats is forward or backward as a whole."""
+    backward = {op for op in {kernel.op for kernel in kernels} if is_backward(op)}
+    first = next((at for at, kernel in enumerate(kernels) if kernel.op in backward), len(kernels))
+    return 0 if cyclic and backward else first
 
 
 def undoes(later: Kernel, earlier: Kernel) -> bool:

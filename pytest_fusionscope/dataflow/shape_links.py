@@ -18,7 +18,10 @@ from pytest_fusionscope.dataflow.graph import Graph, Link
 from pytest_fusionscope.dataflow.likeness import (
     Likeness,
     Shape,
+    are_siblings,
     are_twins,
+    are_two_gradients,
+    backward_from,
     data_inputs,
     is_loop_over_tensors,
     likeness,
@@ -31,6 +34,8 @@ MAX_LOOKBACK = 256
 # Kernels this close together are weighed against each other.
 _NEIGHBOURHOOD = 48
 _MATCHES_WEIGHED = 8
+# A gradient's reader may follow a weight's gradient and its accumulation.
+_BACKWARD_REACH = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -44,11 +49,13 @@ class _Result:
 
 
 class _Walk:
-    def __init__(self, kernels: Sequence[Kernel]) -> None:
+    def __init__(self, kernels: Sequence[Kernel], cyclic: bool) -> None:
         self.kernels = kernels
+        self.backward_from = backward_from(kernels, cyclic=cyclic)
         self.window = min(len(kernels), MAX_LOOKBACK)
         self.made: dict[tuple[str, int | None], list[_Result]] = defaultdict(list)
         self.links: dict[int, list[Link]] = {}
+        self.second_gradients: set[int] = set()
         self.called: dict[int, list[Link]] = defaultdict(list)
         for link in call_links(kernels):
             self.called[link.consumer].append(link)
@@ -60,19 +67,28 @@ class _Walk:
         settled = {link.input_slot for link in links} if links else ()
         inputs = [each for each in data_inputs(kernel) if each[0] not in settled]
         taken: list[_Result] = []
+        is_backward = own >= self.backward_from
+        partner = self._other_gradient(position) if is_backward else None
         for slot, tensor in inputs:
             near = [
                 result
                 for result in self.made[tensor.dtype, tensor.elements][: -_MATCHES_WEIGHED - 1 : -1]
-                if result.position >= position - self.window and result not in taken
+                if result.position >= position - self.window
+                and result not in taken
+                and result.position != partner
             ]
+            fresh = [result for result in near if result.reader is None]
+            if kernel.family is OpFamily.MATMUL:
+                near, fresh = self._for_a_matmul(kernel, slot, tensor.shape or (), near)
             if not near:
                 continue
-            if fresh := [result for result in near if result.reader is None]:
+            if fresh:
                 room = sum(
                     t.elements == tensor.elements and t.dtype == tensor.dtype for s, t in inputs if s >= slot
                 )
                 result, firm = self._first_read(position, tensor.shape or (), fresh, near, room)
+                if is_backward:
+                    result, firm = self._in_backward(position, tensor.shape or (), result, firm, fresh, room)
                 result.reader, result.reader_slot = position, slot
             else:
                 result, firm = self._read_again(position, tensor.shape or (), near)
@@ -81,6 +97,53 @@ class _Walk:
         for slot, tensor in enumerate(kernel.outputs or ()):
             if tensor.shape and tensor.elements and (own, slot) not in self.private:
                 self.made[tensor.dtype, tensor.elements].append(_Result(position, slot, tensor.shape))
+
+    def _other_gradient(self, position: int) -> int | None:
+        """Autograd launches a product's two gradients together, and neither reads the other."""
+        kernels, before = self.kernels, position - 1
+        if before not in self.links or before in self.second_gradients:
+            return None
+        if not are_two_gradients(kernels[before], kernels[position]):
+            return None
+        self.second_gradients.add(position)
+        return before
+
+    def _in_backward(
+        self, position: int, shape: Shape, chosen: _Result, firm: bool, fresh: list[_Result], room: int
+    ) -> tuple[_Result, bool]:
+        """Any input may be a saved tensor, and a weight's gradient is never read, so only the near is firm."""
+        if fresh[0].position == position - 1 and self.kernels[position - 1].is_cube:
+            return fresh[0], likeness(fresh[0].shape, shape) > Likeness.PERMUTED
+        near = [result for result in fresh if position - result.position <= _BACKWARD_REACH]
+        # Of two gradients of one size, either may be the weight's.
+        one, other = self.kernels[chosen.position], self.kernels[chosen.position + 1]
+        if one.is_cube and other.is_cube and one.outputs == other.outputs:
+            return chosen, False
+        sources = {
+            result.position
+            for result in near
+            if likeness(result.shape, shape) >= likeness(chosen.shape, shape)
+        }
+        return chosen, firm and chosen in near and len(sources) <= room
+
+    def _for_a_matmul(
+        self, kernel: Kernel, slot: int, shape: Shape, near: list[_Result]
+    ) -> tuple[list[_Result], list[_Result]]:
+        """What it may read, and which of those are unread. Projections share an input, and form no chain."""
+
+        def is_sibling(position: int | None) -> bool:
+            return position is not None and are_siblings(self.kernels[position], kernel)
+
+        near = [
+            r
+            for r in near
+            if likeness(r.shape, shape) is not Likeness.REGROUPED and not is_sibling(r.position)
+        ]
+        shared = next((r for r in near if is_sibling(r.reader) and not (slot or r.reader_slot)), None)
+        fresh = [
+            r for r in near if r.reader is None and (shared is None or r.position > (shared.reader or 0))
+        ]
+        return near, fresh
 
     def _first_read(
         self, position: int, shape: Shape, fresh: list[_Result], near: list[_Result], room: int
@@ -141,28 +204,33 @@ class _Walk:
         """Every result that fits has a reader already, which this kernel may show to be the wrong one."""
         kernels, kernel = self.kernels, self.kernels[position]
         for result in near:
-            if result.reader is not None and position - result.reader < _NEIGHBOURHOOD:
-                if self._has_better_claim(position, shape, result, len(near) > 1):
-                    links = self.links[result.reader]
-                    links[:] = [
-                        k._replace(firm=False) if k.input_slot == result.reader_slot else k for k in links
-                    ]
-                    return result, False
+            reader = result.reader
+            if reader is None or not 0 < position - reader < _NEIGHBOURHOOD:
+                continue
+            if self._has_better_claim(kernel, shape, result, len(near) > 1):
+                links = self.links[reader]
+                links[:] = [
+                    k._replace(firm=False) if k.input_slot == result.reader_slot else k for k in links
+                ]
+                return result, False
         # Projections share their input, and the slices of one tensor come together.
         if kernel.family in (OpFamily.MATMUL, OpFamily.SLICE):
-            first = near[0]
-            reader = kernels[first.reader or 0]
-            if reader.family is kernel.family and (reader.inputs or ())[:1] == (kernel.inputs or ())[:1]:
-                links = self.links[first.reader or 0]
-                return first, any(k.firm and k.input_slot == first.reader_slot for k in links)
+            read = [result for result in near if result.reader is not None]
+            if read and are_siblings(kernels[reader := read[0].reader or 0], kernel):
+                return read[0], any(
+                    k.firm and k.input_slot == read[0].reader_slot for k in self.links[reader]
+                )
         return max(near, key=lambda result: likeness(result.shape, shape) > Likeness.PERMUTED), len(near) == 1
 
-    def _has_better_claim(self, position: int, shape: Shape, result: _Result, has_others: bool) -> bool:
+    def _has_better_claim(self, kernel: Kernel, shape: Shape, result: _Result, has_others: bool) -> bool:
         """Whether this kernel explains the result as well as its first reader, who would read another."""
-        kernel, producer = self.kernels[position], self.kernels[result.position]
+        producer = self.kernels[result.position]
         reader = self.kernels[result.reader or 0]
-        if result.reader == position or likeness(result.shape, shape) < Likeness.VIEW:
+        if likeness(result.shape, shape) < Likeness.VIEW:
             return False
+        # A MatMul's second operand is most often a weight, which no kernel makes.
+        if reader.family is OpFamily.MATMUL and result.reader_slot and not kernel.is_cube:
+            return True
         # Code seldom converts a tensor straight back, or converts it twice.
         if undoes(reader, producer):
             return True
@@ -180,14 +248,14 @@ class _Walk:
 
 def infer_links(kernels: Sequence[Kernel], *, cyclic: bool) -> list[tuple[Link, ...]]:
     """Each kernel's incoming links. A cyclic block is walked round again, so that its ends see each other."""
-    count, walk = len(kernels), _Walk(kernels)
+    count, walk = len(kernels), _Walk(kernels, cyclic)
     first = -count if cyclic else 0
     for position in range(first, count):
         walk.step(position)
         links = walk.links[position]
-        if position > first and _only_order_is_known(kernels[position - 1], kernels[position]):
-            if all(link.producer != position - 1 for link in links):
-                links.append(Link(position - 1, position, Evidence.ORDER, False))
+        is_blind = position > first and _only_order_is_known(kernels[position - 1], kernels[position])
+        if is_blind and all(link.producer != position - 1 for link in links):
+            links.append(Link(position - 1, position, Evidence.ORDER, False))
     for position in range(count if cyclic else 0):
         # The previous repeat has met the kernels that follow it, which may have cast doubt on a link.
         doubted = {link.shifted(count) for link in walk.links[position - count] if not link.firm}

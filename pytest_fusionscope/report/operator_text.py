@@ -18,6 +18,7 @@ def operator_lines(capture: CaptureReport) -> Iterator[str]:
         pooled[found.pattern, found.operator, found.nearest_miss].append(found)
     longest_first = sorted(pooled.values(), key=lambda group: -sum(found.total_us for found in group))
     fitting = [group for group in longest_first if group[0].operator]
+    fitting.sort(key=lambda group: not any(found.exclusive for found in group))
     if fitting:
         yield f"ready-made operators (chip {capture.chip or 'unknown'}), by the time of their kernels:"
     for group in fitting[:_MAX_OPERATORS]:

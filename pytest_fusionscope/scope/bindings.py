@@ -18,6 +18,8 @@ _LONGEST_TRAIL = 4
 class Agreement(NamedTuple):
     # The links that the pattern says are wrong.
     overruled: tuple[Link, ...]
+    # How many of those were firm, or were the only reading of a result.
+    cost: int
     # Pairs of kernels that it takes to read one tensor, where the links do not show that.
     assumed: tuple[tuple[int, int], ...]
     # The links that follow from that.
@@ -68,6 +70,8 @@ def agreement(flow: Flow, motif: Motif, laid: Laid) -> Agreement | None:
             if not (pair := _could_meet(first, other)):
                 return None
             kept, moved = pair
+            if not motif.distinctive and _reads_something_newer(flow, moved.operand, kept.operand, inside):
+                return None
             assumed.append((first[0].operand.reader, other[0].operand.reader))
             overruled += [moved.operand.link] if moved.operand.link else []
             if kept.value is not None and (link := kept.operand.link):
@@ -79,7 +83,12 @@ def agreement(flow: Flow, motif: Motif, laid: Laid) -> Agreement | None:
     used = {member for node in inside for member in node.members} | {link.producer for link in implied}
     if not all(k.producer in used or _has_another_reader(flow, k, used) for k in contradicted):
         return None
-    return Agreement(tuple(dict.fromkeys(overruled)), tuple(assumed), tuple(implied))
+    wrong = tuple(dict.fromkeys(overruled))
+    cost = sum(
+        k.firm or (k.producer >= 0 and k.producer not in used and len(flow.graph.outputs[k.producer]) == 1)
+        for k in wrong
+    )
+    return Agreement(wrong, cost, tuple(assumed), tuple(implied))
 
 
 def _trail(flow: Flow, operand: Operand, through: frozenset[str], inside: set[Node]) -> Iterator[_Step]:
@@ -115,6 +124,15 @@ def _could_meet(first: list[_Step], later: list[_Step]) -> tuple[_Step, _Step] |
         and (moved.value is None or not moved.operand.link or moved.operand.link.evidence is Evidence.SHAPE)
     ]
     return min(pairs, key=lambda pair: (pair[1].value is not None, pair[0].value is None), default=None)
+
+
+def _reads_something_newer(flow: Flow, operand: Operand, other: Operand, inside: set[Node]) -> bool:
+    """A result as wide as it wants was made after the other operand was read, and its link leads there."""
+    source = flow.source(operand)
+    if not (source and source.result and operand.tensor) or source in inside:
+        return False
+    widths = {(tensor.shape or ())[-1:] for tensor in (source.result, operand.tensor)}
+    return source.position > other.reader and len(widths) == 1
 
 
 def _has_another_reader(flow: Flow, link: Link, used: set[int]) -> bool:

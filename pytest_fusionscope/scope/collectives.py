@@ -29,9 +29,9 @@ def collective_words(graph: Graph, awaited: Mapping[int, str]) -> Iterator[tuple
                 yield before, "before_reducescatter"
         # A gathered weight leaves the MatMul's input with a producer of its own.
         has_producer = any(link.firm and link.input_slot == 0 for link in graph.inputs[position])
-        if "allgather" in kind and "matmul" in kernel.words and kernel.inputs and not has_producer:
-            if _is_shard(made, kernel.inputs[0]):
-                yield position, "after_allgather"
+        is_fed = "matmul" in kernel.words and kernel.inputs and _is_shard(made, kernel.inputs[0])
+        if "allgather" in kind and is_fed and not has_producer:
+            yield position, "after_allgather"
 
 
 def _is_shard(part: Tensor, whole: Tensor) -> bool:

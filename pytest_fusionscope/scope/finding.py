@@ -10,42 +10,43 @@ from pytest_fusionscope.catalogue.structure import Expr
 from pytest_fusionscope.scope.flow import SPAN, Flow, Node
 from pytest_fusionscope.scope.matches import Match, Run, as_match
 from pytest_fusionscope.scope.objections import leaves_and_returns
-from pytest_fusionscope.scope.search import Laid, Search, leading_words, needed_words
+from pytest_fusionscope.scope.search import NOTHING, Laid, Search, leading_words, needed_words
 
-_MOST_GUESSES = 10
+# A reading with fewer guessed edges is tried everywhere before one with more.
+_GUESSES = (0, 2, 5, 10)
 _MOST_SIDE_BY_SIDE = 8
 
 
-def find(flow: Flow, motif: Motif, run: Run) -> Iterator[Match]:
-    """Disjoint matches. Each form is first laid on firm links alone, and only then with guesses."""
+def find(flow: Flow, motif: Motif, run: Run) -> list[Match]:
+    """Disjoint matches, in launch order."""
+    matches: list[Match] = []
     taken: set[Node] = set()
     for form in motif.forms:
-        roots = _roots(flow, form, motif)
-        for most_guesses in (0, 2, _MOST_GUESSES) if motif.distinctive else (0,):
-            # Of several that stand side by side, the last finds the others. Otherwise the nearest result is best.
-            for position in reversed(roots) if motif.beside else roots:
-                for node in flow.nodes_at(position):
-                    if node not in taken and (
-                        match := _match_at(flow, motif, form, node, most_guesses, run, taken)
-                    ):
-                        taken.update(match.nodes)
-                        yield match
+        # Of several that stand side by side, the last finds the others.
+        roots = _roots(flow, form, motif)[:: -1 if motif.beside else 1]
+        for most_guesses in (_GUESSES if motif.distinctive else _GUESSES[:1]) if roots else ():
+            finder = _Finder(flow, motif, run, most_guesses, taken)
+            for node in (node for position in roots for node in flow.nodes_at(position)):
+                if node not in taken and (match := finder.match_at(form, node)):
+                    taken.update(match.nodes)
+                    matches.append(match)
+    return sorted(matches, key=lambda match: match.members)
 
 
-def _positions(flow: Flow, words: frozenset[str] | None) -> list[int]:
-    return sorted({position for word in words or () for position in flow.at_word.get(word, ())})
+def _positions(flow: Flow, words: frozenset[str]) -> list[int]:
+    return sorted({position for word in words for position in flow.at_word.get(word, ())})
 
 
 def _roots(flow: Flow, form: Expr, motif: Motif) -> list[int]:
-    """Where its result may be: a kernel of the right kind, with every other kind that it needs not far before."""
+    """Where its result may be: at a kernel of the right kind, soon after each other kind that it needs."""
     needed = needed_words(form)
     everywhere = needed.union(*map(needed_words, motif.beside))
-    if not all(any(flow.at_word.get(word) for word in words) for words in everywhere):
+    if not all(any(word in flow.at_word for word in words) for words in everywhere):
         return []
     roots = _positions(flow, leading_words(form))
-    for words in needed:
+    for words in needed - {leading_words(form)}:
         positions = _positions(flow, words)
-        roots = [root for root in roots if _any_between(positions, root - SPAN, root)]
+        roots = [root for root in roots if _any_between(positions, root - SPAN // 2, root)]
     return roots
 
 
@@ -54,56 +55,58 @@ def _any_between(positions: Sequence[int], first: int, last: int) -> bool:
     return at < len(positions) and positions[at] <= last
 
 
-def _match_at(
-    flow: Flow, motif: Motif, form: Expr, root: Node, most_guesses: int, run: Run, taken: set[Node]
-) -> Match | None:
-    search = Search(flow, motif, most_guesses)
+class _Finder:
+    def __init__(self, flow: Flow, motif: Motif, run: Run, most_guesses: int, taken: set[Node]) -> None:
+        self._flow, self._motif, self._run, self._most_guesses = flow, motif, run, most_guesses
+        self._search = Search(flow, motif, most_guesses, taken)
 
-    def checked(laid: Laid) -> Match | None:
-        match = as_match(flow, motif, laid, most_guesses, run) if taken.isdisjoint(laid.nodes) else None
-        if not match or flow.graph.region[match.members[0]] != flow.graph.region[match.members[-1]]:
+    def match_at(self, form: Expr, root: Node) -> Match | None:
+        for core in self._search.from_root(form, root, NOTHING):
+            for laid in self._with_all(self._motif.beside, core):
+                if match := self._checked(laid):
+                    return self._grown(laid, match)
+        return None
+
+    def _grown(self, laid: Laid, match: Match) -> Match:
+        """With the further results that it may have."""
+        motif = self._motif
+        for side in motif.beside * _MOST_SIDE_BY_SIDE if motif.repeats else motif.perhaps_beside:
+            # A side that recurs binds its name afresh, so that the motif's check sees each in turn.
+            start = laid._replace(named=laid.named[:1]) if motif.repeats else laid
+            larger = ((each, found) for each in self._beside(side, start) if (found := self._checked(each)))
+            if not (grown := next(larger, None)):
+                break
+            laid, match = grown
+        return match
+
+    def _checked(self, laid: Laid) -> Match | None:
+        graph, match = (
+            self._flow.graph,
+            as_match(self._flow, self._motif, laid, self._most_guesses, self._run),
+        )
+        if not match or graph.region[match.members[0]] != graph.region[match.members[-1]]:
             return None
         wrong = match.overruled
         return (
-            None
-            if leaves_and_returns(flow.graph, match.members, lambda k: k.firm and k not in wrong)
-            else match
+            None if leaves_and_returns(graph, match.members, lambda k: k.firm and k not in wrong) else match
         )
 
-    def with_all(sides: Sequence[Expr], laid: Laid) -> Iterator[Laid]:
+    def _with_all(self, sides: Sequence[Expr], laid: Laid) -> Iterator[Laid]:
         if not sides:
             yield laid
             return
-        for further in _beside(flow, search, sides[0], laid):
-            yield from with_all(sides[1:], further)
+        for further in self._beside(sides[0], laid):
+            yield from self._with_all(sides[1:], further)
 
-    for core in search.at(form, root, Laid()):
-        for laid in with_all(motif.beside, core):
-            if not (match := checked(laid)):
-                continue
-            for side in motif.beside * _MOST_SIDE_BY_SIDE if motif.repeats else motif.perhaps_beside:
-                # A side that recurs binds its name afresh, so that the motif's check sees each in turn.
-                start = laid._replace(named=laid.named[:1]) if motif.repeats else laid
-                grown = (
-                    (each, checked(each))
-                    for each in _beside(flow, Search(flow, motif, most_guesses), side, start)
-                )
-                found = next(((each, larger) for each, larger in grown if larger), None)
-                if found:
-                    laid, match = found
-                elif motif.repeats:
-                    break
-            return match
-    return None
-
-
-def _beside(flow: Flow, search: Search, side: Expr, laid: Laid) -> Iterator[Laid]:
-    """A further result, among the kernels nearest to those that are laid."""
-    first, last = min(node.members[0] for node in laid.nodes), max(node.position for node in laid.nodes)
-    words, graph = leading_words(side) or frozenset(), flow.graph
-    near = range(max(0, first - SPAN // 2), min(len(graph), last + SPAN // 2))
-    for position in sorted(near, key=lambda at: max(first - at, at - last)):
-        if graph.region[position] == graph.region[last]:
+    def _beside(self, side: Expr, laid: Laid) -> Iterator[Laid]:
+        """A further result, among the kernels nearest to those that are laid."""
+        first, last = min(node.members[0] for node in laid.nodes), max(node.position for node in laid.nodes)
+        flow, words = self._flow, leading_words(side)
+        near = range(max(0, first - SPAN // 2), min(len(flow.graph), last + SPAN // 2))
+        alike = (
+            at for at in near if flow.graph.region[at] == flow.graph.region[last] and flow.has(at, words)
+        )
+        for position in sorted(alike, key=lambda at: max(first - at, at - last)):
             for node in flow.nodes_at(position):
-                if node not in laid.nodes and not words.isdisjoint(node.words):
-                    yield from search.at(side, node, laid)
+                if node not in laid.nodes:
+                    yield from self._search.from_root(side, node, laid)

@@ -17,6 +17,8 @@ from pytest_fusionscope.dataflow.likeness import data_inputs
 
 # No operator's kernels are spread wider than this, in launch order.
 SPAN = 48
+# How far back a pattern may look for a producer that the links do not give.
+_GUESS_REACH = 16
 _BINARY = frozenset({"sum", "difference", "product", "quotient", "maximum", "minimum"})
 
 
@@ -86,6 +88,9 @@ class Flow:
     def nodes_at(self, position: int) -> list[Node]:
         return [node for part in self.parts_of(position) if (node := self.current(part))]
 
+    def has(self, position: int, words: frozenset[str]) -> bool:
+        return any(not words.isdisjoint(node.words) for node in self.nodes_at(position))
+
     def current(self, node: Node | None) -> Node | None:
         while node in self._replaced:
             node = self._replaced[node]
@@ -109,7 +114,7 @@ class Flow:
         link, graph = operand.link, self.graph
         if operand.inner or (link and link.evidence is not Evidence.SHAPE):
             return
-        for position in range(operand.reader - 1, max(-1, operand.reader - SPAN), -1):
+        for position in range(operand.reader - 1, max(-1, operand.reader - _GUESS_REACH), -1):
             if graph.region[position] != graph.region[operand.reader]:
                 return
             outputs = graph.kernels[position].outputs
@@ -151,6 +156,8 @@ class Flow:
         if kernel.family is OpFamily.ELEMENTWISE and len(found) > 1:
             # Some exports show a scalar as [1].
             found = [each for each in found if each.tensor and each.tensor.shape != (1,)] or found[:1]
+        if "viewcopy" in kernel.words:  # sizes and strides stand between its target and its source
+            found = [each for each in found if each.tensor and each.tensor.dtype != "INT64"]
         # Scalars are too alike to be linked by shape, so a kernel that reads nothing else has only its order.
         return tuple(found) or None
 

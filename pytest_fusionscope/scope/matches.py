@@ -52,7 +52,7 @@ def weakest(evidence: Iterable[Evidence]) -> Evidence:
 def as_match(flow: Flow, motif: Motif, laid: Laid, most_guesses: int, run: Run) -> Match | None:
     if not _holds(motif, _operands(flow, laid, {}, run)) or not (agreed := agreement(flow, motif, laid)):
         return None
-    guesses = max(laid.guesses, sum(link.firm for link in agreed.overruled))
+    guesses = max(laid.guesses, agreed.cost)
     if guesses > min(most_guesses, len(laid.nodes) - 2 + len(motif.beside)) and guesses:
         return None
     nodes = list(dict.fromkeys((*laid.nodes, *laid.copies)))

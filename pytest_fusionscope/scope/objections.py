@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pytest_fusionscope.base.vocabulary import OpFamily, RefusalCode
 from pytest_fusionscope.dataflow.graph import Graph, Link, Members
+from pytest_fusionscope.dataflow.likeness import data_inputs
 
 MAX_MEMBERS = 32
 
@@ -60,6 +61,19 @@ def leaves_and_returns(graph: Graph, members: Members, is_real: Callable[[Link],
             if position not in inside and (link.producer in inside or link.producer in downstream):
                 downstream.add(position)
     return None
+
+
+def may_return(graph: Graph, members: Members) -> bool:
+    """A kernel among them feeds them from an input of unknown origin, which may be a view of one of theirs."""
+    inside = set(members)
+    for outsider in {
+        k.producer for m in members for k in graph.inputs[m] if k.producer > members[0]
+    } - inside:
+        linked = {link.input_slot for link in graph.inputs[outsider]}
+        made = {t.dtype for m in members if m < outsider for t in graph.kernels[m].outputs or ()}
+        if any(slot not in linked and t.dtype in made for slot, t in data_inputs(graph.kernels[outsider])):
+            return graph.kernels[outsider].is_vector
+    return False
 
 
 def too_long(members: Members) -> Objection | None:

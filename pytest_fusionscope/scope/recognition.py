@@ -8,10 +8,10 @@ from functools import cache
 
 from pytest_fusionscope.base.vocabulary import Evidence
 from pytest_fusionscope.catalogue.operands import Operands, UnrecordedError
-from pytest_fusionscope.catalogue.operators import is_backward
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade
 from pytest_fusionscope.catalogue.words import words_of
 from pytest_fusionscope.dataflow.graph import Graph, Members
+from pytest_fusionscope.dataflow.likeness import backward_from
 from pytest_fusionscope.scope.collectives import collective_words
 from pytest_fusionscope.scope.finding import find
 from pytest_fusionscope.scope.flow import Flow, Node
@@ -53,7 +53,7 @@ class Recogniser:
 
     def __init__(self, graph: Graph, run: Run, awaited: Mapping[int, str]) -> None:
         self._run = run
-        self._backward_from = _backward_from(graph) if run.trains else len(graph)
+        self._backward_from = backward_from(graph.kernels, cyclic=graph.cyclic)
         further = {
             at: ["in_backward"] for at in range(self._backward_from, len(graph)) if graph.kernels[at].is_cube
         }
@@ -171,12 +171,6 @@ class Recogniser:
                 if not link.usable and link.consumer < len(graph) and link.consumer not in match.members:
                     inputs[link.consumer] = tuple(each for each in inputs[link.consumer] if each != link)
         return replace(graph, inputs=inputs)
-
-
-def _backward_from(graph: Graph) -> int:
-    """A layer that repeats is forward or backward as a whole."""
-    first = next((at for at, kernel in enumerate(graph.kernels) if is_backward(kernel.op)), len(graph))
-    return 0 if graph.cyclic and first < len(graph) else first
 
 
 @cache

@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import islice, permutations
+from itertools import permutations
 from typing import NamedTuple
 
-from pytest_fusionscope.base.vocabulary import Evidence
 from pytest_fusionscope.catalogue.ready_made import Motif
 from pytest_fusionscope.catalogue.structure import Either, Expr, Op, Value
 from pytest_fusionscope.scope.flow import Flow, Node, Operand
+from pytest_fusionscope.scope.routes import Edge, Route, routes_from
 
-_MOST_COPIES, _MOST_OTHER_SOURCES = 3, 4
-# Without shapes, how many kernels back an operand's producer may stand.
-_ORDER_REACH = 8
+_MOST_OPERANDS = 5
 # A root that has not matched after this many steps is given up, which bounds the time on any capture.
 _MOST_STEPS = 3000
-
-
-class Edge(NamedTuple):
-    operand: Operand
-    source: Node
-    output_slot: int | None
-    # Whether the pattern, and no firm link, says that the operand comes from there.
-    guessed: bool
 
 
 class Laid(NamedTuple):
@@ -41,13 +31,20 @@ class Laid(NamedTuple):
     guesses: int = 0
 
 
+NOTHING = Laid()
+
+
 @cache
-def leading_words(expr: Expr) -> frozenset[str] | None:
-    """What may give its result. None is anything."""
+def _options(expr: Expr) -> tuple[Op | Value, ...]:
     if isinstance(expr, Either):
-        options = [leading_words(option) for option in expr.options]
-        return None if None in options else frozenset().union(*filter(None, options))
-    return expr.words if isinstance(expr, Op) else None
+        return tuple(option for each in expr.options for option in _options(each))
+    return (expr,)
+
+
+@cache
+def leading_words(expr: Expr) -> frozenset[str]:
+    """The operators that may give its result."""
+    return frozenset().union(*(option.words for option in _options(expr) if isinstance(option, Op)))
 
 
 @cache
@@ -65,35 +62,34 @@ def needed_words(expr: Expr) -> frozenset[frozenset[str]]:
 
 
 class Search:
-    def __init__(self, flow: Flow, motif: Motif, most_guesses: int) -> None:
+    """For one motif on a graph that does not change meanwhile. `most_guesses` bounds the guessed edges."""
+
+    def __init__(self, flow: Flow, motif: Motif, most_guesses: int, taken: set[Node]) -> None:
+        self._taken = taken
         self._flow, self._through, self._most_guesses = flow, motif.through, most_guesses
+        self._routes: dict[tuple[Op, Operand], list[Route]] = {}
+        self._possible: dict[tuple[Op, Node], bool] = {}
         self._steps = 0
 
-    def at(self, expr: Expr, node: Node, laid: Laid) -> Iterator[Laid]:
+    def from_root(self, expr: Expr, node: Node, laid: Laid) -> Iterator[Laid]:
         """Every way in which `node` gives the result of `expr`."""
+        self._steps = 0 if laid is NOTHING else self._steps
+        for option in _options(expr):
+            if isinstance(option, Op) and self._is_possible(option, node):
+                yield from self._at(option, node, laid)
+
+    def _at(self, expr: Op, node: Node, laid: Laid) -> Iterator[Laid]:
         self._steps += 1
-        if isinstance(expr, Either):
-            for option in expr.options:
-                yield from self.at(option, node, laid)
-        elif isinstance(expr, Op) and not expr.words.isdisjoint(node.words) and self._steps < _MOST_STEPS:
-            known = dict(laid.named).get(expr.name) if expr.name else None
-            if known is not None or node in laid.nodes:
-                # An unnamed step may be shared too, as when two results both pass through one scaling.
-                if known is node or (known is None and expr is laid.steps[laid.nodes.index(node)]):
-                    yield laid
-                return
+        known = next((each for name, each in laid.named if name == expr.name), None)
+        if known is not None or node in laid.nodes:
+            # An unnamed step may be shared too, as when two results both pass through one scaling.
+            if known is node or (known is None and expr is laid.steps[laid.nodes.index(node)]):
+                yield laid
+        elif self._steps < _MOST_STEPS and node not in self._taken:
             named = (*laid.named, (expr.name, node)) if expr.name else laid.named
-            laid = laid._replace(nodes=(*laid.nodes, node), steps=(*laid.steps, expr), named=named)
+            laid = Laid((*laid.nodes, node), (*laid.steps, expr), laid.copies, named, *laid[4:])
             for operands in self._arrangements(expr, node):
                 yield from self._operands(expr.operands, operands, laid)
-
-    def _arrangements(self, expr: Op, node: Node) -> Sequence[Sequence[Operand]]:
-        count = len(expr.operands)
-        if node.operands is None:
-            return [[Operand(node.members[0], None, None)] * count]
-        if len(node.operands) < count:
-            return []
-        return list(permutations(node.operands[:5], count)) if expr.any_order else [node.operands[:count]]
 
     def _operands(self, exprs: Sequence[Expr], operands: Sequence[Operand], laid: Laid) -> Iterator[Laid]:
         if not exprs:
@@ -103,57 +99,48 @@ class Search:
             yield from self._operands(exprs[1:], operands[1:], further)
 
     def _operand(self, expr: Expr, operand: Operand, laid: Laid) -> Iterator[Laid]:
-        if isinstance(expr, Value):
-            yield laid._replace(inputs=(*laid.inputs, (expr.name, operand)))
-        elif isinstance(expr, Either):
-            for option in expr.options:
-                yield from self._operand(option, operand, laid)
+        for option in _options(expr):
+            if isinstance(option, Value):
+                if self._could_be(option.name, operand, laid):
+                    yield laid._replace(inputs=(*laid.inputs, (option.name, operand)))
+                continue
+            for node, edges, copies, guesses in self._routes_to(option, operand):
+                if laid.guesses + guesses <= self._most_guesses:
+                    further = laid._replace(
+                        copies=laid.copies + copies, edges=laid.edges + edges, guesses=laid.guesses + guesses
+                    )
+                    yield from self._at(option, node, further)
+
+    def _could_be(self, name: str | None, operand: Operand, laid: Laid) -> bool:
+        """A quick test of size. `bindings.py` has the whole one."""
+        if not name or not operand.tensor or "@slice" in self._through:
+            return True
+        sizes = (each.tensor.elements for other, each in laid.inputs if other == name and each.tensor)
+        return all(size == operand.tensor.elements for size in sizes)
+
+    def _arrangements(self, expr: Op, node: Node) -> list[Sequence[Operand]]:
+        count = len(expr.operands)
+        if node.operands is None:
+            orders: Iterable[Sequence[Operand]] = [[Operand(node.members[0], None, None)] * count]
+        elif expr.any_order:
+            orders = permutations(node.operands[:_MOST_OPERANDS], count)
         else:
-            for node, further in self._sources(expr.words, operand, laid, _MOST_COPIES):
-                yield from self.at(expr, node, further)
+            orders = [node.operands[:count]] if len(node.operands) >= count else []
+        return [order for order in orders if all(map(self._has_a_source, expr.operands, order))]
 
-    def _sources(
-        self, words: frozenset[str], operand: Operand, laid: Laid, copies: int
-    ) -> Iterator[tuple[Node, Laid]]:
-        """The operators that it may read, directly or through copies. The inferred link comes first."""
-        self._steps += 1
-        if self._steps > _MOST_STEPS:
-            return
-        for edge in self._edges(words, operand, laid):
-            node = edge.source
-            further = laid._replace(edges=(*laid.edges, edge), guesses=laid.guesses + edge.guessed)
-            if not words.isdisjoint(node.words):
-                yield node, further
-            if copies and node.operands and not self._through.isdisjoint(node.words) and not node.parts:
-                further = further._replace(copies=(*further.copies, node))
-                yield from self._sources(words, node.operands[0], further, copies - 1)
+    def _has_a_source(self, expr: Expr, operand: Operand) -> bool:
+        return any(isinstance(each, Value) or self._routes_to(each, operand) for each in _options(expr))
 
-    def _edges(self, words: frozenset[str], operand: Operand, laid: Laid) -> Iterator[Edge]:
-        flow, link = self._flow, operand.link
-        may_guess = laid.guesses < self._most_guesses
-        if source := flow.source(operand):
-            guessed = bool(link and not link.firm)
-            if may_guess or not guessed:
-                yield Edge(operand, source, link.output_slot if link else None, guessed)
-        if operand.tensor is None and not operand.inner:
-            yield from self._edges_by_order(words, operand)
-        elif may_guess:
-            wanted = words | self._through
-            others = (each for each in flow.other_sources(operand) if not wanted.isdisjoint(each[0].words))
-            for node, slot in islice(others, _MOST_OTHER_SOURCES):
-                yield Edge(operand, node, slot, True)
-        elif link is None and not operand.inner and operand.reader:
-            # The kernel just before may have no shapes to link by.
-            if flow.graph.kernels[operand.reader - 1].outputs is None:
-                yield from islice(self._edges_by_order(words, operand), 1)
+    def _is_possible(self, expr: Op, node: Node) -> bool:
+        """Whatever the names are bound to. Remembering this keeps the search from walking dead ends twice."""
+        if expr.words.isdisjoint(node.words):
+            return False
+        if (expr, node) not in self._possible:
+            self._possible[expr, node] = bool(self._arrangements(expr, node))
+        return self._possible[expr, node]
 
-    def _edges_by_order(self, words: frozenset[str], operand: Operand) -> Iterator[Edge]:
-        """Where the model's code says what a kernel reads, order adds nothing."""
-        links = self._flow.graph.inputs[operand.reader]
-        stated = {link.producer for link in links if link.evidence is Evidence.CODE}
-        is_traced = bool(stated) and operand.reader - 1 not in {link.producer for link in links}
-        for node, slot in self._flow.other_sources(operand._replace(tensor=None)):
-            if node.position < operand.reader - _ORDER_REACH:
-                return
-            if not words.isdisjoint(node.words) and (not is_traced or node.position in stated):
-                yield Edge(operand, node, slot, False)
+    def _routes_to(self, expr: Op, operand: Operand) -> list[Route]:
+        if (expr, operand) not in self._routes:
+            routes = routes_from(self._flow, operand, expr.words, self._through, self._most_guesses > 0)
+            self._routes[expr, operand] = [each for each in routes if self._is_possible(expr, each.node)]
+        return self._routes[expr, operand]

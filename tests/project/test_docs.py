@@ -3,13 +3,17 @@
 import re
 
 import pytest
-from pytest_fusionscope.catalogue.patterns import PATTERNS
+from pytest_fusionscope.catalogue.known import COMPOSED, DECOMPOSED, REMOVALS
+from pytest_fusionscope.catalogue.ready_made import ReadyMade
 
 from pytest_fusionscope.base.settings import SETTING_NAMES
 from pytest_fusionscope.gate.samples import MODEL
 from pytest_fusionscope.gate.scope_check import CODES
 
 from support import PROJECT
+
+ENTRIES = (*DECOMPOSED, *COMPOSED, *REMOVALS)
+MOTIFS = [each.motif if isinstance(each, ReadyMade) else each for each in ENTRIES]
 
 
 def page(name):
@@ -20,7 +24,8 @@ def page(name):
     ("name", "expected"),
     [
         ("docs/gate.md", [MODEL, *(f"| {code} |" for code in sorted(CODES))]),
-        ("docs/patterns.md", [f"`{pattern.name}`" for pattern in PATTERNS]),
+        ("docs/patterns.md", [f"`{motif.name}`" for motif in MOTIFS]),
+        ("docs/patterns.md", [each.kernel for each in ENTRIES if isinstance(each, ReadyMade)]),
         ("docs/commands.md", [f"`{name}`" for name in SETTING_NAMES]),
         ("README.md", re.findall(r"- id: \S+", page(".pre-commit-hooks.yaml"))),
     ],

@@ -6,6 +6,7 @@ from pytest_fusionscope.catalogue.known.layer_norm import VARIANCE
 from pytest_fusionscope.catalogue.operands import (
     HALVES,
     Need,
+    Operands,
     caveat,
     floating,
     no_bf16_on_310p,
@@ -28,6 +29,13 @@ ADD_LAYER_NORM = op("layernorm", SUM).named("norm")
 ONE_PLUS_WEIGHT = caveat(
     "pass 1 + weight", lambda m: m.has("norm", "gemmarmsnorm") or m.has("norm", "one_plus")
 )
+
+
+def keeps_its_rows(m: Operands) -> bool:
+    """A sum that is split into heads before its norm is no residual."""
+    return not m.has("sum") or m.width("sum") == m.width("norm")
+
+
 # A kernel that is already AddRmsNorm has no Add to check.
 RESIDUAL_NEEDS = (
     Need(
@@ -41,18 +49,14 @@ RESIDUAL_NEEDS = (
         "the Add takes mixed dtypes",
     ),
     ONE_PLUS_WEIGHT,
-    Need(
-        lambda m: not m.has("sum") or m.width("sum") == m.width("norm"),
-        "the norm must be over the last axis of the sum",
-    ),
     no_bf16_on_310p("norm"),
 )
 
-_ADD_RMS_NORM = Motif("Add+norm", (ADD_RMS_NORM,), returns=("sum",))
+_ADD_RMS_NORM = Motif("Add+norm", (ADD_RMS_NORM,), keeps_its_rows, returns=("sum",))
 _WIDENED = Motif(
     "Add+norm+Cast",
     (op("cast", either(ADD_RMS_NORM, op("addrmsnorm").named("norm"))),),
-    lambda m: m.dtype("result") == "FLOAT" and m.dtype("norm") in HALVES,
+    lambda m: m.dtype("result") == "FLOAT" and m.dtype("norm") in HALVES and keeps_its_rows(m),
     returns=("sum", "norm"),
 )
 _DEEP = Motif(
@@ -97,7 +101,7 @@ ENTRIES = (
     ),
     ReadyMade(
         "AddLayerNorm",
-        Motif("Add+norm", (ADD_LAYER_NORM,), returns=("sum",), hazards=(VARIANCE,)),
+        Motif("Add+norm", (ADD_LAYER_NORM,), keeps_its_rows, returns=("sum",), hazards=(VARIANCE,)),
         (*RESIDUAL_NEEDS, floating("sum")),
         "torch_npu.npu_add_layer_norm",
         chips("950 A3 A2 310P"),

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from pytest_fusionscope.base.vocabulary import Chip
 from pytest_fusionscope.catalogue.operands import (
     caveat,
     floating,
@@ -39,17 +42,26 @@ GELU = Motif(
     hazards=(GELU_CONSTANTS, "the erf, tanh and sigmoid forms give different values"),
 )
 
+_GELU = ReadyMade(
+    "Gelu",
+    GELU,
+    (floating("x"), caveat('pass approximate="tanh"', lambda m: m.has("tanh"))),
+    "torch.nn.functional.gelu",
+    tuple(Chip),
+    backward=True,
+    snippet='y = torch.nn.functional.gelu(x, approximate="none")  # "tanh" for the tanh form',
+    variant=lambda m: not m.has("fastgelu"),
+)
+
 ENTRIES = (
-    ReadyMade(
-        "Gelu",
-        GELU,
-        (floating("x"), caveat('pass approximate="tanh"', lambda m: m.has("tanh"))),
-        "torch_npu.npu_gelu",
-        chips("A2 310P 910A"),
-        backward=True,
+    # On the chips that npu_gelu is not listed for, torch's own call serves.
+    replace(
+        _GELU,
+        call="torch_npu.npu_gelu",
+        chips=chips("A2 310P 910A"),
         snippet='y = torch_npu.npu_gelu(x, approximate="none")  # "tanh" for the tanh form',
-        variant=lambda m: not m.has("fastgelu"),
     ),
+    _GELU,
     ReadyMade(
         "FastGelu",
         GELU,

@@ -117,7 +117,7 @@ ENTRIES = (
             ),
             at_most_wide("x", 65535),
             at_most_wide("hidden", 65535),
-            caveat("it holds two Cubes, so no model here predicts its gain: measure it"),
+            caveat("it is for inference, and may be no faster than its MatMuls: measure it"),
         ),
         "torch_npu.npu_ffn",
         chips("A3 A2"),

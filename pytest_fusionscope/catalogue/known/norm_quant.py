@@ -9,6 +9,7 @@ from pytest_fusionscope.catalogue.known.add_norm import (
     ADD_RMS_NORM,
     ONE_PLUS_WEIGHT,
     RESIDUAL_NEEDS,
+    keeps_its_rows,
 )
 from pytest_fusionscope.catalogue.known.modulation import ADA_LAYER_NORM, MODULATION_NEEDS
 from pytest_fusionscope.catalogue.known.quantiser import (
@@ -34,7 +35,7 @@ from pytest_fusionscope.catalogue.structure import (
 
 
 def _motif(name: str, norm: Expr) -> Motif:
-    return Motif(name, (quantised(norm),), quantises, returns=("sum",))
+    return Motif(name, (quantised(norm),), lambda m: quantises(m) and keeps_its_rows(m), returns=("sum",))
 
 
 _ADD_RMS = _motif("Add+norm+quantise", either(ADD_RMS_NORM, op("addrmsnorm").named("norm")))

@@ -18,7 +18,9 @@ def quantised(inner: Expr) -> Expr:
 
 def quantises(m: Operands) -> bool:
     """The family also holds the dequantisers."""
-    return not any("dequant" in word or "anti" in word for word in m.bound["quantiser"].words)
+    return not any(
+        word.startswith(("anti", "ascendanti")) or "dequant" in word for word in m.bound["quantiser"].words
+    )
 
 
 def is_static(m: Operands) -> bool:

@@ -121,8 +121,7 @@ _BY_SIN = mul(_X, _SIN).named("by_sin")
 
 
 def _padded(half: Expr) -> Expr:
-    into_zeros = either(among("viewcopy", op("zeroslike fill"), half), among("viewcopy", half))
-    return either(into_zeros, among("stridedslicegrad pad", half))
+    return either(op("viewcopy", op("zeroslike fill"), half), among("stridedslicegrad pad", half))
 
 
 ROPE_BACKWARD = Motif(
@@ -130,8 +129,8 @@ ROPE_BACKWARD = Motif(
     (
         of_three(
             add,
-            _padded(op("neg", maybe(part_of, _BY_SIN)).named("half")),
-            _padded(maybe(part_of, _BY_SIN)),
+            _padded(op("neg", part_of(_BY_SIN)).named("half")),
+            _padded(part_of(_BY_SIN)),
             mul(_X, _COS),
         ),
     ),
