@@ -15,8 +15,10 @@ from pytest_fusionscope.analysis.refusals import (
     too_brief,
 )
 from pytest_fusionscope.analysis.results import Refusal, Unit
-from pytest_fusionscope.analysis.rivals import rival_refusal, select_disjoint
+from pytest_fusionscope.analysis.rivals import remains, rival_refusal, select_disjoint
 from pytest_fusionscope.analysis.units import build_unit, grouped
+from pytest_fusionscope.base.vocabulary import RefusalCode, Rule
+from pytest_fusionscope.benefit.thresholds import is_saturated
 from pytest_fusionscope.scope.matching import Candidate
 
 _MAX_RESELECTIONS = 4
@@ -81,7 +83,22 @@ def _screened(view: BlockView, candidates: Sequence[Candidate]) -> tuple[list[Ca
     spared = {objection.members for objection in brief}
     checked = [(each, site_objection(view, each)) for each in candidates if each.members not in spared]
     refusals = refused_sites(view, [(candidate, objection) for candidate, objection in checked if objection])
-    return [each for each, objection in checked if not objection], refusals + refusals_from(view, brief)
+    viable = [each for each, objection in checked if not objection]
+    for candidate, objection in checked:
+        if objection and objection.code is RefusalCode.VECTOR_SATURATED:
+            viable += (rest for rest in _unsaturated(view, candidate) if not site_objection(view, rest))
+    return viable, refusals + refusals_from(view, brief)
+
+
+def _unsaturated(view: BlockView, candidate: Candidate) -> list[Candidate]:
+    """One saturated member does not sink the rest of its chain. A recognised operator has no such rest."""
+    kernels = {member: view.graph.kernels[member] for member in candidate.members}
+    saturated = {
+        at for at, each in kernels.items() if each.pipes and is_saturated(each.pipes, each.duration_us)
+    }
+    if not saturated or candidate.rule is not Rule.VECTOR or candidate.ready_made:
+        return []
+    return [view.patterns.named(part, Rule.VECTOR) for part in remains(view, candidate.members, saturated)]
 
 
 def _selection(view: BlockView, pool: Sequence[Candidate]) -> _Selection:

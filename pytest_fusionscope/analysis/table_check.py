@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.analysis.lookup import find_in_block, kernels_of, nearest
+from pytest_fusionscope.analysis.other_drawings import Row, unrefuted_lines
 from pytest_fusionscope.analysis.pipeline import analyze
 from pytest_fusionscope.analysis.results import Analysis, BlockPlan, Refusal, Unit
 from pytest_fusionscope.base.errors import FusionscopeError
@@ -41,6 +42,33 @@ def against_profile(
     document: Document, profile: Path, settings: Settings, catalogue: Catalogue
 ) -> Iterator[Finding]:
     analysis = _analysis(document, profile, settings, catalogue)
+    if findings := list(_against_the_plan(document, analysis)):
+        standing = set(unrefuted_lines(list(_rows(document, analysis))))
+        yield from (finding for finding in findings if finding.line not in standing)
+
+
+def _rows(document: Document, analysis: Analysis) -> Iterator[Row]:
+    """The rows that are well formed, and say which block they are in."""
+    spelled = {member_name(op): op for op in analysis.capture.op.values}
+    blocks, views = block_names(document), {plan.name: plan.view for plan in analysis.blocks}
+    listed: dict[str, Row] = {}
+    for table, line, cells in document.unit_rows():
+        names = [member.name for member in members_of(cells[g.DETAIL])]
+        view, count = views.get(block_of(cells[g.NOTE].text, blocks) or ""), cells[g.COUNT].text
+        ends = g.valid_range(cells[g.BENEFIT].text)
+        if not (view and ends and all(names) and g.POSITIVE_INTEGER.fullmatch(count)):
+            continue
+        parents = {name: listed[name] for name in names if table > 1 and name in listed}
+        ops = tuple(op for n in names for op in (parents[n].ops if n in parents else [spelled.get(n, n)]))
+        is_estimated = view.priced or cells[g.BENEFIT].text != g.NOT_ESTIMATED
+        claimed_pct = max(0.0, ends[1].value - ends[1].rounding) if is_estimated else 0.0
+        inside = [parents[name] for name in names if name in parents]
+        claimed_pct += sum(each.claimed_pct / each.count * min(each.count, int(count)) for each in inside)
+        row = listed[cells[g.NAME].text] = Row(line, view, ops, int(count), claimed_pct, table > 1)
+        yield row
+
+
+def _against_the_plan(document: Document, analysis: Analysis) -> Iterator[Finding]:
     spelled = {member_name(op): op for op in analysis.capture.op.values}
     blocks = block_names(document)
     listed: dict[str, _Listed] = {}

@@ -9,11 +9,16 @@ from pytest_fusionscope.base.vocabulary import RefusalCode
 from pytest_fusionscope.benefit.classes import VECTOR_SATURATED, classify
 from pytest_fusionscope.benefit.models import BenefitModel
 from pytest_fusionscope.benefit.pricing import Price
-from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.capture.kernels import Kernel, Pipes
 
 Grounds = tuple[RefusalCode, str]
 # Refused for what they are, so that no figure of theirs can be claimed.
 CANNOT_PAY = (RefusalCode.VECTOR_SATURATED, RefusalCode.AT_BANDWIDTH_FLOOR)
+
+
+def is_saturated(pipes: Pipes, duration_us: float) -> bool:
+    """Work that is mostly launches gains by fusing, however busy the vector unit is while it runs."""
+    return classify(pipes) == VECTOR_SATURATED and pipes.core >= duration_us / 2
 
 
 def against_site(
@@ -30,7 +35,7 @@ def against_site(
             return RefusalCode.UNANCHORED, f"unanchored: {reason}"
         blind = ", ".join(kernel.op for kernel in kernels if not kernel.pipes)
         return RefusalCode.NO_COUNTERS, f"{blind} has no usable pipe counters; collect again"
-    if price.pipes and classify(price.pipes) == VECTOR_SATURATED:
+    if price.pipes and is_saturated(price.pipes, price.duration_us):
         vec, load = price.pipes.vec / price.pipes.core, price.pipes.load / price.pipes.core
         return RefusalCode.VECTOR_SATURATED, f"vec {vec:.2f} and mte2 {load:.2f} leave no traffic to remove"
     return None

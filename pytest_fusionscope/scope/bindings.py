@@ -18,7 +18,7 @@ _LONGEST_TRAIL = 4
 class Agreement(NamedTuple):
     # The links that the pattern says are wrong.
     overruled: tuple[Link, ...]
-    # How many of those were firm, or were the only reading of a result.
+    # How many of those were a result's first reading, which takes more evidence to overrule.
     cost: int
     # Pairs of kernels that it takes to read one tensor, where the links do not show that.
     assumed: tuple[tuple[int, int], ...]
@@ -77,18 +77,21 @@ def agreement(flow: Flow, motif: Motif, laid: Laid) -> Agreement | None:
             if kept.value is not None and (link := kept.operand.link):
                 reader, slot = moved.operand[:2]
                 implied.append(link._replace(consumer=reader, input_slot=slot, evidence=Evidence.SHAPE))
-    contradicted = [link for link in dict.fromkeys(overruled) if link.firm]
-    if any(link.evidence is not Evidence.SHAPE for link in contradicted):
+    wrong = tuple(dict.fromkeys(overruled))
+    if any(link.firm and link.evidence is not Evidence.SHAPE for link in wrong):
         return None
     used = {member for node in inside for member in node.members} | {link.producer for link in implied}
-    if not all(k.producer in used or _has_another_reader(flow, k, used) for k in contradicted):
+    # A second reading of a result is only a guess: the input may as well come from outside the block.
+    first_readings = [link for link in wrong if _is_first_reading(flow, link)]
+    if not all(k.producer in used or _has_another_reader(flow, k) for k in first_readings):
         return None
-    wrong = tuple(dict.fromkeys(overruled))
-    cost = sum(
-        k.firm or (k.producer >= 0 and k.producer not in used and len(flow.graph.outputs[k.producer]) == 1)
-        for k in wrong
-    )
+    cost = sum(link.firm or link.producer not in used for link in first_readings)
     return Agreement(wrong, cost, tuple(assumed), tuple(implied))
+
+
+def _is_first_reading(flow: Flow, link: Link) -> bool:
+    readings = flow.graph.outputs[link.producer] if link.producer >= 0 else ()
+    return link == next((each for each in readings if each.output_slot == link.output_slot), None)
 
 
 def _trail(flow: Flow, operand: Operand, through: frozenset[str], inside: set[Node]) -> Iterator[_Step]:
@@ -135,10 +138,10 @@ def _reads_something_newer(flow: Flow, operand: Operand, other: Operand, inside:
     return source.position > other.reader and len(widths) == 1
 
 
-def _has_another_reader(flow: Flow, link: Link, used: set[int]) -> bool:
+def _has_another_reader(flow: Flow, link: Link) -> bool:
     """Every result is read, so a pattern may leave one unread only if another kernel could be its reader."""
     graph = flow.graph
-    if link.producer < 0 or any(k.consumer != link.consumer and k.firm for k in graph.outputs[link.producer]):
+    if any(k.consumer != link.consumer and k.firm for k in graph.outputs[link.producer]):
         return True
     made = (graph.kernels[link.producer].outputs or ())[link.output_slot or 0]
     return any(

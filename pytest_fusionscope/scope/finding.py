@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from pytest_fusionscope.catalogue.ready_made import Motif
 from pytest_fusionscope.catalogue.structure import Expr
 from pytest_fusionscope.scope.flow import SPAN, Flow, Node
 from pytest_fusionscope.scope.matches import Match, Run, as_match
 from pytest_fusionscope.scope.objections import leaves_and_returns
-from pytest_fusionscope.scope.search import NOTHING, Laid, Search, leading_words, needed_words
+from pytest_fusionscope.scope.search import Laid, Search, leading_words, needed_words
 
 # A reading with fewer guessed edges is tried everywhere before one with more.
 _GUESSES = (0, 2, 5, 10)
@@ -58,19 +59,28 @@ def _any_between(positions: Sequence[int], first: int, last: int) -> bool:
 class _Finder:
     def __init__(self, flow: Flow, motif: Motif, run: Run, most_guesses: int, taken: set[Node]) -> None:
         self._flow, self._motif, self._run, self._most_guesses = flow, motif, run, most_guesses
+        self._taken = taken
         self._search = Search(flow, motif, most_guesses, taken)
 
     def match_at(self, form: Expr, root: Node) -> Match | None:
-        for core in self._search.from_root(form, root, NOTHING):
+        self._search.restart()
+        for core in self._search.from_root(form, root, Laid()):
             for laid in self._with_all(self._motif.beside, core):
                 if match := self._checked(laid):
-                    return self._grown(laid, match)
+                    return self._grower._grown(laid, match)
         return None
+
+    @cached_property
+    def _grower(self) -> _Finder:
+        """A further result may take guesses of its own, however many the rest took."""
+        more = _GUESSES[1] if self._motif.distinctive else 0
+        return _Finder(self._flow, self._motif, self._run, self._most_guesses + more, self._taken)
 
     def _grown(self, laid: Laid, match: Match) -> Match:
         """With the further results that it may have."""
         motif = self._motif
         for side in motif.beside * _MOST_SIDE_BY_SIDE if motif.repeats else motif.perhaps_beside:
+            self._search.restart()
             # A side that recurs binds its name afresh, so that the motif's check sees each in turn.
             start = laid._replace(named=laid.named[:1]) if motif.repeats else laid
             larger = ((each, found) for each in self._beside(side, start) if (found := self._checked(each)))

@@ -31,9 +31,6 @@ class Laid(NamedTuple):
     guesses: int = 0
 
 
-NOTHING = Laid()
-
-
 @cache
 def _options(expr: Expr) -> tuple[Op | Value, ...]:
     if isinstance(expr, Either):
@@ -71,9 +68,12 @@ class Search:
         self._possible: dict[tuple[Op, Node], bool] = {}
         self._steps = 0
 
+    def restart(self) -> None:
+        """Each root has its own allowance of steps."""
+        self._steps = 0
+
     def from_root(self, expr: Expr, node: Node, laid: Laid) -> Iterator[Laid]:
         """Every way in which `node` gives the result of `expr`."""
-        self._steps = 0 if laid is NOTHING else self._steps
         for option in _options(expr):
             if isinstance(option, Op) and self._is_possible(option, node):
                 yield from self._at(option, node, laid)

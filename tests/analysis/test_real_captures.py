@@ -135,7 +135,7 @@ def test_swiglu_range_holds_the_measured_saving(captures, name, measured_us, l0_
     ("name", "patterns"),
     [
         ("excerpt-310b-resnet-level0", {"Conv+BN+ReLU", "Conv+Add+ReLU"}),
-        ("gpt-train-2023", {"MatMul+Softmax", "MatMul+Add+GELU"}),
+        ("gpt-train-2023", {"MatMul+Add", "MatMul+Add+GELU", "Add+norm"}),
     ],
 )
 def test_structure_only_finds_catalogue_patterns(captures, command, name, patterns):

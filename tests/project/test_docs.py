@@ -3,10 +3,10 @@
 import re
 
 import pytest
-from pytest_fusionscope.catalogue.known import COMPOSED, DECOMPOSED, REMOVALS
-from pytest_fusionscope.catalogue.ready_made import ReadyMade
 
 from pytest_fusionscope.base.settings import SETTING_NAMES
+from pytest_fusionscope.catalogue.known import COMPOSED, DECOMPOSED, REMOVALS
+from pytest_fusionscope.catalogue.ready_made import ReadyMade
 from pytest_fusionscope.gate.samples import MODEL
 from pytest_fusionscope.gate.scope_check import CODES
 

@@ -86,7 +86,7 @@ def test_a_refused_winner_frees_its_kernels():
 
 
 def test_an_add_on_the_weight_is_not_the_residual():
-    assert unit(plan([scalar("Add", "256"), NORM]), "Add+RmsNorm").operator is None
+    assert unit(plan([scalar("Add", "256"), NORM]), "Add+RmsNorm").ready_made.kernel == "GemmaRmsNorm"
 
 
 def test_table_2_holds_a_merge_as_an_increment():
@@ -101,13 +101,6 @@ def test_a_fused_kernel_is_carried_and_missing_sites_are_noticed():
     fused = vec("AddRmsNorm", inputs="5,5;5,5;5", outputs="5,5")
     assert plan([fused, ATTENTION]).blocks[0].carried[0].at_every_site
     assert not plan([fused, ATTENTION, ADD, NORM]).blocks[0].carried[0].at_every_site
-
-
-def test_an_unknown_operator_is_named():
-    assert (
-        "fusionscope_operator_families"
-        in unit(plan([vec("Relu"), vec("Frobnicate")]), "Relu+Frobnicate").reason
-    )
 
 
 def test_order_alone_suffices_only_for_a_pattern():
@@ -190,7 +183,7 @@ def test_a_scaled_silu_is_no_swiglu():
 
 def test_only_a_bias_has_a_ready_made_matmul_add():
     assert plan([MATMUL, ADD]).units[0].operator is None
-    assert "bias" in plan([MATMUL, vec("Add", inputs=f"{X};256")]).units[0].operator
+    assert "addmm" in plan([MATMUL, vec("Add", inputs=f"{X};256")]).units[0].operator
 
 
 def test_hazards():

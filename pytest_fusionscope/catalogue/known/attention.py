@@ -64,7 +64,8 @@ _ATTENTION = Motif(
     through=VIEWS,
     distinctive=True,
 )
-_SOFTMAX_GRADIENT = among("softmaxgrad scaledmaskedsoftmaxgrad", _dropped(op("batch_matmul").named("first")))
+_INCOMING = Value("incoming")
+_SOFTMAX_GRADIENT = among("softmaxgrad scaledmaskedsoftmaxgrad", _dropped(among("batch_matmul", _INCOMING)))
 _SCORES_GRADIENT = maybe(
     lambda inner: either(scale(inner), among("select", inner)), _SOFTMAX_GRADIENT.named("gradient"), 3
 )
@@ -72,6 +73,7 @@ _ATTENTION_BACKWARD = Motif(
     "attention backward",
     (among("batch_matmul", _SCORES_GRADIENT),),
     beside=(among("batch_matmul", _SCORES_GRADIENT),),
+    perhaps_beside=(among("batch_matmul", _INCOMING),),
     through=VIEWS,
     distinctive=True,
     is_backward=True,

@@ -97,7 +97,7 @@ _INCOMING = Value("incoming")
 
 def _input_gradient(weighted: Expr) -> Expr:
     through_root = mul(scaled(op("reducesum", mul(weighted, _X)).named("statistic")), scaled(op("pow", ANY)))
-    through_square = mul(scaled(through_root), scaled(either(op("pow", _X), _X)))
+    through_square = mul(scaled(through_root), scale(op("pow", _X)))
     return add(mul(weighted, Value("inverse")), scaled(through_square))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from pytest_fusionscope.catalogue.operands import (
@@ -15,7 +16,6 @@ from pytest_fusionscope.catalogue.structure import (
     Op,
     Value,
     among,
-    either,
     maybe,
     op,
     part_of,
@@ -43,6 +43,15 @@ _ROTATED_Q_AND_K = among("@rope", _normed_part(), _normed_part())
 _ROTATED_ALONE = op("@rope", _normed_part())
 # Each of these replaces smaller operators that are easier to adopt, so it is offered beside them.
 _around = partial(Motif, through=LAYOUTS, distinctive=True, is_alternative=True)
+_QKV = _operator(
+    "QkvRmsNormRopeCache",
+    _around("norms+RoPE+cache", (among("@scatter", _ROTATED_Q_AND_K),)),
+    (INFERENCE_ONLY, caveat("check that it has your cache layout")),
+    "torch_npu.npu_qkv_rms_norm_rope_cache",
+    None,
+    snippet="# One call splits qkv, norms and rotates q and k, and writes the cache.\n"
+    "torch_npu.npu_qkv_rms_norm_rope_cache(qkv, q_weight, k_weight, cos, sin, slots, ...)",
+)
 
 ENTRIES = (
     _operator(
@@ -62,19 +71,9 @@ ENTRIES = (
         chips("A3 A2"),
         snippet="torch_npu.npu_kv_rmsnorm_rope_cache(kv, weight, cos, sin, slots, k_cache, kv_cache, epsilon=eps)",
     ),
-    _operator(
-        "QkvRmsNormRopeCache",
-        _around(
-            "norms+RoPE+cache",
-            (among("@scatter", either(_ROTATED_Q_AND_K.named("both"), _ROTATED_ALONE)),),
-            lambda m: m.has("both") or m.has("query"),
-            perhaps_beside=(_ROTATED_ALONE.named("query"),),
-        ),
-        (INFERENCE_ONLY, caveat("check that it has your cache layout")),
-        "torch_npu.npu_qkv_rms_norm_rope_cache",
-        None,
-        snippet="# One call splits qkv, norms and rotates q and k, and writes the cache.\n"
-        "torch_npu.npu_qkv_rms_norm_rope_cache(qkv, q_weight, k_weight, cos, sin, slots, ...)",
+    _QKV,
+    replace(
+        _QKV, motif=_around(_QKV.motif.name, (among("@scatter", _ROTATED_ALONE),), beside=(_ROTATED_ALONE,))
     ),
     _operator(
         "RopeWithSinCosCache",

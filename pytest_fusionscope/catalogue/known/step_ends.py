@@ -79,7 +79,7 @@ ENTRIES = (
         "ApplyAdamW",
         Motif(
             "AdamW",
-            (op("addcdiv", maybe(scale, _X), _FIRST_MOMENT, _DENOMINATOR),),
+            tuple(op("addcdiv", weight, _FIRST_MOMENT, _DENOMINATOR) for weight in (scale(_X), _X)),
             distinctive=True,
         ),
         (floating("x"),),
