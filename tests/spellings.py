@@ -165,6 +165,16 @@ def _(k, miss, name):
     k("Muls", k("Mul", x, k("Add", k("Tanh", inner), SCALAR)))
 
 
+@spelling("Gelu backward")
+def _(k, miss, name):
+    k.trains()
+    incoming = t(*X)
+    gated, halved = k("Mul", incoming, t(*X)), k("Mul", incoming, t(*X))
+    inner = k("Muls", k("SigmoidGrad" if miss else "TanhGrad", gated, t(*X)))
+    cubic = k("Mul", k("Muls", inner), k("Muls", k("Pows", t(*X), SCALAR)))
+    k("Add", k("Add", inner, cubic), k("Muls", halved))
+
+
 @spelling("FastGelu")
 def _(k, miss, name):
     x = t(*X)

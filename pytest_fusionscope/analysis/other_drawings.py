@@ -29,7 +29,7 @@ class Row(NamedTuple):
     line: int
     view: BlockView
     ops: tuple[str, ...]
-    count: int
+    sites: int
     # The top of its range, less rounding. In table 2, with those of the rows inside it.
     claimed_pct: float
     is_merge: bool
@@ -55,7 +55,7 @@ def unrefuted_lines(rows: Sequence[Row]) -> Iterator[int]:
         plain = [site for site in sites[row] if not contested[site] and _is_beyond_doubt(row.view, site)]
         chosen: list[Members] = []
         for site in sorted(sites[row], key=lambda site: (site[-1] - site[0], contested[site])):
-            if len(chosen) < row.count and taken.isdisjoint(kernels(row, site)):
+            if len(chosen) < row.sites and taken.isdisjoint(kernels(row, site)):
                 chosen.append(site)
                 taken |= kernels(row, site)
         ceilings = (
@@ -63,7 +63,7 @@ def unrefuted_lines(rows: Sequence[Row]) -> Iterator[int]:
             if row.claimed_pct
             else []
         )
-        if len(chosen) == row.count >= len(plain) and sum(ceilings[: row.count]) + 1e-9 >= row.claimed_pct:
+        if len(chosen) == row.sites >= len(plain) and sum(ceilings[: row.sites]) + 1e-9 >= row.claimed_pct:
             yield row.line
 
 
@@ -83,7 +83,7 @@ def _is_beyond_doubt(view: BlockView, site: Members) -> bool:
 def _possible_sites(view: BlockView, ops: Sequence[str]) -> list[Members]:
     graph, sites = view.unrolled, []
     for start in range(len(view.graph)):
-        pending = [(start,)] if is_named(ops[0], graph.kernels[start].op) else []
+        pending: list[Members] = [(start,)] if is_named(ops[0], graph.kernels[start].op) else []
         found: list[Members] = []
         for _ in range(_MOST_STEPS):
             if not pending or len(found) == _SITES_FROM_ONE_KERNEL:

@@ -63,7 +63,7 @@ def _rows(document: Document, analysis: Analysis) -> Iterator[Row]:
         is_estimated = view.priced or cells[g.BENEFIT].text != g.NOT_ESTIMATED
         claimed_pct = max(0.0, ends[1].value - ends[1].rounding) if is_estimated else 0.0
         inside = [parents[name] for name in names if name in parents]
-        claimed_pct += sum(each.claimed_pct / each.count * min(each.count, int(count)) for each in inside)
+        claimed_pct += sum(each.claimed_pct / each.sites * min(each.sites, int(count)) for each in inside)
         row = listed[cells[g.NAME].text] = Row(line, view, ops, int(count), claimed_pct, table > 1)
         yield row
 

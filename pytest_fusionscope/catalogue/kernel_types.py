@@ -50,7 +50,7 @@ LISTED = {
     OpFamily.FUSED: """KvRmsNormRopeCache RopeQuantKvcache DequantRopeQuantKvcache MlaProlog ApplyAdamW
         ApplyAdam AutomaticBufferFusionOp AscBackend FusedAscBackend""",
     OpFamily.OTHER: """AttentionUpdate RingAttentionUpdate LightningIndexer Multinomial Im2col DynamicRNN
-        DispatchLayout TransQuantParam
+        DispatchLayout TransQuantParam NewEmptyStrided
         MemSet AtomicAddrClean TopK TopKD Sort NonZero Cumsum NLLLoss EmbeddingDense OneHot""",
 }
 

@@ -6,6 +6,7 @@ A link is firm only if no other assignment explains the neighbourhood as well.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -173,10 +174,25 @@ class _Walk:
                 return batch[-1], self._twins_ahead(position) >= len(batch)
         # Code reads what it has just made, but a slice reaches into any tensor that is alive.
         is_next = chosen.position == position - 1 and kernel.family is not OpFamily.SLICE
+        if (kernel.family is OpFamily.SLICE and self._is_being_sliced(position, chosen, near)) or (
+            math.prod(shape) == 1 and position - chosen.position > _MATCHES_WEIGHED
+        ):
+            return chosen, False
         return chosen, (
             (is_next or len(rivals) < room)
             and (likeness(chosen.shape, shape) > Likeness.PERMUTED or kernel.is_cube)
             and not is_loop_over_tensors(kernels[chosen.position], kernel)
+        )
+
+    def _is_being_sliced(self, position: int, chosen: _Result, near: list[_Result]) -> bool:
+        """Whether a like slice has just read another tensor, of which this may be the next part."""
+        kernels = self.kernels
+        return any(
+            result.reader is not None
+            and position - result.reader < _NEIGHBOURHOOD
+            and are_siblings(kernels[result.reader], kernels[position])
+            and not are_twins(kernels[result.position], kernels[chosen.position])
+            for result in near
         )
 
     def _next_in_turn(self, position: int, fresh: list[_Result], near: list[_Result]) -> _Result | None:
@@ -213,13 +229,13 @@ class _Walk:
                     k._replace(firm=False) if k.input_slot == result.reader_slot else k for k in links
                 ]
                 return result, False
+        if kernel.family is OpFamily.MATMUL and near[0].shape[-1:] != shape[-1:]:
+            return near[0], False  # heads that were merged for one projection are no input of the next
         # Projections share their input, and the slices of one tensor come together.
         if kernel.family in (OpFamily.MATMUL, OpFamily.SLICE):
-            read = [result for result in near if result.reader is not None]
-            if read and are_siblings(kernels[reader := read[0].reader or 0], kernel):
-                return read[0], any(
-                    k.firm and k.input_slot == read[0].reader_slot for k in self.links[reader]
-                )
+            read = next((result for result in near if result.reader is not None), near[0])
+            if read.reader is not None and are_siblings(kernels[read.reader], kernel):
+                return read, any(k.firm and k.input_slot == read.reader_slot for k in self.links[read.reader])
         return max(near, key=lambda result: likeness(result.shape, shape) > Likeness.PERMUTED), len(near) == 1
 
     def _has_better_claim(self, kernel: Kernel, shape: Shape, result: _Result, has_others: bool) -> bool:

@@ -70,7 +70,7 @@ def agreement(flow: Flow, motif: Motif, laid: Laid) -> Agreement | None:
             if not (pair := _could_meet(first, other)):
                 return None
             kept, moved = pair
-            if not motif.distinctive and _reads_something_newer(flow, moved.operand, kept.operand, inside):
+            if not motif.distinctive and _is_far_fetched(flow, kept.operand, moved.operand, inside):
                 return None
             assumed.append((first[0].operand.reader, other[0].operand.reader))
             overruled += [moved.operand.link] if moved.operand.link else []
@@ -129,13 +129,17 @@ def _could_meet(first: list[_Step], later: list[_Step]) -> tuple[_Step, _Step] |
     return min(pairs, key=lambda pair: (pair[1].value is not None, pair[0].value is None), default=None)
 
 
-def _reads_something_newer(flow: Flow, operand: Operand, other: Operand, inside: set[Node]) -> bool:
-    """A result as wide as it wants was made after the other operand was read, and its link leads there."""
-    source = flow.source(operand)
-    if not (source and source.result and operand.tensor) or source in inside:
-        return False
-    widths = {(tensor.shape or ())[-1:] for tensor in (source.result, operand.tensor)}
-    return source.position > other.reader and len(widths) == 1
+def _is_far_fetched(flow: Flow, kept: Operand, moved: Operand, inside: set[Node]) -> bool:
+    """The one was made in another shape than both read, or the other has a newer source of its own."""
+
+    def is_as_made(operand: Operand) -> bool | None:
+        source = flow.source(operand)
+        if not (source and source.result and operand.tensor) or source in inside:
+            return None
+        return (source.result.shape or ())[-1:] == (operand.tensor.shape or ())[-1:]
+
+    is_newer = bool(moved.link and moved.link.producer > kept.reader)
+    return is_as_made(kept) is False or (is_newer and bool(is_as_made(moved)))
 
 
 def _has_another_reader(flow: Flow, link: Link) -> bool:
@@ -145,7 +149,8 @@ def _has_another_reader(flow: Flow, link: Link) -> bool:
         return True
     made = (graph.kernels[link.producer].outputs or ())[link.output_slot or 0]
     return any(
-        operand.key == (made.dtype, made.elements) and not (operand.link and operand.link.firm)
+        operand.key == (made.dtype, made.elements)
+        and not (operand.link and _is_first_reading(flow, operand.link))
         for position in range(link.producer + 1, min(len(graph), link.consumer + SPAN))
         if position != link.consumer
         for node in flow.parts_of(position)

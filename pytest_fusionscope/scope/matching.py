@@ -68,7 +68,8 @@ class Patterns:
         }
         self.extended: list[Candidate] = []
         for kind, rule, entries in (("rejoin", Rule.REJOINED, DECOMPOSED), ("vector", Rule.VECTOR, COMPOSED)):
-            held = {member for each in (*self.extended, *recogniser.found) for member in each.members}
+            held = {member for each in self.extended for member in each.members}
+            held.update(member for each in recogniser.found for member in each.members)
             for pattern, members in find_sequences(graph, matcher, kind, held):
                 self.extended.append(Candidate(members, rule, pattern, True))
                 recogniser.adopt(members, matcher.words_of(pattern.becomes) if pattern.becomes else None)

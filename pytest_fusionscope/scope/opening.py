@@ -17,8 +17,8 @@ def best_opening(graph: Graph, matcher: Matcher, run: Run) -> int:
     if not boundaries:
         patterns = Patterns(graph.twice(), matcher, run, {})
         found = [each for each in patterns.found if not each.motif.is_alternative]
-        firm = (*patterns.extended, *(each for each in found if each.holds))
-        in_operator = graph.ring.cuts_crossed((each.members[0], each.members[-1]) for each in firm)
+        whole = [each.members for each in patterns.extended] + [each.members for each in found if each.holds]
+        in_operator = graph.ring.cuts_crossed((members[0], members[-1]) for members in whole)
         in_pattern = graph.ring.cuts_crossed((each.members[0], each.members[-1]) for each in found)
     cut_links = graph.ring.cuts_crossed(
         (link.producer, link.consumer)

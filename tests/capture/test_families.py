@@ -34,7 +34,7 @@ def test_one_launch_without_counters_is_as_opaque_as_the_others():
     [
         cube("Mystery", 10, "9,9", "9,9"),
         cube("my_kernel", 10, "9,9", "9,9"),
-        cube("NormLikeMysteryRmsNorm", 10, "9,9", "9,9"),
+        cube("MysteryGelu", 10, "9,9", "9,9"),
         vec("Mystery", 10, "9,9", "9,9", core="MIX_AIV"),
         vec("Mystery", 5000, "9,9", "9,9", vec=0.001, load=0.002, store=0.001),
         vec("Mystery", 10, "9,9", "9,9", core="N/A", counters=False),

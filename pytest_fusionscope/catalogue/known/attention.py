@@ -59,7 +59,7 @@ def _head_size(m: Operands) -> int:
 _SOFTMAX = op("softmax scaledmaskedsoftmax", logits(op(_MATMULS).named("scores")))
 _ATTENTION = Motif(
     "attention",
-    (among(_MATMULS, _dropped(_SOFTMAX)).named("mixed"),),
+    (among(_MATMULS, _dropped(_SOFTMAX), Value("v")).named("mixed"),),
     lambda m: _is_batched(m, "scores") and _is_batched(m, "mixed"),
     through=VIEWS,
     distinctive=True,

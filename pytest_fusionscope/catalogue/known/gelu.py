@@ -11,10 +11,13 @@ from pytest_fusionscope.catalogue.operands import (
 )
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
 from pytest_fusionscope.catalogue.structure import (
+    ANY,
     Value,
     add,
+    among,
     either,
     mul,
+    of_three,
     op,
     scale,
     scaled,
@@ -42,6 +45,19 @@ GELU = Motif(
     hazards=(GELU_CONSTANTS, "the erf, tanh and sigmoid forms give different values"),
 )
 
+# What autograd makes of the tanh form. The gradient reaches x by three paths.
+_INCOMING = Value("incoming")
+_INNER = scale(among("tanhgrad", mul(_INCOMING, ANY))).named("tanh")
+_THROUGH_THE_CUBE = mul(scale(_INNER), scale(op("pow", _X)))
+_BACKWARD = Motif(
+    "GELU backward",
+    (of_three(add, _INNER, _THROUGH_THE_CUBE, scale(mul(_INCOMING, ANY))),),
+    lambda m: m.size("x") == m.size("incoming") == m.size("result"),
+    distinctive=True,
+    becomes="GeluGrad",
+    is_backward=True,
+)
+
 _GELU = ReadyMade(
     "Gelu",
     GELU,
@@ -62,6 +78,7 @@ ENTRIES = (
         snippet='y = torch_npu.npu_gelu(x, approximate="none")  # "tanh" for the tanh form',
     ),
     _GELU,
+    replace(_GELU, motif=_BACKWARD),
     ReadyMade(
         "FastGelu",
         GELU,

@@ -69,7 +69,11 @@ ENTRIES = (
             repeats=True,
             through=frozenset(),
         ),
-        (caveat("concatenate the weights once, when loading; a split of the result may cost a copy"),),
+        (
+            caveat(
+                "they must read one input: concatenate their weights once, and expect a split to cost a copy"
+            ),
+        ),
         "torch.nn.functional.linear",
         tuple(Chip),
         backward=True,

@@ -33,7 +33,7 @@ _HALF = either(part_of(_X).named("half"), Value("half"))
 _OTHER_HALF = either(part_of(_X), ANY)
 _TURNED = among("concat", either(op("neg", _HALF), scale(_HALF)), _OTHER_HALF).named("turned")
 # x * cos + rotate_half(x) * sin
-_ROTATION = add(mul(_X, _COS), mul(_TURNED, _SIN))
+_ROTATION = add(mul(_X, _COS).named("straight"), mul(_TURNED, _SIN))
 
 
 def _term(half: str, table: str) -> Op:
@@ -54,7 +54,7 @@ def _is_rotation(m: Operands) -> bool:
     if m.has("term"):
         return m.size("result") >= 2 * m.size("term") and m.shape("cos") == m.shape("sin")
     return (
-        m.size("x") == m.size("result") == m.size("turned") == 2 * m.size("half")
+        m.size("straight") == m.size("result") == m.size("turned") == 2 * m.size("half")
         and m.shape("cos") == m.shape("sin")
         and m.width("cos") == m.width("result")
     )
@@ -70,7 +70,7 @@ def _is_interleaved(m: Operands) -> bool:
 
 
 def _is_partial(m: Operands) -> bool:
-    return m.has("half", "@slice") and (m.inputs("half")[0].elements or 0) > m.size("x")
+    return m.has("half", "@slice") and (m.inputs("half")[0].elements or 0) > m.size("result")
 
 
 def _few_broadcast_rows(m: Operands) -> bool:

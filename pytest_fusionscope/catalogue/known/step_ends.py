@@ -22,7 +22,6 @@ from pytest_fusionscope.catalogue.structure import (
     maybe,
     op,
     scale,
-    scaled,
     shift,
 )
 
@@ -54,7 +53,7 @@ _CROSS_ENTROPY = ReadyMade(
 _GRADIENT = Value("gradient")
 _FIRST_MOMENT = either(among("lerp", _GRADIENT), add(scale(ANY), maybe(scale, _GRADIENT)))
 _SECOND_MOMENT = op("addcmul", scale(ANY), _GRADIENT, _GRADIENT)
-_DENOMINATOR = shift(scaled(op("sqrt", _SECOND_MOMENT.named("second"))))
+_DENOMINATOR = shift(scale(op("sqrt", _SECOND_MOMENT)))
 
 ENTRIES = (
     _CROSS_ENTROPY,
