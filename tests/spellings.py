@@ -1,4 +1,4 @@
-"""A small program for each ready-made operator. With `miss`, one thing differs, so that it must not be named."""
+"""A small program for each ready-made operator. With `miss`, one thing differs and it is not named."""
 
 from made_up import collective
 from programs import SCALAR, t

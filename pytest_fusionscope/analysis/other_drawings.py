@@ -18,7 +18,7 @@ from pytest_fusionscope.benefit.site import measure_site
 from pytest_fusionscope.benefit.thresholds import CANNOT_PAY, against_site
 from pytest_fusionscope.dataflow.graph import Graph, Link, Members, connected_parts
 from pytest_fusionscope.dataflow.likeness import data_inputs
-from pytest_fusionscope.dataflow.shape_links import MAX_LOOKBACK
+from pytest_fusionscope.dataflow.walk import MAX_LOOKBACK
 from pytest_fusionscope.scope.declared import is_named
 from pytest_fusionscope.scope.flow import SPAN
 
@@ -115,7 +115,7 @@ def _may_be_a_unit(graph: Graph, members: Members) -> bool:
 
 
 def _possible_links(graph: Graph, members: Members) -> Iterator[Link]:
-    """Each input reads the member that the graph gives it, or else any earlier member's result of its size."""
+    """Unless the code says otherwise, an input may read any earlier member's result of its size."""
     for index, member in enumerate(members):
         own = {link.input_slot: link for link in graph.inputs[member]}
         yield from (link for link in own.values() if link.input_slot is None and link.producer in members)

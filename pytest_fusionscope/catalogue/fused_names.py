@@ -30,7 +30,7 @@ def fused_parts(name: str, op: str) -> tuple[str, ...]:
     parts = tuple(part for each in split for part in each)
     if len(parts) < 2 or not all(split) or any(listed_family(part) not in VECTOR_FAMILIES for part in parts):
         return ()
-    # The type is the first operator or a generic one. Without a type, only the numbers tell a list from a name.
+    # The type is the first operator or a generic one. Without one, only numbers tell a list from a name.
     is_list = op in _GENERIC_TYPES or stem(op) == stem(parts[0]) or (op == name and len(nodes) > 1)
     return parts if is_list else ()
 

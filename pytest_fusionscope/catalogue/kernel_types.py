@@ -39,8 +39,8 @@ LISTED = {
         ArgMin SquareSumAll GroupedBiasAddGrad ArgMaxWithValue ArgMinWithValue""",
     OpFamily.SOFTMAX: "Softmax LogSoftmax ScaledMaskedSoftmax",
     OpFamily.POOL: "MaxPool AvgPool MaxPoolWithArgmax AdaptiveAvgPool2d AdaptiveAvgPool3d Pooling",
-    OpFamily.GATHER: """Gather GatherElements GatherNd Index IndexSelect Embedding EmbeddingBag RepeatInterleave
-        PagedCacheLoadNdKernel""",
+    OpFamily.GATHER: """Gather GatherElements GatherNd Index IndexSelect Embedding EmbeddingBag
+        RepeatInterleave PagedCacheLoadNdKernel""",
     OpFamily.SCATTER: """Scatter ScatterUpdate ScatterNdUpdate ScatterElements IndexPut IndexAdd ViewCopy
         ScatterPaKvCache ReshapeAndCacheNdKernel""",
     OpFamily.FUSED_COMMUNICATION: """MatmulAllReduce MatmulAllReduceAddRmsNorm AllGatherMatmul
@@ -64,7 +64,7 @@ _LINEAR_ATTENTION = (
 )
 
 # Tried in order, on the lower-case name of a type that the table lacks. The walls come first, since
-# it is worse to fuse across one than to miss a unit. They stay text so that a gate compiles only what it uses.
+# it is worse to fuse across one than to miss a unit. They stay text, so a gate compiles only what it uses.
 NAMING_RULES = (
     (OpFamily.COMMUNICATION, r"^hcom|^hccl|aicpukernel$|aivkernel$"),
     (

@@ -78,7 +78,7 @@ class Operands:
 
 
 def _known(tensor: Tensor | None) -> Tensor:
-    if tensor is None or tensor.shape is None:
+    if tensor is None or not tensor.elements:
         raise UnrecordedError
     return tensor
 

@@ -9,7 +9,7 @@ from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.dataflow.declared_links import bridging_links
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.dataflow.ring import Ring
-from pytest_fusionscope.dataflow.shape_links import MAX_LOOKBACK
+from pytest_fusionscope.dataflow.walk import MAX_LOOKBACK
 
 
 def split_chain(chain: str) -> tuple[str, ...]:

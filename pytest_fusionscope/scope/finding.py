@@ -11,7 +11,7 @@ from pytest_fusionscope.catalogue.structure import Expr
 from pytest_fusionscope.scope.flow import SPAN, Flow, Node
 from pytest_fusionscope.scope.matches import Match, Run, as_match
 from pytest_fusionscope.scope.objections import leaves_and_returns
-from pytest_fusionscope.scope.search import Laid, Search, leading_words, needed_words
+from pytest_fusionscope.scope.search import Laid, Memo, Search, leading_words, needed_words
 
 # A reading with fewer guessed edges is tried everywhere before one with more.
 _GUESSES = (0, 2, 5, 10)
@@ -25,8 +25,9 @@ def find(flow: Flow, motif: Motif, run: Run) -> list[Match]:
     for form in motif.forms:
         # Of several that stand side by side, the last finds the others.
         roots = _roots(flow, form, motif)[:: -1 if motif.beside else 1]
+        memo = Memo({}, {})
         for most_guesses in (_GUESSES if motif.distinctive else _GUESSES[:1]) if roots else ():
-            finder = _Finder(flow, motif, run, most_guesses, taken)
+            finder = _Finder(flow, motif, run, most_guesses, taken, memo if most_guesses else Memo({}, {}))
             for node in (node for position in roots for node in flow.nodes_at(position)):
                 if node not in taken and (match := finder.match_at(form, node)):
                     taken.update(match.nodes)
@@ -57,24 +58,32 @@ def _any_between(positions: Sequence[int], first: int, last: int) -> bool:
 
 
 class _Finder:
-    def __init__(self, flow: Flow, motif: Motif, run: Run, most_guesses: int, taken: set[Node]) -> None:
+    def __init__(
+        self, flow: Flow, motif: Motif, run: Run, most_guesses: int, taken: set[Node], memo: Memo
+    ) -> None:
         self._flow, self._motif, self._run, self._most_guesses = flow, motif, run, most_guesses
         self._taken = taken
-        self._search = Search(flow, motif, most_guesses, taken)
+        self._search = Search(flow, motif, most_guesses, taken, memo)
 
     def match_at(self, form: Expr, root: Node) -> Match | None:
         self._search.restart()
         for core in self._search.from_root(form, root, Laid()):
             for laid in self._with_all(self._motif.beside, core):
                 if match := self._checked(laid):
-                    return self._grower._grown(laid, match)
+                    return (
+                        self._grower._grown(laid, match)
+                        if self._motif.repeats or self._motif.perhaps_beside
+                        else match
+                    )
         return None
 
     @cached_property
     def _grower(self) -> _Finder:
         """A further result may take guesses of its own, however many the rest took."""
         more = _GUESSES[1] if self._motif.distinctive else 0
-        return _Finder(self._flow, self._motif, self._run, self._most_guesses + more, self._taken)
+        return _Finder(
+            self._flow, self._motif, self._run, self._most_guesses + more, self._taken, Memo({}, {})
+        )
 
     def _grown(self, laid: Laid, match: Match) -> Match:
         """With the further results that it may have."""

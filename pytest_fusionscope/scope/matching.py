@@ -21,6 +21,7 @@ from pytest_fusionscope.scope.sequences import feeds_a_weight, find_sequences
 
 # Labels a unit that only moves data, whichever rule drew it.
 LAYOUT_CHAIN = Motif("layout chain", ())
+_UNKNOWN_RUN = Run()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -57,9 +58,15 @@ class Node(NamedTuple):
 class Patterns:
     """Extensions come before the built-in patterns of their kind. `graph` has the links that matches show."""
 
-    def __init__(self, graph: Graph, matcher: Matcher, run: Run, awaited: Mapping[int, str]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        matcher: Matcher,
+        run: Run = _UNKNOWN_RUN,
+        awaited: Mapping[int, str] | None = None,
+    ) -> None:
         self.matcher = matcher
-        recogniser = Recogniser(graph, run, awaited)
+        recogniser = Recogniser(graph, run, awaited or {})
         # The stretches that are better removed, by their first kernel.
         self.removals = {
             match.members[0]: (motif, match.members)

@@ -64,7 +64,7 @@ def leaves_and_returns(graph: Graph, members: Members, is_real: Callable[[Link],
 
 
 def may_return(graph: Graph, members: Members) -> bool:
-    """A kernel among them feeds them from an input of unknown origin, which may be a view of one of theirs."""
+    """A kernel among them feeds them from an unlinked input, which may be a view of one of their results."""
     inside = set(members)
     for outsider in {
         k.producer for m in members for k in graph.inputs[m] if k.producer > members[0]

@@ -15,7 +15,7 @@ def best_opening(graph: Graph, matcher: Matcher, run: Run) -> int:
     boundaries = [at for at, kernel in enumerate(graph.kernels) if kernel.is_wall or graph.waits[at]]
     in_operator = in_pattern = [0] * len(graph)
     if not boundaries:
-        patterns = Patterns(graph.twice(), matcher, run, {})
+        patterns = Patterns(graph.twice(), matcher, run)
         found = [each for each in patterns.found if not each.motif.is_alternative]
         whole = [each.members for each in patterns.extended] + [each.members for each in found if each.holds]
         in_operator = graph.ring.cuts_crossed((members[0], members[-1]) for members in whole)

@@ -9,7 +9,7 @@ from functools import cache
 from pytest_fusionscope.base.vocabulary import Evidence
 from pytest_fusionscope.catalogue.operands import Operands, UnrecordedError
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade
-from pytest_fusionscope.catalogue.words import words_of
+from pytest_fusionscope.catalogue.words import pattern_words, words_of
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.dataflow.likeness import backward_from
 from pytest_fusionscope.scope.collectives import collective_words
@@ -54,8 +54,12 @@ class Recogniser:
     def __init__(self, graph: Graph, run: Run, awaited: Mapping[int, str]) -> None:
         self._run = run
         self._backward_from = backward_from(graph.kernels, cyclic=graph.cyclic)
+        forward = enumerate(graph.kernels[: self._backward_from])
+        # A plain MatMul of the forward pass.
         further = {
-            at: ["in_backward"] for at in range(self._backward_from, len(graph)) if graph.kernels[at].is_cube
+            at: ["projection"]
+            for at, kernel in forward
+            if kernel.is_cube and "plain_matmul" in pattern_words(kernel.words, None)
         }
         for position, word in collective_words(graph, awaited):
             further.setdefault(position, []).append(word)
@@ -141,7 +145,7 @@ class Recogniser:
                 is_outside = link.firm and link.consumer not in match.members
                 if is_outside and link.consumer < min(len(graph), self._backward_from):
                     reader, source = graph.ops((link.consumer, node.position))
-                    yield f"{reader} also seems to read the result of {source}, which the operator does not return"
+                    yield f"{reader} seems to read the result of {source}, which the call does not return"
 
     def corrected(self) -> Graph:
         graph = self.flow.graph

@@ -33,7 +33,7 @@ def draw(patterns: Patterns) -> tuple[list[Candidate], list[Objection]]:
 
 
 def _recognised(patterns: Patterns) -> Iterator[Candidate]:
-    """The Vec sites of built-in patterns. One with no operator yields to any that has one, and to a larger."""
+    """The Vec sites of built-in patterns. One with no operator yields to one that has, and to a larger."""
     taken = {member for found in patterns.found if found.holds for member in found.members}
     for found in patterns.found:
         is_free = found.holds or taken.isdisjoint(found.members)

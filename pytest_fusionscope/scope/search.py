@@ -31,6 +31,13 @@ class Laid(NamedTuple):
     guesses: int = 0
 
 
+class Memo(NamedTuple):
+    """What searches of one motif can share, if all or none of them may guess."""
+
+    routes: dict[tuple[Op, Operand], list[Route]]
+    possible: dict[tuple[Op, Node], bool]
+
+
 @cache
 def _options(expr: Expr) -> tuple[Op | Value, ...]:
     if isinstance(expr, Either):
@@ -61,11 +68,10 @@ def needed_words(expr: Expr) -> frozenset[frozenset[str]]:
 class Search:
     """For one motif on a graph that does not change meanwhile. `most_guesses` bounds the guessed edges."""
 
-    def __init__(self, flow: Flow, motif: Motif, most_guesses: int, taken: set[Node]) -> None:
+    def __init__(self, flow: Flow, motif: Motif, most_guesses: int, taken: set[Node], memo: Memo) -> None:
         self._taken = taken
         self._flow, self._through, self._most_guesses = flow, motif.through, most_guesses
-        self._routes: dict[tuple[Op, Operand], list[Route]] = {}
-        self._possible: dict[tuple[Op, Node], bool] = {}
+        self._routes, self._possible = memo
         self._steps = 0
 
     def restart(self) -> None:

@@ -3,15 +3,16 @@
 import csv
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_fusionscope.analysis.consistency import inconsistencies
 from pytest_fusionscope.catalogue.known import COMPOSED, DECOMPOSED
 from pytest_fusionscope.catalogue.ready_made import ReadyMade
 
 from programs import SCALAR, WALL, Program, operators_in, t, written
 from spellings import SPELLINGS, X, rms_norm
-from support import chains, plan
+from support import chains, plan, vec
 
 CATALOGUE = [each for each in (*DECOMPOSED, *COMPOSED) if isinstance(each, ReadyMade)]
 
@@ -167,3 +168,23 @@ def test_any_order_that_respects_the_dataflow_gives_the_same_operators(rng):
         (each.ready_made.kernel, tuple(sorted(order[row] for row in each.row_matrix[0]))) for each in found
     }
     assert sites == expected
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.sampled_from(sorted(SPELLINGS)), min_size=1, max_size=3), st.randoms(use_true_random=False)
+)
+def test_damaged_programs_give_a_consistent_plan(names, rng):
+    def damaged(kernel):
+        side = rng.choice(["inputs", "outputs"])
+        slots = (getattr(kernel, side) or "").split(";")
+        slots[rng.randrange(len(slots))] = rng.choice(["", "1", "0,4", "-1,4", "64,256", "16384"])
+        cell = rng.choice([None, ";".join(slots), ";".join(slots), slots[0]])
+        return kernel.but(**{side: cell}) if rng.random() < 0.2 else kernel
+
+    step = [damaged(kernel) for name in names for kernel in kernels_of(name) if rng.random() > 0.03]
+    analysis = plan([vec("Abs"), *step] * rng.choice([1, 3]), structure_only=rng.random() < 0.5)
+    assert not list(inconsistencies(analysis))
+    exclusive = (each for block in analysis.blocks for each in block.operators if each.exclusive)
+    rows = [row for each in exclusive for row in each.row_matrix.ravel().tolist()]
+    assert len(rows) == len(set(rows))

@@ -97,7 +97,8 @@ ENTRIES = (
         "torch_npu.npu_deep_norm",
         chips("950 A3 A2 310P"),
         backward=True,
-        snippet="y = torch_npu.npu_deep_norm(x, branch, bias, weight, alpha, eps)[2]  # norm(alpha * x + branch)",
+        snippet="# norm(alpha * x + branch)\n"
+        "y = torch_npu.npu_deep_norm(x, branch, bias, weight, alpha, eps)[2]",
     ),
     ReadyMade(
         "AddLayerNorm",

@@ -117,7 +117,7 @@ ENTRIES = (
         "torch_npu.npu_quant_matmul_gelu",
         chips("A3 A2"),
         backward=False,
-        snippet='y = torch_npu.npu_quant_matmul_gelu(x, weight, x_scale, weight_scale, approximate="gelu_erf")',
+        snippet='y = torch_npu.npu_quant_matmul_gelu(x, weight, x_scale, w_scale, approximate="gelu_erf")',
         variant=lambda m: m.has("matmul", "quantbatchmatmul"),
     ),
     Motif("MatMul+SwiGLU", (among("swiglu", _MATMUL),), hazards=("one tile must hold both gate and up",)),

@@ -26,7 +26,7 @@ _X = Value("x")
 
 
 def _projection(name: str) -> Op:
-    return op("plain_matmul", _X).named(name)
+    return op("projection", _X).named(name)
 
 
 def _projects(m: Operands, name: str) -> bool:
@@ -37,7 +37,7 @@ def _projects(m: Operands, name: str) -> bool:
 def _can_be_packed(m: Operands) -> bool:
     names = [name for name in ("last", "other") if m.has(name)]
     return (
-        all(_projects(m, name) and not m.has(name, "in_backward") for name in names)
+        all(_projects(m, name) for name in names)
         and len({m.dtype(name) for name in names}) == 1
         # A third operand that is no bias is a residual, which the graph compiler took in.
         and all(len(t.shape or ()) == 1 for name in names for t in m.inputs(name)[2:])
@@ -52,7 +52,7 @@ _COLLECTIVE_NEEDS = (
     half_precision("matmul"),
     caveat("a capture does not show what a collective carries: confirm that it is this MatMul's tensor"),
 )
-_UP = op("plain_matmul", _X).named("up")
+_UP = op("projection", _X).named("up")
 _HIDDEN = op("gelu relu silu swiglu geglu", maybe(lambda inner: add(inner, Value("bias")), _UP)).named(
     "hidden"
 )
@@ -103,7 +103,7 @@ ENTRIES = (
         "FFN",
         Motif(
             "feed-forward",
-            (op("plain_matmul", _HIDDEN),),
+            (op("projection", _HIDDEN),),
             lambda m: (
                 not m.trains
                 and not m.has("hidden", "up")

@@ -75,7 +75,8 @@ ENTRIES = (
         _ADD_NEEDS,
         "torch_npu.npu_add_rms_norm_dynamic_mx_quant",
         chips("950"),
-        snippet="y, residual, scale, _ = torch_npu.npu_add_rms_norm_dynamic_mx_quant(x, residual, weight, epsilon=eps)",
+        snippet="y, residual, scale, _ = torch_npu.npu_add_rms_norm_dynamic_mx_quant(\n"
+        "    x, residual, weight, epsilon=eps\n)",
         variant=is_mx,
     ),
     _operator(
@@ -111,7 +112,7 @@ ENTRIES = (
         (*_RMS_NEEDS, at_most_wide("norm", 8192)),
         None,
         chips("A3 A2"),
-        snippet="y, scale = rms_norm_dynamic_quant(x, weight, eps)  # your aclnn binding; vllm-ascend has one",
+        snippet="y, scale = rms_norm_dynamic_quant(x, weight, eps)  # your aclnn binding, or vllm-ascend's",
         variant=is_dynamic,
     ),
     _operator(

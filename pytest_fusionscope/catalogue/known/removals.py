@@ -34,5 +34,5 @@ ROUND_TRIP = Motif(
     lambda m: m.shape("x") == m.shape("result"),
     through=frozenset(),
     action="delete",
-    advice="keep the tensor in one layout, once you have confirmed that the second conversion undoes the first",
+    advice="keep the tensor in one layout, after confirming that the second conversion undoes the first",
 )

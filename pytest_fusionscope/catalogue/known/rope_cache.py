@@ -61,7 +61,7 @@ ENTRIES = (
         "torch_npu.npu_mla_prolog_v3",
         chips("950 A3 A2"),
         snippet="q_nope, q_rope, *_ = torch_npu.npu_mla_prolog_v3(\n"
-        "    x, w_dq, w_uq_qr, w_uk, w_dkv_kr, q_norm_weight, kv_norm_weight, sin, cos, kv_cache, kr_cache\n)",
+        "    x, w_dq, w_uq_qr, w_uk, w_dkv_kr, q_gamma, kv_gamma, sin, cos, kv_cache, kr_cache\n)",
     ),
     _operator(
         "KvRmsNormRopeCache",
@@ -69,7 +69,7 @@ ENTRIES = (
         (INFERENCE_ONLY, caveat("check that it has your cache layout, and that your RoPE is interleaved")),
         "torch_npu.npu_kv_rmsnorm_rope_cache",
         chips("A3 A2"),
-        snippet="torch_npu.npu_kv_rmsnorm_rope_cache(kv, weight, cos, sin, slots, k_cache, kv_cache, epsilon=eps)",
+        snippet="torch_npu.npu_kv_rmsnorm_rope_cache(kv, weight, cos, sin, slots, k_cache, kv_cache)",
     ),
     _QKV,
     replace(

@@ -1,0 +1,257 @@
+"""Walk the kernels in launch order, and give each input the likeliest earlier result."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pytest_fusionscope.base.tensors import Tensor
+from pytest_fusionscope.base.vocabulary import Evidence, OpFamily
+from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.dataflow.call_links import call_links
+from pytest_fusionscope.dataflow.graph import Link
+from pytest_fusionscope.dataflow.likeness import (
+    Likeness,
+    Shape,
+    are_siblings,
+    are_twins,
+    are_two_gradients,
+    backward_from,
+    data_inputs,
+    is_loop_over_tensors,
+    likeness,
+    undoes,
+)
+
+# In a long remainder, a match further back than this is chance, and looking for it is not linear.
+MAX_LOOKBACK = 256
+# Kernels this close together are weighed against each other.
+_NEIGHBOURHOOD = 48
+_MATCHES_WEIGHED = 8
+# A gradient's reader may follow a weight's gradient and its accumulation.
+_BACKWARD_REACH = 4
+
+
+@dataclass(slots=True, eq=False)
+class _Result:
+    position: int
+    slot: int
+    shape: Shape
+    # The first kernel that was taken to read it, and in which slot.
+    reader: int | None = None
+    reader_slot: int = 0
+
+
+class Walk:
+    def __init__(self, kernels: Sequence[Kernel], cyclic: bool) -> None:
+        self.kernels = kernels
+        self.backward_from = backward_from(kernels, cyclic=cyclic)
+        self.window = min(len(kernels), MAX_LOOKBACK)
+        self.made: dict[tuple[str, int | None], list[_Result]] = defaultdict(list)
+        self.links: dict[int, list[Link]] = {}
+        self.second_gradients: set[int] = set()
+        self.called: dict[int, list[Link]] = defaultdict(list)
+        for link in call_links(kernels):
+            self.called[link.consumer].append(link)
+        self.private = {(k.producer, k.output_slot) for links in self.called.values() for k in links}
+
+    def step(self, position: int) -> None:
+        kernel, own = self.kernels[position], position % len(self.kernels)
+        links = self.links[position] = [link.shifted(position - own) for link in self.called.get(own, ())]
+        settled = {link.input_slot for link in links} if links else ()
+        inputs = [each for each in data_inputs(kernel) if each[0] not in settled]
+        taken: list[_Result] = []
+        is_backward = own >= self.backward_from
+        partner = self._other_gradient(position) if is_backward else None
+        for slot, tensor in inputs:
+            near = [
+                result
+                for result in self.made[tensor.dtype, tensor.elements][: -_MATCHES_WEIGHED - 1 : -1]
+                if result.position >= position - self.window
+                and result not in taken
+                and result.position != partner
+            ]
+            fresh = [result for result in near if result.reader is None]
+            if kernel.family is OpFamily.MATMUL:
+                near, fresh = self._for_a_matmul(kernel, slot, tensor.shape or (), near)
+            if not near:
+                continue
+            if fresh:
+                room = sum(
+                    t.elements == tensor.elements and t.dtype == tensor.dtype for s, t in inputs if s >= slot
+                )
+                result, firm = self._first_read(position, tensor.shape or (), fresh, near, room)
+                if is_backward:
+                    result, firm = self._in_backward(position, tensor.shape or (), result, firm, fresh, room)
+                result.reader, result.reader_slot = position, slot
+            else:
+                result, firm = self._read_again(position, tensor.shape or (), near)
+            taken.append(result)
+            links.append(Link(result.position, position, Evidence.SHAPE, firm, result.slot, slot))
+        for slot, tensor in enumerate(kernel.outputs or ()):
+            if tensor.shape and tensor.elements and (own, slot) not in self.private:
+                self.made[tensor.dtype, tensor.elements].append(_Result(position, slot, tensor.shape))
+
+    def _other_gradient(self, position: int) -> int | None:
+        """Autograd launches a product's two gradients together, and neither reads the other."""
+        kernels, before = self.kernels, position - 1
+        if before not in self.links or before in self.second_gradients:
+            return None
+        if not are_two_gradients(kernels[before], kernels[position]):
+            return None
+        self.second_gradients.add(position)
+        return before
+
+    def _in_backward(
+        self, position: int, shape: Shape, chosen: _Result, firm: bool, fresh: list[_Result], room: int
+    ) -> tuple[_Result, bool]:
+        """Any input may be a saved tensor, and a weight's gradient goes unread, so only the near is firm."""
+        if fresh[0].position == position - 1 and self.kernels[position - 1].is_cube:
+            return fresh[0], likeness(fresh[0].shape, shape) > Likeness.PERMUTED
+        near = [result for result in fresh if position - result.position <= _BACKWARD_REACH]
+        # Of two gradients of one size, either may be the weight's.
+        one, other = self.kernels[chosen.position], self.kernels[chosen.position + 1]
+        if one.is_cube and other.is_cube and one.outputs == other.outputs:
+            return chosen, False
+        sources = {
+            result.position
+            for result in near
+            if likeness(result.shape, shape) >= likeness(chosen.shape, shape)
+        }
+        return chosen, firm and chosen in near and len(sources) <= room
+
+    def _for_a_matmul(
+        self, kernel: Kernel, slot: int, shape: Shape, near: list[_Result]
+    ) -> tuple[list[_Result], list[_Result]]:
+        """What it may read, and which of those are unread. Projections share an input, and form no chain."""
+
+        def is_sibling(position: int | None) -> bool:
+            return position is not None and are_siblings(self.kernels[position], kernel)
+
+        near = [
+            r
+            for r in near
+            if likeness(r.shape, shape) is not Likeness.REGROUPED and not is_sibling(r.position)
+        ]
+        shared = next((r for r in near if is_sibling(r.reader) and not (slot or r.reader_slot)), None)
+        fresh = [
+            r for r in near if r.reader is None and (shared is None or r.position > (shared.reader or 0))
+        ]
+        return near, fresh
+
+    def _first_read(
+        self, position: int, shape: Shape, fresh: list[_Result], near: list[_Result], room: int
+    ) -> tuple[_Result, bool]:
+        """`fresh` holds the unread results, nearest first. The kernel has `room` for so many of them."""
+        kernels, kernel = self.kernels, self.kernels[position]
+        chosen, rivals = fresh[0], []
+        if len(fresh) > 1:
+            if in_turn := self._next_in_turn(position, fresh, near):
+                likest = likeness(in_turn.shape, shape)
+                others = (r for r in fresh if not are_twins(kernels[r.position], kernels[in_turn.position]))
+                return in_turn, all(
+                    likeness(r.shape, shape) < likest or are_twins(kernels[r.position], kernel)
+                    for r in others
+                )
+            if chosen.position < position - 1 or likeness(chosen.shape, shape) < Likeness.VIEW:
+                chosen = max(fresh, key=lambda result: likeness(result.shape, shape))
+            likest = likeness(chosen.shape, shape)
+            rivals = [
+                r for r in fresh if r.position != chosen.position and likeness(r.shape, shape) >= likest
+            ]
+            batch = [r for r in rivals if are_twins(kernels[r.position], kernels[chosen.position])]
+            if len(batch) >= room and chosen.position - batch[0].position < _MATCHES_WEIGHED:
+                # As q, k and v are: made in turn, and then read in turn. Which is which matters
+                # little if a twin of this kernel reads each.
+                batch = [r for r in batch if chosen.position - r.position < _MATCHES_WEIGHED]
+                return batch[-1], self._twins_ahead(position) >= len(batch)
+        # Code reads what it has just made, but a slice reaches into any tensor that is alive.
+        is_next = chosen.position == position - 1 and kernel.family is not OpFamily.SLICE
+        if (kernel.family is OpFamily.SLICE and self._is_being_sliced(position, chosen, near)) or (
+            math.prod(shape) == 1 and position - chosen.position > _MATCHES_WEIGHED
+        ):
+            return chosen, False
+        return chosen, (
+            (is_next or len(rivals) < room)
+            and (likeness(chosen.shape, shape) > Likeness.PERMUTED or kernel.is_cube)
+            and not is_loop_over_tensors(kernels[chosen.position], kernel)
+        )
+
+    def _is_being_sliced(self, position: int, chosen: _Result, near: list[_Result]) -> bool:
+        """Whether a like slice has just read another tensor, of which this may be the next part."""
+        kernels = self.kernels
+        return any(
+            result.reader is not None
+            and position - result.reader < _NEIGHBOURHOOD
+            and are_siblings(kernels[result.reader], kernels[position])
+            and not are_twins(kernels[result.position], kernels[chosen.position])
+            for result in near
+        )
+
+    def _next_in_turn(self, position: int, fresh: list[_Result], near: list[_Result]) -> _Result | None:
+        """If a twin of this kernel read one of a batch of twins' results, the next of that batch."""
+        kernels = self.kernels
+        if kernels[position].family is OpFamily.SLICE:
+            return None
+        for read in near:
+            if read.reader is not None and are_twins(kernels[read.reader], kernels[position]):
+                batch = [
+                    result
+                    for result in fresh
+                    if read.position < result.position < read.reader
+                    and are_twins(kernels[result.position], kernels[read.position])
+                ]
+                return batch[-1] if batch else None
+        return None
+
+    def _twins_ahead(self, position: int) -> int:
+        kernel = self.kernels[position]
+        ahead = range(position + 1, min(len(self.kernels), position + _NEIGHBOURHOOD))
+        return sum(are_twins(self.kernels[later], kernel) for later in ahead)
+
+    def _read_again(self, position: int, shape: Shape, near: list[_Result]) -> tuple[_Result, bool]:
+        """Every result that fits has a reader already, which this kernel may show to be the wrong one."""
+        kernels, kernel = self.kernels, self.kernels[position]
+        for result in near:
+            reader = result.reader
+            if reader is None or not 0 < position - reader < _NEIGHBOURHOOD:
+                continue
+            if self._has_better_claim(kernel, shape, result, len(near) > 1):
+                links = self.links[reader]
+                links[:] = [
+                    k._replace(firm=False) if k.input_slot == result.reader_slot else k for k in links
+                ]
+                return result, False
+        if kernel.family is OpFamily.MATMUL and near[0].shape[-1:] != shape[-1:]:
+            return near[0], False  # heads that were merged for one projection are no input of the next
+        # Projections share their input, and the slices of one tensor come together.
+        if kernel.family in (OpFamily.MATMUL, OpFamily.SLICE):
+            read = next((result for result in near if result.reader is not None), near[0])
+            if read.reader is not None and are_siblings(kernels[read.reader], kernel):
+                return read, any(k.firm and k.input_slot == read.reader_slot for k in self.links[read.reader])
+        return max(near, key=lambda result: likeness(result.shape, shape) > Likeness.PERMUTED), len(near) == 1
+
+    def _has_better_claim(self, kernel: Kernel, shape: Shape, result: _Result, has_others: bool) -> bool:
+        """Whether this kernel explains the result as well as its first reader, who would read another."""
+        producer = self.kernels[result.position]
+        reader = self.kernels[result.reader or 0]
+        if likeness(result.shape, shape) < Likeness.VIEW:
+            return False
+        # A MatMul's second operand is most often a weight, which no kernel makes.
+        if reader.family is OpFamily.MATMUL and result.reader_slot and not kernel.is_cube:
+            return True
+        # Code seldom converts a tensor straight back, or converts it twice.
+        if undoes(reader, producer):
+            return True
+        is_conversion = kernel.family is OpFamily.LAYOUT or "cast" in kernel.words
+        if is_conversion and are_twins(reader, kernel):
+            return True
+        read: Tensor = (reader.inputs or ())[result.reader_slot]
+        return (
+            has_others
+            and kernel.family is not OpFamily.SLICE
+            and likeness(result.shape, shape) is Likeness.EQUAL
+            and ((read.shape or ())[-1:] != result.shape[-1:] or reader.family is OpFamily.SLICE)
+        )
