@@ -15,9 +15,11 @@ from pytest_fusionscope.analysis.refusals import (
     too_brief,
 )
 from pytest_fusionscope.analysis.results import Refusal, Unit
-from pytest_fusionscope.analysis.rivals import rival_refusal, select_disjoint
+from pytest_fusionscope.analysis.rivals import remains, rival_refusal, select_disjoint
 from pytest_fusionscope.analysis.units import build_unit, grouped
-from pytest_fusionscope.scope.matching import Candidate, Patterns
+from pytest_fusionscope.base.vocabulary import RefusalCode, Rule
+from pytest_fusionscope.benefit.thresholds import is_saturated
+from pytest_fusionscope.scope.matching import Candidate
 
 _MAX_RESELECTIONS = 4
 
@@ -52,11 +54,9 @@ class _Selection:
     outcomes: list[tuple[list[Candidate], Unit | Refusal]]
 
 
-def first_round(
-    view: BlockView, patterns: Patterns, candidates: Sequence[Candidate], names: Names
-) -> FirstRound:
+def first_round(view: BlockView, candidates: Sequence[Candidate], names: Names) -> FirstRound:
     viable, refusals = _screened(view, candidates)
-    selection, withdrawn = _settled(view, patterns, viable)
+    selection, withdrawn = _settled(view, viable)
     refusals += withdrawn
     units = []
     winners: dict[Candidate, str | None] = {}
@@ -83,18 +83,33 @@ def _screened(view: BlockView, candidates: Sequence[Candidate]) -> tuple[list[Ca
     spared = {objection.members for objection in brief}
     checked = [(each, site_objection(view, each)) for each in candidates if each.members not in spared]
     refusals = refused_sites(view, [(candidate, objection) for candidate, objection in checked if objection])
-    return [each for each, objection in checked if not objection], refusals + refusals_from(view, brief)
+    viable = [each for each, objection in checked if not objection]
+    for candidate, objection in checked:
+        if objection and objection.code is RefusalCode.VECTOR_SATURATED:
+            viable += (rest for rest in _unsaturated(view, candidate) if not site_objection(view, rest))
+    return viable, refusals + refusals_from(view, brief)
 
 
-def _selection(view: BlockView, patterns: Patterns, pool: Sequence[Candidate]) -> _Selection:
-    owner, losers = select_disjoint(view, patterns, pool)
+def _unsaturated(view: BlockView, candidate: Candidate) -> list[Candidate]:
+    """One saturated member does not sink the rest of its chain. A recognised operator has no such rest."""
+    kernels = {member: view.graph.kernels[member] for member in candidate.members}
+    saturated = {
+        at for at, each in kernels.items() if each.pipes and is_saturated(each.pipes, each.duration_us)
+    }
+    if not saturated or candidate.rule is not Rule.VECTOR or candidate.ready_made:
+        return []
+    return [view.patterns.named(part, Rule.VECTOR) for part in remains(view, candidate.members, saturated)]
+
+
+def _selection(view: BlockView, pool: Sequence[Candidate]) -> _Selection:
+    owner, losers = select_disjoint(view, pool)
     groups = grouped(view, set(owner.values()))
     return _Selection(owner, losers, [(sites, judged(build_unit(view, sites, 1))) for sites in groups])
 
 
-def _settled(view: BlockView, patterns: Patterns, pool: list[Candidate]) -> tuple[_Selection, list[Refusal]]:
+def _settled(view: BlockView, pool: list[Candidate]) -> tuple[_Selection, list[Refusal]]:
     """A winner that is then refused must not keep its rivals out of the table, so choose again without it."""
-    selection, refusals = _selection(view, patterns, pool), []
+    selection, refusals = _selection(view, pool), []
     for _ in range(_MAX_RESELECTIONS):
         owner, offered = selection.owner, set(pool)
         contested = {owner[m] for loser in selection.losers for m in loser.members if m in owner}
@@ -110,5 +125,5 @@ def _settled(view: BlockView, patterns: Patterns, pool: list[Candidate]) -> tupl
         refusals += [refusal for _, refusal in blocking]
         withdrawn = {site for sites, _ in blocking for site in sites}
         pool = [candidate for candidate in pool if candidate not in withdrawn]
-        selection = _selection(view, patterns, pool)
+        selection = _selection(view, pool)
     return selection, refusals

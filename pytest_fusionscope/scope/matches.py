@@ -1,0 +1,128 @@
+"""Turn a pattern that was laid over the graph into a match: its kernels, operands, links and doubts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pytest_fusionscope.base.tensors import Tensor
+from pytest_fusionscope.base.vocabulary import Chip, Evidence
+from pytest_fusionscope.catalogue.operands import Bound, Operands, UnrecordedError
+from pytest_fusionscope.catalogue.ready_made import Motif
+from pytest_fusionscope.dataflow.graph import Link, Members
+from pytest_fusionscope.scope.bindings import Agreement, agreement, value_of
+from pytest_fusionscope.scope.copies import take_copies, take_neighbours, takes_whole_kernels
+from pytest_fusionscope.scope.flow import Flow, Node, Operand
+from pytest_fusionscope.scope.search import Laid
+
+# So many operators in the right order are no chance, even where shapes allow other links.
+_SELF_EVIDENT = 5
+_STRONGEST_FIRST = list(Evidence)
+
+
+class Run(NamedTuple):
+    """What is known of the whole capture."""
+
+    chips: tuple[Chip, ...] = ()
+    trains: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    motif: Motif
+    members: Members
+    nodes: tuple[Node, ...]
+    # The node that gives its result, and its inputs by name.
+    last: Node
+    inputs: dict[str, Operand]
+    named: dict[str, Node]
+    operands: Operands
+    # The links between its kernels, and those that it shows to be wrong.
+    links: tuple[Link, ...]
+    overruled: tuple[Link, ...]
+    evidence: Evidence
+    # What the links do not show, for the user to confirm.
+    doubts: tuple[str, ...]
+
+
+def weakest(evidence: Iterable[Evidence]) -> Evidence:
+    return max(evidence, key=_STRONGEST_FIRST.index, default=Evidence.SHAPE)
+
+
+def as_match(flow: Flow, motif: Motif, laid: Laid, most_guesses: int, run: Run) -> Match | None:
+    if not _holds(motif, _operands(flow, laid, {}, run)) or not (agreed := agreement(flow, motif, laid)):
+        return None
+    guesses = max(laid.guesses, agreed.cost)
+    if guesses > min(most_guesses, len(laid.nodes) - 2 + len(motif.beside)) and guesses:
+        return None
+    nodes = list(dict.fromkeys((*laid.nodes, *laid.copies)))
+    links = [*_links(flow, laid)]
+    by_order = any(link.evidence is Evidence.ORDER for link in links) or any(
+        n.result is None for n in laid.nodes
+    )
+    inputs, last = take_copies(flow, motif, laid, agreed, nodes)
+    if by_order:
+        last = take_neighbours(flow, motif, nodes, last)
+    members = tuple(sorted({member for node in nodes for member in node.members}))
+    strangers = members[-1] - members[0] + 1 - len(members)
+    allowed = 0 if by_order else len(members) if guesses else len(flow.graph)
+    if strangers > allowed or not takes_whole_kernels(flow, nodes):
+        return None
+    doubts = _doubts(flow, laid, agreed, links) if len(laid.nodes) < _SELF_EVIDENT else ()
+    return Match(
+        motif,
+        members,
+        tuple(nodes),
+        last,
+        inputs,
+        dict(laid.named),
+        _operands(flow, laid, {name: operand.tensor for name, operand in inputs.items()}, run),
+        (*links, *agreed.implied),
+        agreed.overruled,
+        Evidence.ORDER if by_order and not links else weakest(link.evidence for link in links),
+        tuple(dict.fromkeys(doubts)),
+    )
+
+
+def _holds(motif: Motif, operands: Operands) -> bool:
+    try:
+        return motif.where(operands)
+    except UnrecordedError:
+        return True
+
+
+def _operands(flow: Flow, laid: Laid, outer: dict[str, Tensor | None], run: Run) -> Operands:
+    bound = {
+        name: Bound(each.tensor, source=value_of(flow, each)) for name, each in laid.inputs[::-1] if name
+    }
+    for name, node in (*laid.named, ("result", laid.nodes[0])):
+        bound[name] = Bound(node.result, node.words, node.inputs)
+    return Operands(bound, outer, *run)
+
+
+def _links(flow: Flow, laid: Laid) -> Iterator[Link]:
+    for operand, source, slot, _ in laid.edges:
+        if operand.inner:
+            continue
+        known = (k for k in flow.graph.inputs[operand.reader] if k.producer == source.position)
+        link = next((k for k in known if k.input_slot in (operand.slot, None)), None)
+        if link is None:
+            evidence = Evidence.SHAPE if operand.tensor and source.result else Evidence.ORDER
+            link = Link(source.position, operand.reader, evidence, False, slot, operand.slot)
+        yield link._replace(firm=link.evidence is not Evidence.ORDER)
+
+
+def _doubts(flow: Flow, laid: Laid, agreed: Agreement, links: list[Link]) -> Iterator[str]:
+    def name(position: int) -> str:
+        return flow.graph.kernels[position].op
+
+    for edge in laid.edges:
+        if edge.guessed:
+            reader, source = name(edge.operand.reader), name(edge.source.position)
+            yield f"confirm that {reader} reads the result of {source}: the shapes allow other readings"
+    for one, other in agreed.assumed:
+        yield f"confirm that {name(one)} and {name(other)} read one tensor, which the capture does not show"
+    kernels = flow.graph.kernels
+    if any(link.evidence is Evidence.ORDER and kernels[link.consumer].inputs is None for link in links):
+        yield "confirm that each kernel reads the one before, or collect again with shapes (Level1)"
