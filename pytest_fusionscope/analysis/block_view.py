@@ -76,11 +76,15 @@ class BlockView:
         return self.graph.twice() if self.graph.cyclic else self.graph
 
     def price(self, candidate: Candidate) -> Price:
-        members = candidate.members
+        members, models = candidate.members, self.configuration.models
         if candidate.rule is Rule.DECLARED:
-            return price(measure_site(self.unrolled, members, self.settings, self.peaks, declared=True))
+            return price(
+                measure_site(self.unrolled, members, self.settings, self.peaks, declared=True), models
+            )
         if members not in self._prices:
-            self._prices[members] = price(measure_site(self.graph, members, self.settings, self.peaks))
+            self._prices[members] = price(
+                measure_site(self.graph, members, self.settings, self.peaks), models
+            )
         return self._prices[members]
 
     def ceiling_us(self, candidate: Candidate) -> float | None:

@@ -9,7 +9,7 @@ from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.peaks import PEAKS_NEEDED, Peaks, load_peaks
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.vocabulary import Chip
-from pytest_fusionscope.benefit.models import BenefitModel, model_named
+from pytest_fusionscope.benefit.models import RULES_VERSION, BenefitModel, models_for
 from pytest_fusionscope.capture.chips import chip_named
 from pytest_fusionscope.catalogue.extensions import Catalogue
 from pytest_fusionscope.dataflow.link_source import Clues
@@ -21,18 +21,27 @@ class Configuration:
     settings: Settings
     catalogue: Catalogue
     model: BenefitModel
+    # The chosen model, and the others that units show beside it.
+    models: tuple[BenefitModel, ...]
     peaks: Peaks | None
     clues: Clues
     chip: Chip | None = None
 
     @staticmethod
-    def of(settings: Settings, catalogue: Catalogue) -> Configuration:
+    def of(settings: Settings, catalogue: Catalogue, rules_version: int = RULES_VERSION) -> Configuration:
         """Reads and checks the files that the settings name."""
-        model, peaks = model_named(settings.model), load_peaks(settings)
+        models = models_for(settings.model, rules_version)
+        model, peaks = models[settings.model], load_peaks(settings)
         if model.from_theory and not (peaks or settings.structure_only):
             raise FusionscopeError(PEAKS_NEEDED)
         traced = [function for path in settings.source for function in trace_source(Path(path))]
         clues, chip = Clues(traced if settings.source else None), settings.chip
         return Configuration(
-            settings, catalogue, model, peaks, clues, None if chip is None else chip_named(chip)
+            settings,
+            catalogue,
+            model,
+            tuple(models.values()),
+            peaks,
+            clues,
+            None if chip is None else chip_named(chip),
         )

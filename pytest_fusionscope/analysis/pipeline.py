@@ -14,8 +14,11 @@ from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.analysis.first_round import Names, first_round
 from pytest_fusionscope.analysis.merges import later_rounds
 from pytest_fusionscope.analysis.operators import recognised_operators
+from pytest_fusionscope.analysis.phases import block_labels, by_block, passes
+from pytest_fusionscope.analysis.plan import plan_of
 from pytest_fusionscope.analysis.refusals import refusals_from
 from pytest_fusionscope.analysis.results import AlreadyFused, Analysis, BlockPlan
+from pytest_fusionscope.analysis.step_account import account, top_kernels
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.origins import Origin
@@ -27,6 +30,7 @@ from pytest_fusionscope.capture.blocks import Block, find_blocks
 from pytest_fusionscope.capture.chips import detect_chips
 from pytest_fusionscope.capture.kernels import median_kernels
 from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.qualification import ORDER_LOST
 from pytest_fusionscope.capture.stacks import read_origins
 from pytest_fusionscope.catalogue.operators import is_already_fused, stem
 from pytest_fusionscope.catalogue.pattern_language import Matcher
@@ -57,7 +61,8 @@ def analyze(capture: Capture, configuration: Configuration, progress: Progress =
     settings, catalogue, peaks = configuration.settings, configuration.catalogue, configuration.peaks
     chips = (configuration.chip,) if configuration.chip else detect_chips(capture)
     chip, run = next(iter(chips), None), Run(chips, capture.trains)
-    if not (capture.qualified or settings.structure_only):
+    drawn = capture.qualified or settings.structure_only
+    if not drawn and any(finding.code == ORDER_LOST for finding in capture.findings):
         return Analysis(capture, configuration, (), capture.findings, chip=chip)
     capture.require_order()
     findings = [*capture.findings, *_stream_findings(capture, settings)]
@@ -80,8 +85,26 @@ def analyze(capture: Capture, configuration: Configuration, progress: Progress =
         patterns = Patterns(graph, matcher, run, _awaited(capture, block, graph))
         plans.append(_plan(BlockView(capture, block, patterns, configuration, elapsed_us), names, overruled))
     findings += linker.findings()
-    unanchored_pct = capture_theory(capture, peaks).unanchored_pct if peaks else None
-    return Analysis(capture, configuration, _with_coverage(plans), tuple(findings), unanchored_pct, chip)
+    unanchored_pct = capture_theory(capture, peaks).unanchored_pct if peaks and drawn else None
+    analysis = Analysis(capture, configuration, _with_coverage(plans), tuple(findings), unanchored_pct, chip)
+    if blocks:
+        analysis = _with_step_and_plan(analysis, blocks)
+    return analysis if drawn else replace(analysis, blocks=())
+
+
+def _with_step_and_plan(analysis: Analysis, blocks: Sequence[Block]) -> Analysis:
+    capture, by_pass = analysis.capture, passes(analysis.capture)
+    labels = block_labels(capture, blocks, by_pass)
+    step = account(capture, by_pass or by_block(capture, blocks, labels))
+    return replace(
+        analysis,
+        blocks=tuple(
+            replace(block, label=label) for block, label in zip(analysis.blocks, labels, strict=True)
+        ),
+        step=step,
+        top_kernels=tuple(top_kernels(capture, step.count)),
+        plan=plan_of(capture, analysis.blocks, step, analysis.settings),
+    )
 
 
 def _awaited(capture: Capture, block: Block, graph: Graph) -> dict[int, str]:

@@ -10,6 +10,8 @@ import numpy as np
 
 from pytest_fusionscope.analysis.block_view import BlockView
 from pytest_fusionscope.analysis.configuration import Configuration
+from pytest_fusionscope.analysis.items import Plan
+from pytest_fusionscope.analysis.step_account import StepAccount, TopKernel
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.vocabulary import Chip, Evidence, RefusalCode, Rule
@@ -19,7 +21,6 @@ from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.catalogue.ready_made import ReadyMade
 from pytest_fusionscope.dataflow.graph import Members
 
-RULES_VERSION = 1
 # The `table` of a chain that only the user named.
 NOT_IN_PLAN = 0
 _SAMPLE_SITES = 16
@@ -203,6 +204,8 @@ class BlockPlan:
     refusals: tuple[Refusal, ...]
     carried: tuple[AlreadyFused, ...]
     operators: tuple[RecognisedOperator, ...]
+    # What a person would call it, such as "forward layer".
+    label: str = ""
 
     @property
     def name(self) -> str:
@@ -234,6 +237,10 @@ class Analysis:
     # Of the capture's compute time; known only with peaks.
     unanchored_pct: float | None = None
     chip: Chip | None = None
+    # None where the capture has lost its order, or holds no compute.
+    step: StepAccount | None = None
+    top_kernels: tuple[TopKernel, ...] = ()
+    plan: Plan | None = None
 
     @property
     def settings(self) -> Settings:

@@ -16,7 +16,7 @@ from pytest_fusionscope.analysis.results import Analysis, BlockPlan, Refusal, Un
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.settings import Settings
-from pytest_fusionscope.benefit.models import BENEFIT_MODELS
+from pytest_fusionscope.benefit.models import RULES_VERSION, model_names
 from pytest_fusionscope.benefit.thresholds import CANNOT_PAY
 from pytest_fusionscope.capture.discovery import find_sources
 from pytest_fusionscope.capture.loading import load_source
@@ -106,10 +106,14 @@ def _against_the_plan(document: Document, analysis: Analysis) -> Iterator[Findin
 
 def _analysis(document: Document, profile: Path, settings: Settings, catalogue: Catalogue) -> Analysis:
     written = (declared(document, "收益模型") or (0, ""))[1]
-    model = max(
-        (each.name for each in BENEFIT_MODELS if written.startswith(each.name)), key=len, default=None
+    model = max((name for name in model_names() if written.startswith(name)), key=len, default=None)
+    # The first release accepted any text as the version, and knew only the first.
+    version = re.match(r"[vV]?([0-9])\b", (declared(document, "规则版本") or (0, ""))[1])
+    configuration = Configuration.of(
+        settings.overridden(model=model, structure_only=not model),
+        catalogue,
+        min(int(version[1]), RULES_VERSION) if version else 1,
     )
-    configuration = Configuration.of(settings.overridden(model=model, structure_only=not model), catalogue)
     data = (declared(document, "数据") or (0, ""))[1]
     sources = find_sources(profile, catalogue.readers)
     sources = [s for s in sources if len(sources) == 1 or s.root.name in re.split(r"[/\\\s]", data)]
@@ -156,7 +160,7 @@ def _figures(row: _Listed, cells: dict[str, Cell], ceiling_pct: float) -> Iterat
     if not ends or (not unit.view.priced and cells[g.BENEFIT].text == g.NOT_ESTIMATED):
         return
     if not unit.benefit_pct and ends[1].value:
-        models = ", ".join(model.name for model in BENEFIT_MODELS)
+        models = ", ".join(model_names())
         why = unit.reason if unit.view.priced else f"收益模型 names none of {models}"
         yield Finding(
             "FS303",

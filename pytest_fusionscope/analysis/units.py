@@ -16,7 +16,6 @@ from pytest_fusionscope.analysis.results import Unit
 from pytest_fusionscope.base.origins import shared_function
 from pytest_fusionscope.base.vocabulary import Evidence, Rule
 from pytest_fusionscope.benefit.classes import classify, memory_bound
-from pytest_fusionscope.benefit.models import BENEFIT_MODELS
 from pytest_fusionscope.capture.kernels import Pipes
 from pytest_fusionscope.scope.matching import Candidate
 
@@ -92,7 +91,7 @@ def _with_figures(unit: Unit, sites: Sequence[Candidate], already: Sequence[Sequ
             )
             for price, parts in zip(prices, already, strict=True)
         ]
-        for each in BENEFIT_MODELS
+        for each in view.configuration.models
         if all(each.name in price.ceilings_us for price in prices)
     }
     known = [price.pipes for price in prices if price.pipes]

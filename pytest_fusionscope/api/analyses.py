@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_fusionscope.api.workspace import PathLike, Where, Workspace, write_files
 from pytest_fusionscope.report.analysis_report import capture_report
@@ -13,12 +14,31 @@ from pytest_fusionscope.report.fields import Json, document, document_text
 from pytest_fusionscope.report.model import CaptureReport
 from pytest_fusionscope.report.terminal import finding_lines, plan_lines
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _DEFAULT_WIDTH = 100
+_PLAN_COLUMNS = (
+    "kind",
+    "title",
+    "sites",
+    "members_us",
+    "likely_us",
+    "host_us",
+    "estimated_by",
+    "operator",
+    "call",
+    "members",
+    "conditions",
+    "snippet",
+    "function",
+)
+_PLAN_RANGES = ("saved_us_low", "saved_us_high", "step_pct_low", "step_pct_high")
 
 
 @dataclass(frozen=True)
 class AnalysisResult:
-    """Public: `captures`, `holds`, `to_json`, `write`, and the text and HTML that show it."""
+    """Public: `captures`, `holds`, `to_json`, `plan_frame`, `write`, and the text and HTML that show it."""
 
     captures: Sequence[CaptureReport]
 
@@ -34,6 +54,17 @@ class AnalysisResult:
     def to_json(self) -> Json:
         """What `fusionscope analyze --json` prints."""
         return document({"captures": self.captures})
+
+    def plan_frame(self) -> pd.DataFrame:
+        """A row for each item of each capture's plan, in the plan's order."""
+        import pandas as pd
+
+        rows = [
+            (capture.id, *attrgetter(*_PLAN_COLUMNS)(item), *item.saved_us, *item.step_pct)
+            for capture in self.captures
+            for item in capture.plan
+        ]
+        return pd.DataFrame(rows, columns=["capture", *_PLAN_COLUMNS, *_PLAN_RANGES]).astype({"kind": str})
 
     def write(self, folder: PathLike) -> list[Path]:
         """Write the reports, as `--out` does. The last path is the page to open."""
@@ -59,7 +90,9 @@ class AnalysisResult:
 
         first, *others = self.captures
         return in_a_frame(
-            scope_html(first) if first.drawn and not others else ranks_html(self.captures, linked=False)
+            scope_html(first)
+            if (first.drawn or first.step) and not others
+            else ranks_html(self.captures, linked=False)
         )
 
 

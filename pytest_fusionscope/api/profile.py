@@ -41,7 +41,7 @@ class Reading(msgspec.Struct, frozen=True):
             )
             for block in self.report.blocks
         )
-        return replace(self, report=replace(self.report, blocks=blocks))
+        return replace(self, report=replace(self.report, blocks=blocks, plan=()))
 
 
 class Profile:

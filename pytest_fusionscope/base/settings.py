@@ -26,6 +26,7 @@ class Settings(msgspec.Struct, frozen=True):
     allow_unqualified: Texts = ()
     ignore: Texts = ()
     min_share_pct: NotNegative = 0.5
+    min_step_pct: NotNegative = 0.1
     noise_sigmas: NotNegative = 1.5
     runner_up_pct: NotNegative = 80.0
     theory_margin_pct: NotNegative = 10.0

@@ -59,6 +59,22 @@ class Chip(TextEnum):
     ASCEND_950 = "950"
 
 
+class Bound(TextEnum):
+    """What takes most of a step."""
+
+    DEVICE = "device"
+    HOST = "host"
+    COMMUNICATION = "communication"
+
+
+class ItemKind(TextEnum):
+    """What an item of the plan asks of the engineer."""
+
+    REMOVE = "remove"
+    CALL = "call"
+    BUILD = "build"
+
+
 class Rule(TextEnum):
     """The rule that drew a unit, by its number in docs/method.md."""
 

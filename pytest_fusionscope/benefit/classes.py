@@ -6,7 +6,7 @@ import math
 
 from pytest_fusionscope.capture.kernels import Pipes
 
-_BUSY_PIPE = 0.5
+BUSY_PIPE = 0.5
 _SATURATED_VEC, _IDLE_LOAD = 0.8, 0.1
 VECTOR_SATURATED = "vector-saturated"
 
@@ -18,7 +18,7 @@ def memory_bound(pipes: Pipes) -> float:
 
 def classify(pipes: Pipes) -> str:
     vec, mac, load, store = (time_us / (pipes.core or 1) for time_us in pipes[1:])
-    if max(vec, mac, load, store) < _BUSY_PIPE:
+    if max(vec, mac, load, store) < BUSY_PIPE:
         return "overhead-bound"
     if vec >= _SATURATED_VEC and load <= _IDLE_LOAD:
         return VECTOR_SATURATED

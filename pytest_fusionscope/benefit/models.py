@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.benefit.site import Site
+from pytest_fusionscope.capture.work import touched_bytes
 
 Range = tuple[float, float]
+# Of the figures. fusion_scope.md declares it, and is checked by the version that it declares.
+RULES_VERSION = 2
+# These three are fitted to measured pairs; benchmarks/back_test.py scores them.
+_USUAL_SHARE = 0.8
+_CUBE_RELIEF = 0.15
+_ROUGH_HEADROOM = 1.25
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,12 @@ class BenefitModel:
     from_theory: bool = False
     # The low end of its range, as a share of the ceiling.
     low_end: float = 0.5
+    # Given the site and its ceiling.
+    expected_us: Callable[[Site, float], float] = lambda site, ceiling: _USUAL_SHARE * ceiling
+
+    def likely_us(self, site: Site, ceiling: float) -> float:
+        low, high = self.range_of(ceiling)
+        return min(max(self.expected_us(site, ceiling), low), high)
 
     def range_of(self, ceiling: float) -> Range:
         return self.low_end * ceiling, ceiling
@@ -44,6 +57,55 @@ def _above_the_fused_floor_us(site: Site) -> float | None:
     return max(0.0, site.duration_us - max(site.launch_us + busiest_pipe, slowest_member))
 
 
+def _with_relieved_cubes_us(site: Site) -> float | None:
+    """A Cube that no longer stores its result runs a little faster than it did alone.
+
+    Several Cubes share one pipe, so each keeps the time that it does not spend on the others.
+    """
+    ceiling, internal = _above_the_fused_floor_us(site), site.internal_us
+    if ceiling is None or internal is None:
+        return None
+    cubes = [
+        (k.duration_us, load, store)
+        for k, load, store in zip(site.kernels, *internal, strict=True)
+        if k.is_cube
+    ]
+    relief = min(sum(store for _, _, store in cubes), _CUBE_RELIEF * ceiling)
+    kept = sum(max(0.0, time - load - store) for time, load, store in cubes)
+    return min(ceiling + relief, site.duration_us - kept)
+
+
+def _hidden_behind_cubes_us(site: Site) -> float | None:
+    """Cubes keep their time and pay for their extra operands. The rest of the Vec time goes."""
+    if not any(kernel.is_cube for kernel in site.kernels):
+        return None
+    vec_us = sum(kernel.duration_us for kernel in site.kernels if not kernel.is_cube)
+    moved = {True: 0.0, False: 0.0}
+    for kernel in site.kernels:
+        moved[kernel.is_cube] += sum(map(sum, touched_bytes(kernel) or ()))
+    if site.external_bytes is None or not moved[False]:
+        return _USUAL_SHARE * vec_us
+    return vec_us * (1 - min(1.0, max(0.0, site.external_bytes - moved[True]) / moved[False]))
+
+
+def _expected_us(site: Site, ceiling: float) -> float:
+    hidden = _hidden_behind_cubes_us(site)
+    return _USUAL_SHARE * ceiling if hidden is None else hidden
+
+
+def _from_durations_us(site: Site) -> float:
+    """A Vec chain comes down to its slowest member."""
+    hidden = _hidden_behind_cubes_us(site)
+    return site.duration_us - max(k.duration_us for k in site.kernels) if hidden is None else hidden
+
+
+def _rough_ceiling_us(site: Site) -> float:
+    return min(
+        _ROUGH_HEADROOM * _from_durations_us(site),
+        site.duration_us - min(k.duration_us for k in site.kernels),
+    )
+
+
 def _above_theory_us(site: Site) -> float | None:
     known = [slack for slack in site.slack_us if slack is not None]
     if not known or site.peaks is None:
@@ -54,13 +116,22 @@ def _above_theory_us(site: Site) -> float | None:
 
 BENEFIT_MODELS = [
     BenefitModel("L0", _removed_traffic_us),
-    BenefitModel("L0+", _above_the_fused_floor_us),
+    BenefitModel("L0+", _with_relieved_cubes_us, expected_us=_expected_us),
     BenefitModel("L1", _above_theory_us, from_theory=True),
 ]
+# It needs no counters, so the plan falls back on it. Its top is an estimate, and no bound.
+DURATIONS = BenefitModel("durations", _rough_ceiling_us, expected_us=lambda site, _: _from_durations_us(site))
 
 
-def model_named(name: str) -> BenefitModel:
-    for model in BENEFIT_MODELS:
-        if model.name == name:
-            return model
-    raise FusionscopeError(f"model must be one of {', '.join(m.name for m in BENEFIT_MODELS)}, not {name!r}")
+def model_names() -> list[str]:
+    return [model.name for model in (*BENEFIT_MODELS, DURATIONS)]
+
+
+def models_for(chosen: str, rules_version: int = RULES_VERSION) -> dict[str, BenefitModel]:
+    """Those that price every unit, by name."""
+    if chosen not in model_names():
+        raise FusionscopeError(f"model must be one of {', '.join(model_names())}, not {chosen!r}")
+    models = {model.name: model for model in BENEFIT_MODELS}
+    if rules_version < 2:
+        models["L0+"] = replace(models["L0+"], ceiling_us=_above_the_fused_floor_us)
+    return models | {chosen: DURATIONS} if chosen == DURATIONS.name else models

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pytest_fusionscope.benefit.models import BENEFIT_MODELS
+from pytest_fusionscope.benefit.models import BenefitModel
 from pytest_fusionscope.benefit.site import Site
 from pytest_fusionscope.capture.kernels import Pipes
 
@@ -22,8 +23,8 @@ class Price:
     cube_slack_us: float
 
 
-def price(site: Site) -> Price:
-    ceilings = ((model.name, model.ceiling_us(site)) for model in BENEFIT_MODELS)
+def price(site: Site, models: Iterable[BenefitModel]) -> Price:
+    ceilings = ((model.name, model.ceiling_us(site)) for model in models)
     members = list(zip(site.kernels, site.slack_us, strict=True))
     external_bytes = site.external_bytes if site.peaks else None
     return Price(

@@ -93,6 +93,13 @@ class Capture:
         return in_step if (in_step & ~self.communication).any() else np.ones(self.rows, bool)
 
     @cached_property
+    def step_numbers(self) -> Integers:
+        """Each warm row's step, counted from 0. Without step ids, the capture is one step."""
+        step = self.table.number("step")
+        known = np.unique(step[self.warm & ~self.communication & ~np.isnan(step)])
+        return np.minimum(np.searchsorted(known, step), max(len(known) - 1, 0))
+
+    @cached_property
     def critical(self) -> CriticalStream:
         compute = self.warm & ~self.communication
         return critical_stream(self.table.text("stream"), self.table.start_ns, self.end_ns, compute)

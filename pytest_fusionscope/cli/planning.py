@@ -31,8 +31,8 @@ def analyze(args: argparse.Namespace) -> int:
         print("--structure-only gives units without numbers, where the order of kernels is intact")
     if written:
         print(f"wrote {len(written)} files in {args.out}; open {written[-1]}")
-    elif any(capture.drawn for capture in result.captures):
-        print("--out DIR writes the full report, with each refusal's reason")
+    elif any(capture.drawn or capture.plan for capture in result.captures):
+        print("--out DIR writes the full report, with each item's code and each refusal's reason")
     return status
 
 

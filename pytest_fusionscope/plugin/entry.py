@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pytest_fusionscope.contracts.tiling import TilingChecks
     from pytest_fusionscope.plugin.combination_claim import CombinationClaim
     from pytest_fusionscope.plugin.guard_claim import GuardClaim
+    from pytest_fusionscope.plugin.item_claim import ItemClaim
     from pytest_fusionscope.plugin.review_claim import ReviewClaim
     from pytest_fusionscope.plugin.session import FusionSession
     from pytest_fusionscope.plugin.unit_claim import ScopeFixture, UnitClaim
@@ -91,7 +92,7 @@ def _fusion_capture(request: pytest.FixtureRequest, fusion_profile: Profile) -> 
 
 @pytest.fixture
 def fusion_scope(pytestconfig: pytest.Config, _fusion_capture: str) -> ScopeFixture:
-    """The analysis: blocks, units and refusals. Several captures give one test each."""
+    """The analysis: the step, the plan, blocks, units and refusals. Several captures give one test each."""
     from pytest_fusionscope.plugin.unit_claim import ScopeFixture
 
     with as_failure():
@@ -106,6 +107,13 @@ def fusion_unit(request: pytest.FixtureRequest, fusion_scope: ScopeFixture) -> U
         claim = fusion_scope.unit(arguments["chain"], block=arguments.get("block"))
     request.node.user_properties += claim.properties
     return claim
+
+
+@pytest.fixture
+def fusion_item(request: pytest.FixtureRequest, fusion_scope: ScopeFixture) -> ItemClaim:
+    """The item of the plan that the test's `fusion_item` marker names."""
+    with as_failure():
+        return fusion_scope.item(markers.required(request.node, "fusion_item")["chain"])
 
 
 @pytest.fixture

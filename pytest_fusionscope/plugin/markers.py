@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 HELP = (
     "fusion_unit(chain, capture=None, block=None): the unit that a claim is about, such as 'Add+RmsNorm'",
+    "fusion_item(name, capture=None): the plan item that a claim is about, by its members, operator, "
+    "call or title",
     "fusion_review(before, after, replaced=None, fused=None): the arms to review, as globs of capture ids",
     "fusion_combination(*chains, capture=None, block=None): candidates that may be rivals; "
     "or, measured, fusion_combination(base=, arms={}, combined=)",
@@ -23,6 +25,7 @@ HELP = (
 _GLOBS = (str, list, tuple)
 _KEYWORDS: dict[str, dict[str, tuple[type, ...]]] = {
     "fusion_unit": {"capture": (str,), "block": (str, int)},
+    "fusion_item": {"capture": (str,)},
     "fusion_guard": {"capture": (str,)},
     "fusion_review": {"before": _GLOBS, "after": _GLOBS, "replaced": (str,), "fused": (str,)},
     "fusion_combination": {
@@ -55,7 +58,7 @@ def arguments(node: pytest.Item, name: str) -> dict[str, Any] | None:
     given = {key: value for key, value in marker.kwargs.items() if value is not None}
     if not all(isinstance(chain, str) for chain in marker.args):
         raise error("takes chains as strings")
-    if name == "fusion_unit":
+    if name in ("fusion_unit", "fusion_item"):
         if len(marker.args) != 1:
             raise error("takes exactly one chain")
         return given | {"chain": marker.args[0]}
@@ -91,7 +94,11 @@ def validate(node: pytest.Item) -> None:
 
 def capture_ids(node: pytest.Item, profile: Profile) -> list[str]:
     """The captures that a test runs on, one test each."""
-    claim = arguments(node, "fusion_unit") or arguments(node, "fusion_combination")
+    claim = (
+        arguments(node, "fusion_unit")
+        or arguments(node, "fusion_item")
+        or arguments(node, "fusion_combination")
+    )
     guard = arguments(node, "fusion_guard") or {}
     if not claim and "capture" in guard:
         return profile.matching(guard["capture"])

@@ -171,7 +171,7 @@ class FusionSession:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._worker or not self._found.readings or self._config.getoption("collectonly"):
             return
-        terminalreporter.section("fusion units")
+        terminalreporter.section("fusion plan and fusion units")
         stale = [
             f"stale record, which no test reads; delete it: {path}"
             for path in sorted(self._found.stale_records)

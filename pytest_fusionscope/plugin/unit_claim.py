@@ -8,7 +8,9 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_fusionscope.api.chains import Chain, Range, Refusal, Scope, Unit
+from pytest_fusionscope.api.plan_items import NamedItem, PlanView
 from pytest_fusionscope.plugin.builtin import unit_properties
+from pytest_fusionscope.plugin.item_claim import ItemClaim
 
 
 class ScopeFixture:
@@ -22,6 +24,12 @@ class ScopeFixture:
         self.units = scope.analysis.units
         self.refusals = scope.analysis.refusals
         self.findings = scope.analysis.findings
+        self._plan = PlanView(scope.analysis)
+        self.step, self.plan, self.total = self._plan.step, self._plan.items, self._plan.total
+
+    def item(self, name: str) -> ItemClaim:
+        """What the `fusion_item` fixture gives for this name."""
+        return ItemClaim(NamedItem(self._plan, name))
 
     def unit(self, chain: str, *, block: str | int | None = None) -> UnitClaim:
         """What the `fusion_unit` fixture gives for this chain."""

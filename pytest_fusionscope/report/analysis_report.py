@@ -5,19 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from pytest_fusionscope.analysis.consistency import inconsistencies
+from pytest_fusionscope.analysis.items import Item
 from pytest_fusionscope.analysis.results import (
-    RULES_VERSION,
     Analysis,
     BlockPlan,
     Proposal,
     RecognisedOperator,
     Unit,
 )
+from pytest_fusionscope.analysis.step_account import StepAccount
 from pytest_fusionscope.analysis.unknowns import unknown_operators
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.tensors import describe
+from pytest_fusionscope.benefit.models import RULES_VERSION
 from pytest_fusionscope.benefit.theory import CaptureTheory
 from pytest_fusionscope.capture.discovery import is_listed
 from pytest_fusionscope.capture.kernels import Kernel
@@ -36,6 +39,14 @@ from pytest_fusionscope.report.model import (
     TheoryReport,
     UnitReport,
     UnknownOperatorReport,
+)
+from pytest_fusionscope.report.plan_model import (
+    ItemReport,
+    PhaseReport,
+    StepReport,
+    TensorReport,
+    TopKernelReport,
+    TotalReport,
 )
 
 _MAX_OPERATORS = 500
@@ -66,6 +77,7 @@ def capture_report(analysis: Analysis) -> CaptureReport:
         model=analysis.model,
         unanchored_pct=analysis.unanchored_pct,
         chip=analysis.chip,
+        **_step_and_plan(analysis),
         unknown_operators=tuple(
             filled(UnknownOperatorReport, each) for each in unknown_operators(analysis.capture)
         ),
@@ -73,9 +85,38 @@ def capture_report(analysis: Analysis) -> CaptureReport:
         drawn=analysis.drawn,
         from_theory=analysis.configuration.model.from_theory,
         peaks=analysis.configuration.peaks,
-        operators=tuple(sorted(analysis.capture.op.values)[:_MAX_OPERATORS]),
+        operators=_compute_operators(analysis.capture),
         problems=tuple(inconsistencies(analysis)) if analysis.drawn else (),
     )
+
+
+def _compute_operators(capture: Capture) -> tuple[str, ...]:
+    codes = np.flatnonzero(np.bincount(capture.op.codes[capture.warm & ~capture.communication]))
+    return tuple(sorted(capture.op.values[code] for code in codes.tolist())[:_MAX_OPERATORS])
+
+
+def _step_and_plan(analysis: Analysis) -> dict[str, Any]:
+    step, plan = analysis.step, analysis.plan
+    if not (step and plan):
+        return {}
+    return {
+        "step": step_report(step),
+        "top_kernels": tuple(filled(TopKernelReport, each) for each in analysis.top_kernels),
+        "plan": tuple(map(item_report, plan.items)),
+        "total": filled(TotalReport, plan.total),
+    }
+
+
+def step_report(step: StepAccount) -> StepReport:
+    return filled(StepReport, step, phases=tuple(filled(PhaseReport, each) for each in step.phases))
+
+
+def item_report(item: Item) -> ItemReport:
+    inputs, outputs = (
+        tuple(TensorReport(shape=each.shape, dtype=each.dtype or None) for each in tensors)
+        for tensors in (item.inputs, item.outputs)
+    )
+    return filled(ItemReport, item, inputs=inputs, outputs=outputs)
 
 
 def kernel_report(kernel: Kernel, *, waits: bool = False) -> KernelReport:

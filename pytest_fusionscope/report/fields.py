@@ -37,7 +37,7 @@ def filled(kind: type[R], source: object, /, **given: Any) -> R:
 
 def as_json(value: Any) -> Any:
     """Figures are rounded to four decimals, infinity becomes null, and enums become their values."""
-    return _converted(value, np.ndarray.tolist)
+    return _converted(value, row_lists)
 
 
 def document(value: Report | Json) -> Json:
@@ -66,11 +66,17 @@ def _converted(value: Any, rows: Callable[[Any], Any]) -> Any:
     return rows(value) if isinstance(value, np.ndarray) else value
 
 
+def row_lists(rows: np.ndarray) -> list[list[int]]:
+    """-1 fills up a site that is shorter than the others."""
+    lists: list[list[int]] = rows.tolist()
+    return [[row for row in site if row >= 0] for site in lists] if (rows < 0).any() else lists
+
+
 def _encoded_rows(rows: np.ndarray) -> EncodedJson:
     """Rows run to millions, and one format operation is several times faster than encoding nested lists."""
-    sites, members = rows.shape
-    template = ", ".join([f"[{', '.join(['%d'] * members)}]"] * sites)
-    return EncodedJson(f"[{template}]" % tuple(rows.ravel().tolist()))
+    templates = [f"[{', '.join(['%d'] * members)}]" for members in range(rows.shape[1] + 1)]
+    template = ", ".join(map(templates.__getitem__, (rows >= 0).sum(axis=1).tolist()))
+    return EncodedJson(f"[{template}]" % tuple(rows[rows >= 0].tolist()))
 
 
 @cache

@@ -13,14 +13,14 @@ from urllib.parse import quote
 
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.catalogue.operators import CUBE_FAMILIES, SOFT_ANCHORS, VECTOR_FAMILIES
-from pytest_fusionscope.report import formatting
+from pytest_fusionscope.report import formatting, plan_text
 from pytest_fusionscope.report.model import (
     BlockReport,
     CaptureReport,
     KernelReport,
     UnitReport,
 )
-from pytest_fusionscope.report.ranks import compare_ranks
+from pytest_fusionscope.report.ranks import compare_ranks, group_sentences, groups_of
 from pytest_fusionscope.report.review_model import ComparisonReport
 from pytest_fusionscope.report.review_text import (
     busy_rows,
@@ -71,6 +71,7 @@ def _environment() -> Any:
         "kind": lambda kernel: _COLOURS.get(kernel.family, "other"),
         "quote": quote,
     }
+    environment.globals["say"] = plan_text
     return environment
 
 
@@ -118,7 +119,13 @@ def scope_html(capture: CaptureReport) -> str:
 
 def ranks_html(captures: Sequence[CaptureReport], *, linked: bool = True) -> str:
     """`linked` says that each capture's own page lies in a folder beside this one."""
-    return _render("ranks.html", captures=captures, ranks=compare_ranks(captures), linked=linked)
+    return _render(
+        "ranks.html",
+        captures=captures,
+        ranks=compare_ranks(captures),
+        groups=list(group_sentences(groups_of(captures))),
+        linked=linked,
+    )
 
 
 def review_html(comparison: ComparisonReport) -> str:

@@ -14,8 +14,7 @@ from pytest_fusionscope.base.peaks import Peaks
 from pytest_fusionscope.base.vocabulary import Chip, Evidence, OpFamily, RefusalCode
 from pytest_fusionscope.capture.kernels import Pipes
 from pytest_fusionscope.report.fields import InJsonIfSet, NotInJson, Report
-
-Range = tuple[float, float]
+from pytest_fusionscope.report.plan_model import ItemReport, Range, StepReport, TopKernelReport, TotalReport
 
 
 class KernelReport(Report, frozen=True, kw_only=True):
@@ -148,6 +147,7 @@ class UnknownOperatorReport(Report, frozen=True, kw_only=True):
 
 class BlockReport(Report, frozen=True, kw_only=True):
     name: str
+    label: str
     kernels: int
     count: int
     compute_us: float
@@ -188,6 +188,10 @@ class CaptureReport(QualificationReport, frozen=True, kw_only=True):
     model: str | None = None
     unanchored_pct: float | None = None
     chip: Chip | None = None
+    step: StepReport | None = None
+    top_kernels: tuple[TopKernelReport, ...] = ()
+    plan: tuple[ItemReport, ...] = ()
+    total: TotalReport | None = None
     unknown_operators: tuple[UnknownOperatorReport, ...] = ()
     blocks: tuple[BlockReport, ...] = ()
     # An unqualified capture gets units only when structure alone is asked for.
@@ -215,8 +219,21 @@ class ChainAcrossCaptures(Report, frozen=True, kw_only=True):
     table: int
     # By capture id, in the block where it saves most.
     benefit_pct: dict[str, Range | None]
+    # By capture id: its ceiling in a whole step.
+    ceiling_us: dict[str, float]
+    # Among the captures of one group.
     absent: list[str]
     outliers: list[str]
+
+
+class CaptureGroup(Report, frozen=True, kw_only=True):
+    """Captures that run the same operators."""
+
+    captures: list[str]
+    # A step's compute in each of them.
+    compute_us: list[float]
+    # The operators that not every group runs.
+    own_operators: list[str]
 
 
 class TheoryReport(Report, frozen=True, kw_only=True):

@@ -1,50 +1,87 @@
-"""Lay several captures' plans side by side, and find where they disagree."""
+"""Group captures by what they run, and find where those of one group disagree."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import median
 
-from pytest_fusionscope.report.model import (
-    CaptureReport,
-    ChainAcrossCaptures,
-    UnitReport,
-)
+from pytest_fusionscope.report.model import CaptureGroup, CaptureReport, ChainAcrossCaptures, UnitReport
+from pytest_fusionscope.report.plan_text import us
 
-# A ceiling this far from the captures' median is a disagreement, not jitter.
+# A ceiling this far from its group's median is a disagreement, not jitter.
 _TOLERANCE = 0.25
+_NAMES_SHOWN = 3
+
+
+def groups_of(captures: Sequence[CaptureReport]) -> list[CaptureGroup]:
+    """The group with the most compute comes first."""
+    by_operators: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
+    for capture in captures:
+        if capture.step:
+            by_operators[capture.operators][capture.id] = capture.step.compute_us
+    groups = [
+        CaptureGroup(
+            captures=list(times),
+            compute_us=list(times.values()),
+            own_operators=[op for op in operators if not all(op in other for other in by_operators)],
+        )
+        for operators, times in by_operators.items()
+    ]
+    return sorted(groups, key=lambda group: -max(group.compute_us))
+
+
+def group_sentences(groups: Sequence[CaptureGroup]) -> Iterator[str]:
+    if len(groups) > 1:
+        yield (
+            f"The captures run different kernels, so they are {len(groups)} groups: stages, "
+            "jobs or versions. "
+            "Group 1 has the most compute; if they are a pipeline's stages, the others wait for it."
+        )
+    for number, group in enumerate(groups, 1):
+        ends = "-".join(dict.fromkeys(us(end(group.compute_us)) for end in (min, max)))
+        slowest = group.captures[group.compute_us.index(max(group.compute_us))]
+        yield (
+            f"Group {number} ({few(group.captures)}): {ends} us of compute a step"
+            + (f", most in {slowest}" if "-" in ends else "")
+            + (f"; it runs {few(group.own_operators)}" if group.own_operators else "")
+        )
+
+
+def few(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def compare_ranks(captures: Sequence[CaptureReport]) -> list[ChainAcrossCaptures]:
-    operators = {capture.id: set(capture.operators) for capture in captures if capture.drawn}
-    # A folder may hold unrelated jobs. Captures that share half their operators are expected to agree.
-    peers = {
-        name: {other for other, theirs in operators.items() if 2 * len(own & theirs) >= len(own | theirs)}
-        for name, own in operators.items()
-    }
+    """In microseconds, since a share hides a rank that is slower throughout."""
+    groups = [group.captures for group in groups_of([each for each in captures if each.drawn])]
     chains: dict[tuple[int, tuple[str, ...]], dict[str, UnitReport]] = defaultdict(dict)
+    ceilings: dict[tuple[int, tuple[str, ...]], dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for capture in captures:
         for unit in sorted(capture.units, key=step_share):
             chains[unit.table, unit.members][capture.id] = unit
-    entries = []
-    for (table, members), units in sorted(
-        chains.items(), key=lambda item: -max(map(step_share, item[1].values()))
-    ):
-        ceilings = {name: unit.benefit_pct[1] for name, unit in units.items() if unit.benefit_pct}
-        usual = median(ceilings.values()) if ceilings else 0.0
-        entries.append(
-            ChainAcrossCaptures(
-                members=members,
-                table=table,
-                benefit_pct={name: unit.benefit_pct for name, unit in units.items()},
-                absent=[
-                    name for name in operators if name not in units and not peers[name].isdisjoint(units)
-                ],
-                outliers=[name for name, high in ceilings.items() if abs(high - usual) > _TOLERANCE * usual],
-            )
+            if capture.step and (ends := unit.saved_us.get(capture.model or "")):
+                ceilings[unit.table, unit.members][capture.id] += (
+                    ends[1] * len(unit.row_matrix) / capture.step.count
+                )
+    return [
+        ChainAcrossCaptures(
+            members=chain[1],
+            table=chain[0],
+            benefit_pct={name: unit.benefit_pct for name, unit in units.items()},
+            ceiling_us=dict(ceilings[chain]),
+            absent=[name for group in groups if units.keys() & group for name in group if name not in units],
+            outliers=[name for group in groups for name in _outliers(ceilings[chain], group)],
         )
-    return entries
+        for chain, units in sorted(chains.items(), key=lambda item: -max(map(step_share, item[1].values())))
+    ]
+
+
+def _outliers(ceilings: dict[str, float], group: Sequence[str]) -> list[str]:
+    own = {name: ceilings[name] for name in group if name in ceilings}
+    usual = median(own.values()) if own else 0.0
+    return [name for name, high in own.items() if abs(high - usual) > _TOLERANCE * usual]
 
 
 def step_share(unit: UnitReport) -> float:

@@ -8,7 +8,8 @@ from pytest_fusionscope.report.escalation import escalation_note
 from pytest_fusionscope.report.fields import document_text
 from pytest_fusionscope.report.html import ranks_html, review_html, scope_html
 from pytest_fusionscope.report.model import CaptureReport
-from pytest_fusionscope.report.ranks import compare_ranks
+from pytest_fusionscope.report.plan_markdown import plan_markdown
+from pytest_fusionscope.report.ranks import compare_ranks, groups_of
 from pytest_fusionscope.report.review_model import ComparisonReport
 from pytest_fusionscope.report.scope_markdown import scope_markdown
 
@@ -18,7 +19,11 @@ def analysis_files(captures: Sequence[CaptureReport]) -> dict[str, str]:
     if len(captures) == 1:
         return _capture_files(captures[0])
     files = {f"{each.id}/{name}": text for each in captures for name, text in _capture_files(each).items()}
-    merged = {"captures": [capture.id for capture in captures], "units": compare_ranks(captures)}
+    merged = {
+        "captures": [capture.id for capture in captures],
+        "groups": groups_of(captures),
+        "units": compare_ranks(captures),
+    }
     return files | {
         "fusion_scope.json": document_text({"captures": captures}),
         "fusion_ranks.json": document_text(merged),
@@ -27,10 +32,11 @@ def analysis_files(captures: Sequence[CaptureReport]) -> dict[str, str]:
 
 
 def _capture_files(capture: CaptureReport) -> dict[str, str]:
-    if not capture.blocks:
+    if not (capture.blocks or capture.plan):
         return {}
-    return {
-        "fusion_scope.md": scope_markdown(capture),
+    table = {"fusion_scope.md": scope_markdown(capture)} if capture.blocks else {}
+    return table | {
+        "fusion_plan.md": plan_markdown(capture),
         "fusion_scope.json": document_text({"captures": [capture]}),
         "fusion_scope.html": scope_html(capture),
     }

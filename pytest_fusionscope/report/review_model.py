@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from pytest_fusionscope.report.plan_model import Range
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.verdicts import Outcome, State, Verdict, WorkStatus
 from pytest_fusionscope.report.fields import InJsonIfSet, NotInJson, Report
-from pytest_fusionscope.report.model import KernelReport, Range
+from pytest_fusionscope.report.model import KernelReport
 
 
 class SideReport(Report, frozen=True, kw_only=True):
@@ -40,6 +41,8 @@ class ReviewReport(Report, frozen=True, kw_only=True):
     noise_us: float | None
     noise_known: bool
     predicted_us: Range | None
+    likely_us: float | None
+    estimated_by: str | None
     work: WorkStatus
     work_arithmetic: str
     busy_ratio: float | None

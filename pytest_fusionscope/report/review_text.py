@@ -44,7 +44,8 @@ def review_facts(review: ReviewReport) -> Iterator[tuple[str, str]]:
     )
     yield (
         "saving",
-        f"{review.before_us - review.after_us:.1f} us measured, predicted {span(review.predicted_us)}",
+        f"{review.before_us - review.after_us:.1f} us measured, predicted {span(review.predicted_us)}"
+        + ("" if review.likely_us is None else f", likely {review.likely_us:.1f} ({review.estimated_by})"),
     )
     yield "sites a step", f"{review.sites[0]:g} -> {review.sites[1]:g}, at {review.shape}"
     if len(review.shapes) > 1:

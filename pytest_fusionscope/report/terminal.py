@@ -15,9 +15,11 @@ from pytest_fusionscope.report.model import (
     UnitReport,
 )
 from pytest_fusionscope.report.operator_text import operator_lines
-from pytest_fusionscope.report.ranks import compare_ranks, step_share
+from pytest_fusionscope.report.plan_text import terminal_lines
+from pytest_fusionscope.report.ranks import compare_ranks, few, group_sentences, groups_of, step_share
 
 _MAX_UNITS, _MAX_UNITS_EACH, _MAX_DISAGREEMENTS = 20, 5, 8
+_MAX_ITEMS, _MAX_ITEMS_EACH = 15, 3
 _MIN_WIDTH, _FIGURES_WIDTH = 100, 62
 
 
@@ -67,7 +69,9 @@ def plan_lines(captures: Sequence[CaptureReport], width: int) -> Iterator[str]:
         )
         yield from finding_lines(capture)
         yield from (f"error: the plan is inconsistent: {problem}" for problem in capture.problems)
+        yield from terminal_lines(capture, _MAX_ITEMS_EACH if several else _MAX_ITEMS, brief=several)
         if capture.drawn:
+            yield "The fusion units, as fusion_scope.md lists them:"
             yield from _unit_lines(capture, width, _MAX_UNITS_EACH if several else _MAX_UNITS)
         yield ""
     if several:
@@ -97,7 +101,7 @@ def _unit_lines(capture: CaptureReport, width: int, most: int) -> Iterator[str]:
         yield (
             f"{block.name}: {block.kernels} kernels x {block.count}, "
             f"{number(block.compute_us)} us each, "
-            f"noise {number(block.noise_us, unit=' us')}"
+            f"noise {number(block.noise_us, unit=' us')}; {printable(block.label)}"
         )
     yield from operator_lines(capture)
     carried = {c.op: c.at_every_site for block in capture.blocks for c in block.carried}
@@ -138,22 +142,22 @@ def _tags(unit: UnitReport) -> Iterator[str]:
 
 def _disagreement_lines(captures: Sequence[CaptureReport]) -> Iterator[str]:
     differing = [entry for entry in compare_ranks(captures) if entry.absent or entry.outliers]
-    yield (
-        f"units on which the captures disagree: {len(differing)}"
-        if differing
-        else "the captures agree on every unit"
-    )
+    groups = groups_of(captures)
+    yield from map(printable, group_sentences(groups))
+    within = "the captures" if len(groups) == 1 else "the captures of one group"
+    if differing:
+        yield f"units on which {within} disagree: {len(differing)}"
+    elif (
+        len(groups) == 1 and len(groups[0].captures) == len(captures) and all(each.units for each in captures)
+    ):
+        yield "the captures agree on every unit"
     for entry in differing[:_MAX_DISAGREEMENTS]:
         causes = [
-            f"{cause} {_few(names)}"
+            f"{cause} {few(names)}"
             for names, cause in ((entry.absent, "absent in"), (entry.outliers, "differs in"))
             if names
         ]
         yield f"  {'+'.join(entry.members)}: {'; '.join(causes)}"
-
-
-def _few(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def qualification_lines(capture: QualificationReport) -> Iterator[str]:

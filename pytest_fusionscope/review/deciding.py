@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.verdicts import SURELY_HIGHER, Facts, Outcome, WorkStatus
+from pytest_fusionscope.benefit.models import DURATIONS
 from pytest_fusionscope.review.measuring import Measurement
 
 # Where no benefit was predicted, a flat result closes only if a gain of this share would have shown.
@@ -30,11 +31,14 @@ class Surroundings:
 
 def benefit_to_see_us(measured: Measurement) -> float:
     """The gain that the noise must not hide: the middle of the predicted range."""
-    if measured.predicted_us and measured.predicted_us[1] > 0:
-        return sum(measured.predicted_us) / 2
     times = [kernel.duration_us for kernel in measured.before.kernels]
     beside_the_slowest = 1 - max(times) / (sum(times) or 1)
-    return max(_WORTH_SEEING, beside_the_slowest / 2) * measured.time.before
+    cautious_us = max(_WORTH_SEEING, beside_the_slowest / 2) * measured.time.before
+    if not (measured.predicted and measured.predicted.high > 0):
+        return cautious_us
+    middle_us = (measured.predicted.low + measured.predicted.high) / 2
+    # A rough prediction may tighten the test, and never loosens it.
+    return min(middle_us, cautious_us) if measured.predicted.by == DURATIONS.name else middle_us
 
 
 def facts_of(measured: Measurement, around: Surroundings, settings: Settings) -> Facts:

@@ -13,8 +13,7 @@ from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.verdicts import WorkStatus
 from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.benefit.models import Range
-from pytest_fusionscope.benefit.pricing import price
+from pytest_fusionscope.benefit.estimates import Estimate, fused
 from pytest_fusionscope.benefit.site import measure_site
 from pytest_fusionscope.capture.boundary import Work, work_of
 from pytest_fusionscope.dataflow.linking import Linker
@@ -46,7 +45,7 @@ class Measurement:
     after: Side | None
     work: WorkCheck
     time: Change
-    predicted_us: Range | None
+    predicted: Estimate | None
     traffic_bytes: tuple[float | None, float | None]
     shapes: tuple[AtShape, ...] = ()
     # The untouched operator that showed how the load varies.
@@ -128,7 +127,7 @@ def measure(
         after,
         work,
         _with_site_noise(time, before, after, duration, settings),
-        _predicted_us(before, configuration),
+        _predicted(before, configuration),
         (_known(traffic[0] / before.calls), _known(traffic[1] / (after.shared_by or after.calls))),
         tuple(_at_each_shape(before, after)) if by_load else (),
         load.witness if load else None,
@@ -248,7 +247,7 @@ def with_noise_of_other_shapes(
     )
 
 
-def _predicted_us(before: Side, configuration: Configuration) -> Range | None:
+def _predicted(before: Side, configuration: Configuration) -> Estimate | None:
     """The models price one kernel in place of a chain, which cannot hold two Cubes or a collective."""
     kernels, model = before.kernels, configuration.model
     joinable = all(kernel.family not in (OpFamily.COMMUNICATION, OpFamily.ATTENTION) for kernel in kernels)
@@ -256,5 +255,4 @@ def _predicted_us(before: Side, configuration: Configuration) -> Range | None:
         return None
     graph, members = Linker(configuration.clues).chain(kernels), tuple(range(len(kernels)))
     site = measure_site(graph, members, configuration.settings, configuration.peaks, declared=True)
-    ceiling = price(site).ceilings_us.get(model.name)
-    return None if ceiling is None else model.range_of(ceiling)
+    return fused(site, model)

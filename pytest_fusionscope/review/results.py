@@ -36,6 +36,8 @@ class Review:
     noise_known: bool = False
     repeats: tuple[int, int] = (0, 0)
     predicted_us: tuple[float, float] | None = None
+    likely_us: float | None = None
+    estimated_by: str | None = None
     # The pipe that does the work: mac, or vec for a pure-Vec unit.
     core_pipe: str = "vec"
     busy_ratio: float | None = None

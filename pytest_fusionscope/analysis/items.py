@@ -1,0 +1,50 @@
+"""The plan, as frozen values. Times are microseconds a step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pytest_fusionscope.base.tensors import Tensor
+from pytest_fusionscope.base.vocabulary import Evidence, ItemKind
+from pytest_fusionscope.benefit.models import Range
+
+
+@dataclass(frozen=True, kw_only=True)
+class Total:
+    # Device time alone, as `likely_us` and `step_pct` are.
+    saved_us: Range
+    likely_us: float
+    # The idle gaps before the calls that go: the most that the host can give back.
+    host_us: float
+    step_pct: Range
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Item(Total):
+    kind: ItemKind
+    title: str
+    snippet: str
+    operator: str | None
+    call: str | None
+    # Items with the same edit come and go together.
+    edit: str | None
+    # Of its first site. `chains` has every spelling, each joined by "+".
+    members: tuple[str, ...]
+    chains: tuple[str, ...]
+    # 0-based data rows, a line for each site. Shorter sites are filled up with -1.
+    row_matrix: np.ndarray = field(repr=False)
+    conditions: tuple[str, ...]
+    members_us: float
+    estimated_by: str
+    evidence: tuple[Evidence, ...]
+    function: str | None
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    items: tuple[Item, ...]
+    total: Total

@@ -1,0 +1,107 @@
+"""A change that could go into the plan, before it is known whether its kernels are free."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pytest_fusionscope.analysis.block_view import BlockView
+from pytest_fusionscope.base.origins import shared_function
+from pytest_fusionscope.base.tensors import Tensor
+from pytest_fusionscope.base.vocabulary import Evidence, ItemKind
+from pytest_fusionscope.benefit.estimates import Estimate
+from pytest_fusionscope.capture.table import Integers
+from pytest_fusionscope.dataflow.graph import Graph, Members, connected_parts
+from pytest_fusionscope.dataflow.likeness import data_inputs
+
+
+class Change(NamedTuple):
+    """What the engineer does. Offers with equal changes are pooled into one item."""
+
+    kind: ItemKind
+    title: str
+    snippet: str
+    operator: str | None = None
+    call: str | None = None
+    # Changes with the same edit come and go together.
+    edit: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Offer:
+    change: Change
+    members: tuple[str, ...]
+    # Capture positions, a row for each site.
+    positions: Integers
+    # Per site. None for a removal, which saves the measured time of the members that go.
+    estimate: Estimate | None
+    # Indices into `members`: the kernels that no longer run, and those whose call is no longer made.
+    gone: tuple[int, ...]
+    calls_gone: tuple[int, ...]
+    conditions: tuple[str, ...] = ()
+    evidence: tuple[Evidence, ...] = ()
+    function: str | None = None
+    inputs: tuple[Tensor, ...] = ()
+    outputs: tuple[Tensor, ...] = ()
+    # Its sites are a backward pass, which goes away only if the forward pass is changed.
+    follows: bool = field(default=False)
+
+
+def offer_at(
+    view: BlockView,
+    change: Change,
+    site: Members,
+    estimate: Estimate | None,
+    conditions: Sequence[str] = (),
+    *,
+    gone: Members | None = None,
+    still_run: Members = (),
+    follows: bool = False,
+) -> Offer:
+    """`gone` is for a removal that keeps some members, and `still_run` for a call that launches some."""
+    graph = view.graph
+    gone = site if gone is None else gone
+    calls = _calls(graph, site)
+    if estimate is None:
+        dropped = [call for call in calls if set(call) <= set(gone)]
+    else:  # one call takes the place of all
+        dropped = [call for call in calls[1:] if set(call) <= set(site) and set(call).isdisjoint(still_run)]
+    links = graph.links_within(site)
+    return Offer(
+        change,
+        graph.ops(site),
+        view.positions([site]),
+        estimate,
+        tuple(map(site.index, gone)),
+        tuple(site.index(member) for call in dropped for member in call),
+        tuple(conditions),
+        tuple(dict.fromkeys(link.evidence for link in links)),
+        shared_function([graph.origins[member] for member in site]),
+        *_boundary(graph, site),
+        follows=follows,
+    )
+
+
+def _calls(graph: Graph, site: Members) -> list[Members]:
+    """The calls that launch these kernels, each with all its kernels. One aclnn call may launch helpers."""
+    links = [k for m in site for k in (*graph.inputs[m], *graph.outputs[m]) if k.evidence is Evidence.CALL]
+    ends = {end for link in links for end in link[:2]}
+    return sorted(connected_parts(sorted({*site, *ends}), links))
+
+
+def _boundary(graph: Graph, site: Members) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    links = graph.links_within(site)
+    inputs, outputs = [], []
+    for member in site:
+        kernel = graph.kernels[member]
+        fed = {link.input_slot for link in links if link.consumer == member}
+        passed = {link.output_slot for link in links if link.producer == member}
+        passed -= {k.output_slot for k in graph.outputs[member] if k.firm and k.consumer not in site}
+        inputs += [t for slot, t in data_inputs(kernel) if slot not in fed]
+        outputs += [
+            t
+            for slot, t in enumerate(kernel.outputs or ())
+            if t.shape and (slot not in passed or graph.keeps_store(member))
+        ]
+    return tuple(inputs), tuple(outputs)

@@ -1,0 +1,171 @@
+"""The plan: one ranked list of what to change in a capture, and what the step will gain."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from pytest_fusionscope.analysis.fusions import builds, calls
+from pytest_fusionscope.analysis.items import Item, Plan, Total
+from pytest_fusionscope.analysis.loops import FOREACH_NORM, loop_offers
+from pytest_fusionscope.analysis.offers import Change, Offer
+from pytest_fusionscope.analysis.removals import TABLE, removals
+from pytest_fusionscope.analysis.results import BlockPlan
+from pytest_fusionscope.analysis.step_account import StepAccount, idle_before_us
+from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.base.vocabulary import ItemKind
+from pytest_fusionscope.benefit.estimates import REMOVAL
+from pytest_fusionscope.benefit.models import DURATIONS
+from pytest_fusionscope.capture.model import Capture
+
+
+def plan_of(capture: Capture, blocks: Sequence[BlockPlan], step: StepAccount, settings: Settings) -> Plan:
+    """Removing beats calling, and calling beats building, since each is less work and saves no less."""
+    board = _Board(capture, step, settings)
+    loops = list(loop_offers(capture))
+    board.take([offer for offer in loops if offer.change.kind is ItemKind.REMOVE or offer.change is FOREACH_NORM])
+    board.take([offer for block in blocks for offer in removals(block.view)])
+    board.take([offer for block in blocks for offer in calls(block, exclusive=True)])
+    board.take(loops)
+    rivals = [
+        offer
+        for block in blocks
+        for offer in (*calls(block, exclusive=False), *builds(block, board.lost(block)))
+    ]
+    # Of two that gain about the same, the one that exists already.
+    board.take(
+        sorted(
+            rivals,
+            key=lambda offer: -board.gain_us(offer) * (1.25 if offer.change.kind is ItemKind.CALL else 1),
+        )
+    )
+    items = _with_shared_edits(sorted(board.items, key=lambda item: -(item.likely_us + item.host_us)))
+    low, high = (sum(item.saved_us[end] for item in items) for end in (0, 1))
+    likely, host = sum(item.likely_us for item in items), sum(item.host_us for item in items)
+    return Plan(
+        tuple(items),
+        Total(saved_us=(low, high), likely_us=likely, host_us=host, step_pct=board.share_pct(low, high)),
+    )
+
+
+@dataclass
+class _Board:
+    """Hands out kernels, each to one item at most."""
+
+    capture: Capture
+    step: StepAccount
+    settings: Settings
+    items: list[Item] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._taken = np.zeros(self.capture.rows, bool)
+        self._idle_us = idle_before_us(self.capture)
+
+    def lost(self, block: BlockPlan) -> set[int]:
+        """The block's graph positions that items hold in most repeats."""
+        taken = np.flatnonzero(self._taken[block.view.block.rows].mean(axis=0) > 0.5)
+        return set(map(block.view.graph.ring.in_line, taken.tolist()))
+
+    def gain_us(self, offer: Offer) -> float:
+        return (offer.estimate.likely if offer.estimate else 0.0) + self._host_us(offer) / len(
+            offer.positions
+        )
+
+    def take(self, offers: Iterable[Offer]) -> None:
+        """Earlier offers choose first. An item that is not worth listing gives its kernels back."""
+        pools: dict[object, list[Offer]] = defaultdict(list)
+        for offer in offers:
+            free = offer.positions[~self._taken[offer.positions].any(axis=1)]
+            if len(free):
+                self._taken[free] = True
+                pools[_pool(offer)].append(replace(offer, positions=free))
+        for pool in pools.values():
+            item = self._item(sorted(pool, key=lambda offer: (offer.follows, offer.positions[0, 0])))
+            if self._is_worth_listing(item, pool):
+                self.items.append(item)
+            else:
+                for offer in pool:
+                    self._taken[offer.positions] = False
+
+    def _is_worth_listing(self, item: Item, pool: Sequence[Offer]) -> bool:
+        if (
+            pool[0].change is TABLE and len(item.row_matrix) < 2 * self.step.count
+        ):  # built once a step already
+            return False
+        share = self.settings.min_step_pct / 100
+        on_device = item.likely_us > 0 and item.likely_us >= share * self.step.compute_us
+        return on_device or (item.host_us > 0 and item.host_us >= share * self.step.own_period_us)
+
+    def _host_us(self, offer: Offer) -> float:
+        return float(self._idle_us[offer.positions[:, list(offer.calls_gone)]].sum())
+
+    def share_pct(self, low: float, high: float) -> tuple[float, float]:
+        period_us = self.step.own_period_us or 1.0
+        return 100 * low / period_us, 100 * high / period_us
+
+    def _item(self, pool: Sequence[Offer]) -> Item:
+        first, duration, steps = pool[0], self.capture.duration_us, self.step.count
+        figures = np.zeros(3)
+        for offer in pool:
+            if offer.estimate:
+                figures += np.array(offer.estimate[:3]) * len(offer.positions)
+            else:
+                figures += duration[offer.positions[:, list(offer.gone)]].sum()
+        members_us = sum(float(duration[offer.positions].sum()) for offer in pool) / steps
+        low, likely, high = (figures / steps * min(1.0, members_us * steps / (figures[2] or 1))).tolist()
+        rough = (
+            offer.estimate.by for offer in pool if offer.estimate and offer.estimate.by == DURATIONS.name
+        )
+        return Item(
+            **{name: getattr(first.change, name) for name in Change._fields},
+            members=first.members,
+            chains=tuple(dict.fromkeys("+".join(offer.members) for offer in pool)),
+            row_matrix=self._rows(pool),
+            conditions=tuple(dict.fromkeys(text for offer in pool for text in offer.conditions)),
+            members_us=members_us,
+            saved_us=(low, high),
+            likely_us=likely,
+            host_us=sum(map(self._host_us, pool)) / steps,
+            step_pct=self.share_pct(low, high),
+            estimated_by=next(rough, first.estimate.by if first.estimate else REMOVAL),
+            evidence=tuple(sorted({each for offer in pool for each in offer.evidence})),
+            function=next((offer.function for offer in pool if offer.function), None),
+            inputs=first.inputs,
+            outputs=first.outputs,
+        )
+
+    def _rows(self, pool: Sequence[Offer]) -> np.ndarray:
+        """Sites in the order in which they ran."""
+        width = max(offer.positions.shape[1] for offer in pool)
+        joined = np.concatenate(
+            [
+                np.pad(o.positions, ((0, 0), (0, width - o.positions.shape[1])), constant_values=-1)
+                for o in pool
+            ]
+        )
+        joined = joined[np.argsort(joined[:, 0], kind="stable")]
+        return np.where(joined < 0, -1, self.capture.table.row[joined])
+
+
+def _pool(offer: Offer) -> object:
+    """An operator's backward pass goes with its forward, since one call replaces both."""
+    change = offer.change
+    return (change.call, change.snippet) if change.kind is ItemKind.CALL and change.call else change
+
+
+def _with_shared_edits(items: Sequence[Item]) -> list[Item]:
+    def others(item: Item) -> tuple[str, ...]:
+        return tuple(
+            each.title for each in items if item.edit and each.edit == item.edit and each is not item
+        )
+
+    return [
+        replace(
+            item,
+            conditions=(*item.conditions, *(f'the same edit also gives "{title}"' for title in others(item))),
+        )
+        for item in items
+    ]

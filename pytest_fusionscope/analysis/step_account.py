@@ -1,0 +1,161 @@
+"""Where a step's time goes. Every instant is compute, communication or idle, so the three add up."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from pytest_fusionscope.base.vocabulary import Bound, OpFamily
+from pytest_fusionscope.benefit.classes import BUSY_PIPE
+from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.table import Integers, Labels, Mask
+from pytest_fusionscope.capture.timeline import Cover
+
+_POINT_TO_POINT = re.compile(r"send|recv|receive|barrier", re.IGNORECASE)
+# A kernel that also communicates is mostly waiting if it takes this many times as long as any like it.
+_WAITING_FACTOR = 10
+_TOP_KERNELS = 10
+# Under this, a kernel's pipes are idle because it is mostly a launch.
+_LARGE_US = 20.0
+_ROWS_SAMPLED = 2000
+WAITING = "waiting for peers"
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Microseconds a step."""
+
+    label: str
+    period_us: float
+    compute_us: float
+    communication_us: float
+    idle_us: float
+
+    @property
+    def bound(self) -> Bound:
+        shares = {
+            Bound.DEVICE: self.compute_us,
+            Bound.COMMUNICATION: self.communication_us,
+            Bound.HOST: self.idle_us,
+        }
+        return max(shares, key=shares.__getitem__)
+
+
+@dataclass(frozen=True)
+class StepAccount(Phase):
+    count: int
+    # False where the capture has no Step Id, and so counts as one step.
+    numbered: bool
+    # The part of `communication_us` that mostly waits for peers.
+    peer_wait_us: float
+    phases: tuple[Phase, ...]
+
+    @property
+    def own_period_us(self) -> float:
+        """What this device could shorten."""
+        return self.period_us - self.peer_wait_us
+
+
+@dataclass(frozen=True)
+class TopKernel:
+    """Per step."""
+
+    op: str
+    calls: float
+    time_us: float
+    compute_pct: float
+    # True for a large kernel on which no pipe is busy half the time. None without counters.
+    no_pipe_busy: bool | None
+
+
+def peer_waits(capture: Capture) -> Mask:
+    op, duration = capture.op, capture.duration_us
+    waits = capture.communication & op.where(bool(_POINT_TO_POINT.search(name)) for name in op.values)
+    fused = capture.in_families(OpFamily.FUSED_COMMUNICATION)
+    longest_plain = duration[~fused & ~capture.communication].max(initial=0) if fused.any() else 0
+    for code in np.unique(op.codes[fused]).tolist():
+        own = op.codes == code
+        usual = (
+            np.median(duration[own])
+            if own.sum() > 2
+            else min(longest_plain, duration[own].min()) or duration[own].min()
+        )
+        waits |= own & (duration > _WAITING_FACTOR * usual)
+    return waits
+
+
+def account(capture: Capture, phase: Labels) -> StepAccount:
+    """`phase` labels the kernels of the critical stream."""
+    start, end, rows = capture.table.start_ns, capture.end_ns, capture.critical.rows
+    warm, waits = capture.warm, peer_waits(capture)
+    computing = warm & ~capture.communication & ~waits
+    compute, working, anything = (Cover(start[each], end[each]) for each in (computing, warm & ~waits, warm))
+    # The time since the last kernel ended goes to the phase of the next one.
+    last = np.append(np.flatnonzero(np.diff(phase.codes)), len(rows) - 1)
+    edges = np.concatenate(
+        ([start[warm].min()], np.maximum.accumulate(end[rows])[last[:-1]], [end[warm].max()])
+    )
+    count = int(capture.step_numbers.max()) + 1
+    parts = [cover.overlap_ns(edges[:-1], edges[1:]) for cover in (compute, working, anything)]
+    idle = np.diff(edges) - parts[2]
+    idle[0] += _pause_between_steps_ns(capture, anything)
+
+    def a_step(time_ns: Integers) -> list[float]:
+        return list((np.bincount(phase.codes[last], time_ns, len(phase.values)) / count / 1000).tolist())
+
+    figures = zip(phase.values, a_step(parts[0]), a_step(parts[1] - parts[0]), a_step(idle), strict=True)
+    phases = [Phase(label, sum(times), *times) for label, *times in figures if sum(times)]
+    if wait_us := float((parts[2] - parts[1]).sum()) / count / 1000:
+        phases.append(Phase(WAITING, wait_us, 0.0, wait_us, 0.0))
+    totals = [
+        sum(getattr(each, name) for each in phases) for name in ("compute_us", "communication_us", "idle_us")
+    ]
+    numbered = bool(np.isfinite(capture.table.number("step")).any())
+    return StepAccount(
+        "step", sum(totals), totals[0], totals[1], totals[2], count, numbered, wait_us, tuple(phases)
+    )
+
+
+def _pause_between_steps_ns(capture: Capture, busy: Cover) -> int:
+    """No pause is recorded before the first step, so it gets the usual one."""
+    rows = np.flatnonzero(capture.warm)
+    firsts = np.flatnonzero(np.diff(np.maximum.accumulate(capture.step_numbers[rows]))) + 1
+    begin, end = capture.end_ns[rows[firsts - 1]], capture.table.start_ns[rows[firsts]]
+    return int(np.median(np.maximum(end - begin - busy.overlap_ns(begin, end), 0))) if len(firsts) else 0
+
+
+def idle_before_us(capture: Capture) -> np.ndarray:
+    """How long nothing at all ran just before each kernel. The pause between two steps is no launch gap."""
+    rows, idle = np.flatnonzero(capture.warm), np.zeros(capture.rows)
+    gaps = capture.table.start_ns[rows[1:]] - np.maximum.accumulate(capture.end_ns[rows])[:-1]
+    idle[rows[1:]] = np.where(np.diff(capture.step_numbers[rows]) == 0, np.maximum(gaps, 0), 0) / 1000
+    return idle
+
+
+def top_kernels(capture: Capture, steps: int) -> list[TopKernel]:
+    rows = np.flatnonzero(capture.warm & ~capture.communication & ~peer_waits(capture))
+    codes = capture.op.codes[rows]
+    calls, times = np.bincount(codes), np.bincount(codes, capture.duration_us[rows])
+    found = []
+    for code in np.argsort(-times, kind="stable")[:_TOP_KERNELS].tolist():
+        if times[code]:
+            own = rows[codes == code]
+            idle = _no_pipe_busy(capture, own[:: len(own) // _ROWS_SAMPLED + 1])
+            figures = calls[code] / steps, times[code] / steps, 100 * times[code] / times.sum()
+            found.append(
+                TopKernel(
+                    capture.op.values[code], float(figures[0]), float(figures[1]), float(figures[2]), idle
+                )
+            )
+    return found
+
+
+def _no_pipe_busy(capture: Capture, rows: Integers) -> bool | None:
+    counters = capture.counters(rows)
+    known = np.isfinite(counters.load + counters.vec + counters.mac)
+    if not known.any() or not (total_us := counters.duration_us[known].sum()):
+        return None
+    busiest = max(np.nansum(counters.time_us(pipe)[known]) for pipe in ("mac", "vec", "load", "store"))
+    return bool(busiest < BUSY_PIPE * total_us and total_us >= _LARGE_US * known.sum())

@@ -1,0 +1,72 @@
+"""Ask one capture's plan about an item that the user names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pytest_fusionscope.analysis.results import Analysis
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.benefit.estimates import REMOVAL
+from pytest_fusionscope.report import plan_text as say
+from pytest_fusionscope.report.analysis_report import item_report, step_report
+from pytest_fusionscope.report.fields import filled
+from pytest_fusionscope.report.plan_model import ItemReport, TotalReport
+
+__all__ = ["ItemReport", "NamedItem", "PlanView"]
+
+_ITEMS_LISTED = 20
+
+
+class PlanView:
+    def __init__(self, analysis: Analysis) -> None:
+        self.priced = analysis.priced
+        self.capture_id = analysis.capture.id
+        self.step = analysis.step and step_report(analysis.step)
+        self.items = list(map(item_report, analysis.plan.items)) if analysis.plan else []
+        self.total = analysis.plan and filled(TotalReport, analysis.plan.total)
+
+
+class NamedItem:
+    """Named by its members, its operator, its call or its title, in any letter case."""
+
+    def __init__(self, plan: PlanView, text: str) -> None:
+        self._plan, self.text = plan, text
+        found = [item for item in plan.items if _key(text) in map(_key, filter(None, _names(item)))]
+        if len(found) > 1:
+            titles = ", ".join(repr(item.title) for item in found)
+            raise FusionscopeError(f"{text!r} names {len(found)} items of the plan; give one title: {titles}")
+        self.item = found[0] if found else None
+
+    @property
+    def has_figures(self) -> bool:
+        """Rough figures for want of counters settle no claim."""
+        return self.item is not None and (self._plan.priced or self.item.estimated_by == REMOVAL)
+
+    def host_pct(self, item: ItemReport) -> float:
+        return 100 * item.host_us / (self._plan.step.own_period_us or 1) if self._plan.step else 0.0
+
+    def evidence(self) -> Iterator[str]:
+        if self.item is None:
+            yield f"absent from the plan of {self._plan.capture_id}, which has {len(self._plan.items)} items"
+            yield from (f"  {item.title}: {say.where(item)}" for item in self._plan.items[:_ITEMS_LISTED])
+            return
+        yield f"{self.item.kind}: {self.item.title}"
+        yield f"estimated by {self.item.estimated_by}: {say.saving(self.item)}"
+        yield f"kernels: {say.where(self.item)}"
+        if not self.has_figures:
+            yield "these figures are rough, and settle no claim; collect with pipe counters"
+
+
+def _names(item: ItemReport) -> list[str]:
+    calls = (item.call or "").split(", ")
+    return [
+        item.title,
+        *item.chains,
+        item.operator or "",
+        *calls,
+        *(call.rsplit(".", 1)[-1] for call in calls),
+    ]
+
+
+def _key(text: str) -> str:
+    return "".join(text.lower().split())
