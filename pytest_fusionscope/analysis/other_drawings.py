@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from pytest_fusionscope.analysis.block_view import BlockView
@@ -19,10 +20,10 @@ from pytest_fusionscope.benefit.thresholds import CANNOT_PAY, against_site
 from pytest_fusionscope.dataflow.graph import Graph, Link, Members, connected_parts
 from pytest_fusionscope.dataflow.likeness import data_inputs
 from pytest_fusionscope.dataflow.walk import MAX_LOOKBACK
-from pytest_fusionscope.scope.declared import is_named
 from pytest_fusionscope.scope.flow import SPAN
 
-_SITES_FROM_ONE_KERNEL, _NEXT_MEMBERS_TRIED, _MOST_STEPS = 3, 3, 500
+# From one first kernel. A pair may be any two of a long batch, but a longer chain stays close together.
+_CHOICES, _CHOICES_IN_A_PAIR, _MOST_STEPS = 3, 16, 500
 
 
 class Row(NamedTuple):
@@ -36,7 +37,7 @@ class Row(NamedTuple):
 
 
 def unrefuted_lines(rows: Sequence[Row]) -> Iterator[int]:
-    sites = {row: _possible_sites(row.view, row.ops) for row in rows}
+    sites = {row: _possible_sites(row) for row in rows}
 
     def kernels(row: Row, site: Members) -> set[tuple[BlockView, int]]:
         return {(row.view, member) for member in row.view.graph.ring.folded(site)}
@@ -80,27 +81,36 @@ def _is_beyond_doubt(view: BlockView, site: Members) -> bool:
     return is_linked and not any(kernel.is_vector for kernel in neighbours[graph.kernels[site[0]].is_cube :])
 
 
-def _possible_sites(view: BlockView, ops: Sequence[str]) -> list[Members]:
-    graph, sites = view.unrolled, []
-    for start in range(len(view.graph)):
-        pending: list[Members] = [(start,)] if is_named(ops[0], graph.kernels[start].op) else []
+def _possible_sites(row: Row) -> list[Members]:
+    view, graph, sites = row.view, row.view.unrolled, []
+    choices = _CHOICES_IN_A_PAIR if len(row.ops) == 2 else _CHOICES
+    wanted = [op.lower() for op in row.ops]
+
+    def may_follow(members: Members, position: int) -> bool:
+        """A merge's kernels may interleave, so table 2 cannot keep their order."""
+        op = graph.kernels[position].op.lower()
+        if not row.is_merge:
+            return op == wanted[len(members)]
+        return wanted.count(op) > [each.lower() for each in graph.ops(members)].count(op)
+
+    for start in (position for position in range(len(view.graph)) if may_follow((), position)):
+        pending: list[Members] = [(start,)]
         found: list[Members] = []
         for _ in range(_MOST_STEPS):
-            if not pending or len(found) == _SITES_FROM_ONE_KERNEL:
+            if not pending or len(found) == choices:
                 break
             members = pending.pop()
-            if len(members) == len(ops):
+            if len(members) == len(wanted):
                 found += [members] if _may_be_a_unit(graph, members) else []
                 continue
             ahead = range(members[-1] + 1, min(len(graph), start + len(view.graph), start + MAX_LOOKBACK))
-            named = [at for at in ahead if is_named(ops[len(members)], graph.kernels[at].op)]
+            grown = ((*members, at) for at in ahead if may_follow(members, at))
             # The nearest may be a second input of a later member, and so have no link yet.
-            named[1:] = [
-                at
-                for at in named[1:]
-                if any(k.consumer == at for k in _possible_links(graph, (*members, at)))
-            ]
-            pending += [(*members, at) for at in reversed(named[:_NEXT_MEMBERS_TRIED])]
+            nearest = list(islice(grown, 1))
+            linked = (
+                each for each in grown if any(k.consumer == each[-1] for k in _possible_links(graph, each))
+            )
+            pending += reversed([*nearest, *islice(linked, choices - 1)])
         sites += found
     return sites
 

@@ -28,12 +28,13 @@ from pytest_fusionscope.catalogue.structure import (
 )
 
 _X, _COS, _SIN = Value("x"), Value("cos"), Value("sin")
-# A half is a kernel only where the next operator cannot read a strided view.
-_HALF = either(part_of(_X).named("half"), Value("half"))
-_OTHER_HALF = either(part_of(_X), ANY)
-_TURNED = among("concat", either(op("neg", _HALF), scale(_HALF)), _OTHER_HALF).named("turned")
-# x * cos + rotate_half(x) * sin
-_ROTATION = add(mul(_X, _COS).named("straight"), mul(_TURNED, _SIN))
+_HALF = part_of(_X).named("half")
+
+
+def _rotation(half: Expr, other_half: Expr) -> Expr:
+    """x * cos + rotate_half(x) * sin"""
+    turned = among("concat", either(op("neg", half), scale(half)), other_half).named("turned")
+    return add(mul(_X, _COS).named("straight"), mul(turned, _SIN))
 
 
 def _term(half: str, table: str) -> Op:
@@ -83,7 +84,12 @@ def _few_broadcast_rows(m: Operands) -> bool:
 
 ROPE = Motif(
     "RoPE",
-    (_ROTATION, _PAIRWISE),
+    # A half is a kernel only where the next operator cannot read a strided view.
+    (
+        _rotation(_HALF, part_of(_X)),
+        _rotation(either(_HALF, Value("half")), either(part_of(_X), ANY)),
+        _PAIRWISE,
+    ),
     _is_rotation,
     through=VIEWS,
     distinctive=True,
