@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from pytest_fusionscope.analysis.loops import FOREACH_NORM
 from pytest_fusionscope.analysis import notes
 from pytest_fusionscope.analysis.block_view import BlockView
+from pytest_fusionscope.analysis.loops import FOREACH_NORM
 from pytest_fusionscope.analysis.offers import Change, Offer, offer_at
 from pytest_fusionscope.analysis.refusals import site_objection
 from pytest_fusionscope.analysis.results import BlockPlan, RecognisedOperator
@@ -24,6 +24,12 @@ from pytest_fusionscope.dataflow.graph import Graph, Link, Members, connected_pa
 from pytest_fusionscope.scope.objections import objection_to
 
 _OPERATORS_IN_A_TITLE = 5
+# By call, where "call this for that" would not say what to do.
+_TITLES = {
+    "linear": "Pack the weights of MatMuls that read one input",
+    "npu_matmul_add_fp32": "Turn on gradient-accumulation fusion (npu_matmul_add_fp32)",
+    "addmm": "Fold the Add and its scale into the MatMul with torch.addmm",
+}
 
 
 def _model(view: BlockView) -> BenefitModel:
@@ -40,6 +46,7 @@ def calls(plan: BlockPlan, *, exclusive: bool) -> Iterator[Offer]:
     for found in (each for each in plan.operators if each.fits and each.exclusive == exclusive):
         ready = found.ready_made
         title = f"Call {(ready.call or ready.kernel).removeprefix('torch_npu.')} for the {ready.motif.name}"
+        title = _TITLES.get((ready.call or "").rsplit(".", 1)[-1], title)
         change = Change(ItemKind.CALL, title, ready.snippet, ready.kernel, ready.call)
         if ready.call == FOREACH_NORM.call:
             change = FOREACH_NORM
@@ -108,7 +115,9 @@ def builds(plan: BlockPlan, lost: set[int]) -> Iterator[Offer]:
     for site in dict.fromkeys(part for whole in sites for part in _parts(view.graph, whole, lost)):
         candidate = view.patterns.named(site, Rule.VECTOR)
         objection = site_objection(view, candidate)
-        if objection and objection.code in CANNOT_PAY:
+        # The framework launches these on its own, so the model has no place to call a kernel from.
+        only_conversions = all("transdata" in view.graph.kernels[member].words for member in site)
+        if only_conversions or (objection and objection.code in CANNOT_PAY):
             continue
         miss = candidate.found.nearest_miss if candidate.found and candidate.whole else None
         conditions = [*([miss] if miss else []), *notes.hazards(view, candidate)]

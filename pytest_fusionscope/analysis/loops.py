@@ -22,11 +22,32 @@ _SYNCS = frozenset({"nonzero", "maskedselect", "unique", "uniqueconsecutive", "u
 _FOREACH = {
     stem: function
     for function, stems in {
-        "add": "add adds axpy", "sub": "sub subs", "mul": "mul muls", "div": "div realdiv divs", "pow": "pow pows square",
-        "norm": "lpnorm", "zero": "zeroslike", "copy": "tensormove cast",
+        "add": "add adds axpy",
+        "sub": "sub subs",
+        "mul": "mul muls",
+        "div": "div realdiv divs",
+        "pow": "pow pows square",
+        "norm": "lpnorm",
+        "zero": "zeroslike",
+        "copy": "tensormove cast",
     }.items()
     for stem in stems.split()
-} | {name: name for name in ("sqrt", "addcmul", "addcdiv", "lerp", "neg", "abs", "reciprocal", "exp", "sign", "maximum", "minimum")}
+} | {
+    name: name
+    for name in (
+        "sqrt",
+        "addcmul",
+        "addcdiv",
+        "lerp",
+        "neg",
+        "abs",
+        "reciprocal",
+        "exp",
+        "sign",
+        "maximum",
+        "minimum",
+    )
+}
 FOREACH_NORM = Change(
     ItemKind.CALL,
     "Replace the loop over gradient norms with torch._foreach_norm",

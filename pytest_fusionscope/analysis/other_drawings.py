@@ -155,7 +155,10 @@ def _ceiling_pct(view: BlockView, site: Members) -> float:
     ]
     entries = frozenset(entry - first for entry in graph.norm_entries)
     local = replace(graph, kernels=kernels, inputs=inputs, norm_entries=entries)
-    priced = price(measure_site(local, tuple(member - first for member in site), view.settings, view.peaks))
+    priced = price(
+        measure_site(local, tuple(member - first for member in site), view.settings, view.peaks),
+        view.configuration.models,
+    )
     grounds = against_site(priced, (), view.model, view.settings)
     if grounds and grounds[0] in CANNOT_PAY:
         return 0.0

@@ -26,7 +26,9 @@ def plan_of(capture: Capture, blocks: Sequence[BlockPlan], step: StepAccount, se
     """Removing beats calling, and calling beats building, since each is less work and saves no less."""
     board = _Board(capture, step, settings)
     loops = list(loop_offers(capture))
-    board.take([offer for offer in loops if offer.change.kind is ItemKind.REMOVE or offer.change is FOREACH_NORM])
+    board.take(
+        [offer for offer in loops if offer.change.kind is ItemKind.REMOVE or offer.change is FOREACH_NORM]
+    )
     board.take([offer for block in blocks for offer in removals(block.view)])
     board.take([offer for block in blocks for offer in calls(block, exclusive=True)])
     board.take(loops)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from pytest_fusionscope.report.plan_model import Range
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.verdicts import Outcome, State, Verdict, WorkStatus
 from pytest_fusionscope.report.fields import InJsonIfSet, NotInJson, Report
 from pytest_fusionscope.report.model import KernelReport
+from pytest_fusionscope.report.plan_model import Range
 
 
 class SideReport(Report, frozen=True, kw_only=True):
