@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from pytest_fusionscope.analysis.configuration import Configuration
+from pytest_fusionscope.capture.chips import detect_chips
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Integers
@@ -21,8 +22,8 @@ from pytest_fusionscope.dataflow.linking import Linker
 from pytest_fusionscope.review.kinds import Kinds
 from pytest_fusionscope.review.steps import cut_into_steps
 from pytest_fusionscope.scope.declared import find_chain, is_named
+from pytest_fusionscope.scope.matches import Run
 from pytest_fusionscope.scope.matching import Patterns
-from pytest_fusionscope.scope.rules import draw
 
 
 class Site(NamedTuple):
@@ -82,12 +83,20 @@ class Searcher:
 
     @cached_property
     def _operators(self) -> list[list[tuple[str, Members]]]:
-        catalogue = self._configuration.catalogue
-        drawn = (
-            draw(Patterns(graph, Matcher(catalogue.patterns, catalogue.family)))[0]
-            for graph, _ in self._lines
-        )
-        return [[(c.ready_made.split()[0], c.members) for c in own if c.ready_made] for own in drawn]
+        catalogue, chip = self._configuration.catalogue, self._configuration.chip
+        matcher = Matcher(catalogue.patterns, catalogue.family)
+        run = Run((chip,) if chip else detect_chips(self._capture), self._capture.trains)
+        return [
+            [
+                *((each.ready_made.kernel, each.members) for each in patterns.found if each.ready_made),
+                *(
+                    (each.ready_made.split()[0], each.members)
+                    for each in patterns.extended
+                    if each.ready_made
+                ),
+            ]
+            for patterns in (Patterns(graph, matcher, run, awaited={}) for graph, _ in self._lines)
+        ]
 
     def _found(self, by_line: Sequence[Sequence[Members]]) -> list[Site]:
         sites = {
