@@ -24,8 +24,11 @@ class Guard:
         self._settings = workspace.settings
         self._searcher = Searcher(capture, workspace.configuration)
 
+    def knows_unfused(self, operator: str) -> bool:
+        return self._searcher.knows_unfused(operator)
+
     def not_engaged(
-        self, operator: str, replaces: str | None = None, *, everywhere: bool = True
+        self, operator: str, replaces: str | None = None, *, everywhere: bool = True, at_least: int = 1
     ) -> str | None:
         if not self._searcher.runs(operator):
             near = get_close_matches(operator, self.capture.op.values)
@@ -33,6 +36,8 @@ class Guard:
                 f"; nearest: {', '.join(near)}" if near else ""
             )
             return printable(absent)
+        if at_least > 1 and (calls := self._searcher.most_calls(operator)) < at_least:
+            return printable(f"{operator} has {calls} of {at_least} calls a step in {self.capture.id}")
         if not everywhere:
             return None
         sites = self._searcher.unfused(operator) + (

@@ -11,16 +11,20 @@ from pytest_fusionscope.api.analyses import AnalysisResult
 from pytest_fusionscope.api.guards import Guard
 from pytest_fusionscope.api.workspace import Capture, Where, Workspace
 from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.catalogue.operators import is_already_fused
 from pytest_fusionscope.report.analysis_report import capture_report
 from pytest_fusionscope.report.model import CaptureReport
 from pytest_fusionscope.report.starter_tests import starter_tests
 
+# Stock operators that a framework may fall back to writing out.
+_DECOMPOSABLE = (OpFamily.ATTENTION, OpFamily.ROPE, OpFamily.NORM)
+
 
 @dataclass(frozen=True)
 class Starter:
     analysis: AnalysisResult
-    # By capture id: each fused operator, and whether it runs at every site.
+    # By capture id: each fused operator, and whether it is known to run at every site.
     fused: dict[str, dict[str, bool]]
 
     @property
@@ -41,10 +45,11 @@ def starter_for(workspace: Workspace, path: Where) -> Starter:
     def read(capture: Capture) -> CaptureReport:
         guard, warm = Guard(workspace, capture), np.flatnonzero(capture.warm)
         rows = warm[np.unique(capture.op.codes[warm], return_index=True)[1]].tolist()
-        ops = sorted(
-            capture.op[row] for row in rows if is_already_fused(capture.op[row], capture.family_at(row))
-        )
-        fused[capture.id] = {op: not guard.not_engaged(op) for op in ops}
+        fused[capture.id] = {
+            op: guard.knows_unfused(op) and not guard.not_engaged(op)
+            for op, family in sorted((capture.op[row], capture.family_at(row)) for row in rows)
+            if is_already_fused(op, family) or (family in _DECOMPOSABLE and guard.knows_unfused(op))
+        }
         return capture_report(workspace.analysis(capture))
 
     def refuse(capture_id: str, error: str) -> NoReturn:

@@ -127,9 +127,20 @@ def _count(work: Work, kernel: Kernel) -> None:
 
 
 def _is_custom(kernel: Kernel) -> bool:
-    """A kernel that only its counters show to be a Cube is custom too."""
-    unnamed_cube = kernel.family is OpFamily.MATMUL and not re.search("matmul|gemm|mm$", stem(kernel.op))
-    return unnamed_cube or kernel.family in (OpFamily.UNKNOWN, OpFamily.FUSED) or "_" in kernel.op
+    return kernel.uses_cube or kernel.family in (OpFamily.UNKNOWN, OpFamily.FUSED) or "_" in kernel.op
+
+
+def _is_product(kernel: Kernel) -> bool:
+    return kernel.family is OpFamily.MATMUL or kernel.uses_cube
+
+
+def _sharers(kernel: Kernel, slot: int) -> str | None:
+    """The reads that may be of the same tensor as this one."""
+    if kernel.family in _PARTIAL:
+        return "parts"
+    if kernel.family is OpFamily.ROPE and slot:
+        return f"table {slot} of q and k"
+    return "projections" if _is_product(kernel) and not slot else None
 
 
 def _size(tensor: Tensor) -> Size:
@@ -176,7 +187,7 @@ class _Reader:
         self._written: set[tuple[str, int]] = set()
         # For each size, the open reads of it that are known to be second reads.
         self._second_reads: Counter[Size] = Counter()
-        self._shared: set[tuple[object, Size]] = set()
+        self._shared: set[tuple[str | None, Size]] = set()
 
     def read(self, kernels: Sequence[Kernel], computes: str) -> None:
         period = _period(kernels)
@@ -200,8 +211,7 @@ class _Reader:
                 work.inner[size] += 1
                 continue
             if self._consume(size, kernel):
-                if kernel.family is (OpFamily.ROPE if slot else OpFamily.MATMUL):
-                    self._shared.add(((kernel.family, slot), size))
+                self._shared.add((_sharers(kernel, slot), size))
                 continue
             if self._is_second_read(size, slot, kernel):
                 work.inner[size] += 1
@@ -217,7 +227,7 @@ class _Reader:
     def _is_sibling_projection(self, size: Size, kernel: Kernel) -> bool:
         """q may have the size of its own input. Then the next product reads that input, or else q."""
         unread = self._unread[size[:2]]
-        if kernel.family is not OpFamily.MATMUL or not unread or unread[-1][1].family is not OpFamily.MATMUL:
+        if not (_is_product(kernel) and unread and _is_product(unread[-1][1])):
             return False
         if next(_data_inputs(unread[-1][1]), None) != size:
             return False
@@ -234,16 +244,13 @@ class _Reader:
                     stem(writer.op) == "add" and joins_two(writer) and kernel.family is OpFamily.NORM
                 )
                 (self._work.possible_results if is_residual else self._work.inner)[written] += 1
-                if kernel.family in _PARTIAL:
-                    self._shared.add((None, size))
                 return True
         return False
 
     def _is_second_read(self, size: Size, slot: int, kernel: Kernel) -> bool:
-        # Parts of one tensor, the input of projections that can be packed, and the tables of q and k.
-        is_table = kernel.family is OpFamily.ROPE and slot > 0
-        if (slot == 0 and (kernel.family in _PARTIAL or kernel.family is OpFamily.MATMUL)) or is_table:
-            sharers = None if kernel.family in _PARTIAL else (kernel.family, slot)
+        sharers = _sharers(kernel, slot)
+        # A scatter's further operands are its updates, which it reads whole.
+        if sharers and not (slot and kernel.family in _PARTIAL):
             if (sharers, size) in self._shared:
                 return True
             self._shared.add((sharers, size))

@@ -23,12 +23,12 @@ class Macs(NamedTuple):
 
 
 def uses_cube(kernel: Kernel) -> bool | None:
-    """None for a custom kernel without counters."""
+    """None for a custom kernel whose counters and task type do not say."""
     if kernel.is_cube or kernel.family is OpFamily.ATTENTION:
         return True
     if kernel.pipes:
         return kernel.pipes.mac > 0
-    return None if kernel.family in _CUSTOM else False
+    return None if kernel.family in _CUSTOM and not kernel.is_custom else False
 
 
 def cube_macs(kernel: Kernel) -> Macs | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from functools import partial
 
 import pytest
@@ -19,11 +20,19 @@ class GuardClaim:
     def __repr__(self) -> str:
         return f"<fusion_guard {self._guard.capture.id}>"
 
-    def assert_engaged(self, operator: str, *, replaces: str | None = None, everywhere: bool = True) -> None:
+    def assert_engaged(
+        self, operator: str, *, replaces: str | None = None, everywhere: bool = True, at_least: int = 1
+    ) -> None:
         """It runs, and no unfused site of it survives. For a kernel of your own, say what it `replaces`."""
         __tracebackhide__ = True
-        if fault := self._guard.not_engaged(operator, replaces, everywhere=everywhere):
+        if fault := self._guard.not_engaged(operator, replaces, everywhere=everywhere, at_least=at_least):
             raise AssertionError(fault)
+        if everywhere and not replaces and not self._guard.knows_unfused(operator):
+            message = (
+                f"the unfused form of {operator!r} is not known, so this checks only that it runs; "
+                'name the form with replaces="A+B", or pass everywhere=False'
+            )
+            warnings.warn(pytest.PytestWarning(message), stacklevel=2)
 
     def assert_absent(self, chain: str) -> None:
         """This chain of operators runs nowhere."""

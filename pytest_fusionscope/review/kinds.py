@@ -44,7 +44,7 @@ class Kinds:
         self._names: dict[tuple[str, str], int] = {}
         self._numbers: dict[tuple[int, tuple[str, ...]], int] = {}
         self._examples: list[tuple[Capture, int]] = []
-        self._templates: dict[tuple[Capture, int, int], Kernel] = {}
+        self._templates: dict[tuple[object, ...], Kernel] = {}
         self._kernels: dict[int, Kernel] = {}
         # By capture position.
         self.of = {capture: self._number(capture) for capture in captures}
@@ -79,7 +79,8 @@ class Kinds:
         """Its operator and operands. Its times are those of some one launch."""
         if kind not in self._kernels:
             (capture, row), (name, cells) = self._examples[kind], self._keys[kind]
-            key = capture, name, int(capture.family.codes[row])
+            # A custom kernel may use the Cube at one shape and not at another.
+            key = capture, name, capture.family_at(row), *(bool(mask[row]) for mask in capture.strangers)
             if key not in self._templates:
                 [self._templates[key]] = median_kernels(capture, np.array([[row]]))
             tensors = parse_tensors(*cells[:3]), parse_tensors(*cells[3:])

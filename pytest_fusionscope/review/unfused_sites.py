@@ -5,25 +5,65 @@ An analysis looks at what repeats. One layer that lost its fusion does not, so e
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from pytest_fusionscope.analysis.configuration import Configuration
+from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.chips import detect_chips
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.table import Integers
-from pytest_fusionscope.catalogue.operators import stem
+from pytest_fusionscope.capture.table import Integers, Mask
+from pytest_fusionscope.catalogue.extension_types import Pattern
+from pytest_fusionscope.catalogue.known import COMPOSED, DECOMPOSED
+from pytest_fusionscope.catalogue.operators import is_backward, stem
 from pytest_fusionscope.catalogue.pattern_language import Matcher
+from pytest_fusionscope.catalogue.ready_made import COPIES, ReadyMade
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.dataflow.linking import Linker
 from pytest_fusionscope.review.kinds import Kinds
-from pytest_fusionscope.review.steps import cut_into_steps
+from pytest_fusionscope.review.steps import SteppedCapture, cut_into_steps
 from pytest_fusionscope.scope.declared import find_chain, is_named
 from pytest_fusionscope.scope.matches import Run
 from pytest_fusionscope.scope.matching import Patterns
+
+# Operators that also stand for the unfused form of one in the catalogue. It holds one way only: two
+# RotaryMuls are an unfused ApplyRotaryPosEmb, but no unfused RotaryMul.
+_ALIASES = {
+    "geglu": "gelumul",
+    "gelumul": "geglu",
+    "fastgelu": "gelu",
+    "silumul": "swiglu",
+    "siluandmul": "swiglu",
+    "dequantswigluquant": "swigluquant",
+    "groupnormsilu": "groupnormswish",
+    "groupnormswish": "groupnormsilu",
+    "gemmarmsnorm": "rmsnorm",
+    "addrmsnormbias": "addrmsnorm",
+}
+_ATTENTION, _ROPE = "flashattentionscore", "rotarypositionembedding"
+_COLLECTIVES = ("allreduce", "allgather", "reducescatter", "alltoallv", "alltoall")
+# The words that a fused operator's name is made of, and other names for them.
+_PART = re.compile(
+    "|".join(_COLLECTIVES) + "|(?:grouped|batch)?matmul|(?:rms|layer|group)norm|(?:dynamic|de)?quant"
+    "|add|mul|cast|swiglu|geglu|gelu|silu|relu|sigmoid|tanh|softmax|rope"
+)
+_SPELLINGS = {
+    "swish": "silu",
+    "fastgelu": "gelu",
+    "ascendquant": "quant",
+    "quantize": "quant",
+    "ascenddequant": "dequant",
+    "quantbatchmatmul": "matmul",
+    "rotarymul": "rope",
+    _ROPE: "rope",
+}
+_FILLERS = re.compile(r"^(?:hcom|npu|triton|_*fused)_|_kernel$|_")
 
 
 class Site(NamedTuple):
@@ -32,15 +72,25 @@ class Site(NamedTuple):
     rows: list[int]
 
 
+class _Stage(NamedTuple):
+    """A kernel, or the kernels of one decomposed operator."""
+
+    parts: tuple[str, ...]
+    members: Members
+
+
 class Searcher:
     def __init__(self, capture: Capture, configuration: Configuration) -> None:
         self._capture, self._configuration = capture, configuration
 
     @cached_property
+    def _steps(self) -> SteppedCapture:
+        return cut_into_steps(self._capture, Kinds([self._capture]))
+
+    @cached_property
     def _lines(self) -> list[tuple[Graph, Integers]]:
         """Each distinct step's graph, and its kernels' capture positions."""
-        capture = self._capture
-        run = cut_into_steps(capture, Kinds([capture]))
+        capture, run = self._capture, self._steps
         spans = list(dict(zip(run.contents(run.names), map(tuple, run.steps.tolist()), strict=True)).values())
         if run.inferred:  # such a step may begin in the middle of a chain, and rows may lie outside the steps
             first, length = int(run.steps[0, 0]), spans[0][1] - spans[0][0]
@@ -57,13 +107,14 @@ class Searcher:
         return lines
 
     def runs(self, operator: str) -> bool:
+        return bool(self._launches(operator).any())
+
+    def _launches(self, operator: str) -> Mask:
         """By its type in any version, in place or not, or by its kernel's name."""
         capture = self._capture
         names = capture.table.text("name")
         named = capture.op.where(stem(op) == stem(operator) for op in capture.op.values)
-        return bool(
-            (capture.warm & (named | names.where(is_named(operator, name) for name in names.values))).any()
-        )
+        return capture.warm & (named | names.where(is_named(operator, name) for name in names.values))
 
     def chain(self, ops: Sequence[str]) -> list[Site]:
         def search(graph: Graph) -> Iterator[Members]:
@@ -75,28 +126,72 @@ class Searcher:
 
         return self._found([list(search(graph)) for graph, _ in self._lines])
 
+    def most_calls(self, operator: str) -> int:
+        """Its launches in the step that has most."""
+        run = self._steps
+        launches = self._launches(operator)[run.rows]
+        return max(int(launches[low:high].sum()) for low, high in run.steps)
+
+    def knows_unfused(self, operator: str) -> bool:
+        """Whether `unfused` has anything to look for."""
+        return any(self._catalogued(op) or len(_parts(op)) > 1 for op in self._types(operator))
+
     def unfused(self, operator: str) -> list[Site]:
         """Where the operator's mathematics runs as separate kernels."""
-        return self._found(
-            [[members for op, members in own if stem(op) == stem(operator)] for own in self._operators]
-        )
+        by_line: list[list[Members]] = [[] for _ in self._lines]
+        for op in self._types(operator):
+            names, parts = self._catalogued(op), _parts(op)
+            # The catalogue's patterns with a collective need a block that repeats.
+            by_name = len(parts) > 1 and (not names or not set(parts).isdisjoint(_COLLECTIVES))
+            for sites, patterns, (_, positions) in zip(by_line, self._patterns, self._lines, strict=True):
+                sites += _recognised(patterns, names)
+                sites += _spelled(patterns.graph, self._stages(patterns, positions), parts) if by_name else ()
+        return self._found(by_line)
+
+    def _types(self, operator: str) -> list[str]:
+        """A guard may give a kernel's name in place of its type."""
+        op = self._capture.op
+        return [operator, *(op.values[code] for code in np.unique(op.codes[self._launches(operator)]))]
+
+    def _catalogued(self, op: str) -> set[str]:
+        """The names under which the catalogue and the extensions know its unfused form."""
+        catalogue, name = self._configuration.catalogue, _plain(op)
+        family, direction = catalogue.family(op), "grad" * is_backward(op)
+        names = {stem(op), name, _ALIASES.get(name, name)}
+        if family is OpFamily.ROPE:
+            names.add(_ROPE + direction)
+        # The family also holds linear attention, which has no softmax.
+        if family is OpFamily.ATTENTION and re.search("attention|attn|mla|mha|sdpa", name):
+            names.add(_ATTENTION + direction)
+        extended = {name for pattern in catalogue.patterns for name in _extension_names(pattern)}
+        return names & (_built_in() | extended)
 
     @cached_property
-    def _operators(self) -> list[list[tuple[str, Members]]]:
+    def _patterns(self) -> list[Patterns]:
         catalogue, chip = self._configuration.catalogue, self._configuration.chip
         matcher = Matcher(catalogue.patterns, catalogue.family)
         run = Run((chip,) if chip else detect_chips(self._capture), self._capture.trains)
-        return [
-            [
-                *((each.ready_made.kernel, each.members) for each in patterns.found if each.ready_made),
-                *(
-                    (each.ready_made.split()[0], each.members)
-                    for each in patterns.extended
-                    if each.ready_made
-                ),
-            ]
-            for patterns in (Patterns(graph, matcher, run, awaited={}) for graph, _ in self._lines)
-        ]
+        return [Patterns(graph, matcher, run, awaited={}) for graph, _ in self._lines]
+
+    def _stages(self, patterns: Patterns, positions: Integers) -> list[_Stage]:
+        """In launch order, less the collectives that run beside compute."""
+        capture = self._capture
+        rejoined = {
+            member: _Stage(_parts(each.motif.becomes), each.members)
+            for each in patterns.found
+            if each.motif.becomes
+            for member in each.members
+        }
+        stages, awaited = [], -1
+        for at, position in reversed(list(enumerate(positions.tolist()))):
+            if not capture.communication[position]:
+                awaited = int(capture.awaited[position])
+            elif position != awaited:
+                continue
+            stage = rejoined.get(at) or _Stage(_parts(patterns.graph.kernels[at].op), (at,))
+            if at == stage.members[-1]:
+                stages.append(stage)
+        return stages[::-1]
 
     def _found(self, by_line: Sequence[Sequence[Members]]) -> list[Site]:
         sites = {
@@ -107,6 +202,70 @@ class Searcher:
             for site in own
         }
         return [sites[first] for first in sorted(sites)]
+
+
+def _plain(op: str) -> str:
+    """`fused_add_rms_norm_kernel` gives `addrmsnorm`."""
+    return _FILLERS.sub("", stem(op)).removeprefix("fused") if "_" in op else stem(op)
+
+
+@cache
+def _parts(op: str) -> tuple[str, ...]:
+    """The operators that its name lists, or nothing if the name holds any other word."""
+    name = _SPELLINGS.get(_plain(op), _plain(op))
+    return () if _PART.sub("", name) else tuple(_PART.findall(name))
+
+
+def _name_of(entry: ReadyMade) -> str:
+    return stem(entry.kernel) + "grad" * entry.motif.is_backward
+
+
+@cache
+def _built_in() -> frozenset[str]:
+    return frozenset(_name_of(entry) for entry in (*DECOMPOSED, *COMPOSED) if isinstance(entry, ReadyMade))
+
+
+def _extension_names(pattern: Pattern) -> set[str]:
+    return {stem(word) for label in (pattern.operator, pattern.becomes) for word in (label or "").split()[:1]}
+
+
+def _recognised(patterns: Patterns, names: set[str]) -> Iterator[Members]:
+    """Near misses and alternatives count too: the operator runs in this capture, so it can."""
+    for each in patterns.extended:
+        if isinstance(each.pattern, Pattern) and names & _extension_names(each.pattern):
+            yield each.members
+    for found in patterns.found:
+        own = _name_of(found.ready_made) if found.ready_made else ""
+        launched = " ".join(map(stem, patterns.graph.ops(found.members)))
+        # Add+RmsNorm+DynamicQuant is recognised only as a whole, but holds an unfused AddRmsNorm too.
+        is_part = not (found.motif.is_backward or found.motif.becomes) and any(
+            own.startswith(name) and name not in launched for name in names
+        )
+        if is_part or names & {own, stem(found.motif.becomes or "")}:
+            yield found.members
+
+
+def _spelled(graph: Graph, stages: Sequence[_Stage], parts: tuple[str, ...]) -> Iterator[Members]:
+    """Runs of several stages whose names add up to `parts`, with nothing between them but copies."""
+    for start in range(len(stages)):
+        members: Members = ()
+        left = parts
+        for stage in (stages[at] for at in range(start, len(stages))):
+            if stage.parts and stage.parts != parts and stage.parts == left[: len(stage.parts)]:
+                if members and not _may_feed(graph, members[-1], stage.members):
+                    break
+                members, left = members + stage.members, left[len(stage.parts) :]
+            elif not (members and graph.kernels[stage.members[0]].words & {*COPIES, "memset"}):
+                break
+            if not left:
+                yield members
+                break
+
+
+def _may_feed(graph: Graph, writer: int, readers: Members) -> bool:
+    written = {t.elements for t in graph.kernels[writer].outputs or () if t.shape}
+    read = {t.elements for reader in readers for t in graph.kernels[reader].inputs or () if t.shape}
+    return not (written and read) or not written.isdisjoint(read)
 
 
 def _may_be_joined(one: Kernel, other: Kernel) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -9,7 +10,9 @@ from pytest_fusionscope.cli import review_gate
 from pytest_fusionscope.cli.main import main
 
 from made_up import cube, write_capture
+from programs import t, written
 from review_kernels import ADD, CONTROLS, NORM, add_norm, slower
+from spellings import rms_norm
 from support import X, vec
 
 GUARDS = """
@@ -147,7 +150,76 @@ def test_init_writes_a_guard_for_each_fused_kernel(run, pytester, profile):
     profile(layers([5]))
     run(*FLAGS).assert_outcomes(failed=1)
     assert main(["init", "p", "--force"]) == 0
-    run(*FLAGS).assert_outcomes(passed=1)
+    run(*FLAGS).assert_outcomes(passed=2)  # RmsNorm now runs too
+
+
+def test_init_guards_stock_operators_whose_unfused_form_is_known(run, pytester, profile):
+    attention = cube("FusedInferAttentionScore", 30, "1,4,512,64;1,4,512,64;1,4,512,64", "1,4,512,64")
+    rest = [vec("RotaryMul"), *CONTROLS, vec("InstanceNorm"), vec("my_kernel"), vec("Relu"), attention]
+    profile([NORM, *rest] * 2)
+    assert main(["init", "p", "-o", "test_init.py"]) == 0
+    assert re.findall(
+        r"assert_engaged\((.*?)(?:, at_least=2)?\)", (pytester.path / "test_init.py").read_text()
+    ) == [
+        '"FusedInferAttentionScore"',
+        '"RmsNorm"',
+        '"RotaryMul"',
+        '"my_kernel", everywhere=False',
+    ]
+    run(*FLAGS).assert_outcomes(passed=4, warnings=0)
+    profile([NORM, *rest, *written(lambda k: rms_norm(k, t(64, 256))).kernels, *rest])
+    result = run(*FLAGS)
+    result.assert_outcomes(passed=3, failed=1)
+    result.stdout.fnmatch_lines(["E*RmsNorm runs, but what it fuses also runs unfused*"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warnings"),
+    [
+        ('"my_kernel"', 1),
+        ('"my_kernel", replaces="Neg+Tan"', 0),
+        ('"my_kernel", everywhere=False', 0),
+        ('"AddRmsNorm"', 0),
+    ],
+)
+def test_an_unknown_unfused_form_warns(run, pytester, profile, arguments, warnings):
+    profile([vec("my_kernel"), *layers()])
+    pytester.makepyfile(f"def test_x(fusion_guard):\n    fusion_guard.assert_engaged({arguments})")
+    result = run("--fusion-profile=p", "-k", "test_x", "-W", "always::pytest.PytestWarning")
+    result.assert_outcomes(passed=1, warnings=warnings)
+    assert ("the unfused form of 'my_kernel' is not known" in result.stdout.str()) == bool(warnings)
+
+
+def test_a_partly_fused_model_keeps_its_calls(run, pytester, profile):
+    assertion = 'assert_engaged("AddRmsNorm", everywhere=False, at_least=6)'
+    pytester.makepyfile(f"def test_x(fusion_guard):\n    fusion_guard.{assertion}")
+    profile(layers([0, 1]))
+    run("--fusion-profile=p", "-k", "test_x").assert_outcomes(passed=1)
+    profile(layers([0, 1, 2]))
+    run("--fusion-profile=p", "-k", "test_x").stdout.fnmatch_lines(
+        ["E*AddRmsNorm has 5 of 6 calls a step in p"]
+    )
+
+
+PLAIN, UPDATING = layers(), [*layers(), vec("ApplyAdamW")]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "failed"),
+    [
+        ([PLAIN, UPDATING, PLAIN, UPDATING, PLAIN], [UPDATING, PLAIN, UPDATING, PLAIN, UPDATING], 0),
+        ([PLAIN, UPDATING, PLAIN, UPDATING, PLAIN], [UPDATING] * 5, 2),
+        ([[*PLAIN, vec("triton_poi_fused_add_3")]] * 3, [[*PLAIN, vec("triton_poi_fused_add_7")]] * 3, 0),
+        ([[*PLAIN, vec("triton_poi_fused_add_3")]] * 3, [[*PLAIN, vec("triton_poi_fused_mul_3")]] * 3, 2),
+    ],
+    ids=["accumulation in another phase", "no accumulation", "renumbered", "another kernel"],
+)
+def test_what_is_no_regression(run, pytester, old, new, failed):
+    pytester.makepyfile(GUARDS)
+    write_capture(pytester.path / "p", old)
+    run(*FLAGS, "--fusion-update")
+    write_capture(pytester.path / "p", new)
+    run(*FLAGS).assert_outcomes(passed=4 - failed, failed=failed)
 
 
 def test_require_turns_skips_into_failures(run, pytester):

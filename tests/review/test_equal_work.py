@@ -15,6 +15,8 @@ from review_kernels import ADD, CONTROLS, GELU, MATMUL, NORM, add_norm, fused_ma
 from support import X, made, review, vec
 
 TWO, HALF, ROW = f"{X};{X}", "64,128", "64,1"
+# Neither counters nor a task type that tells the Cube from the vector unit.
+BLIND = {"counters": False, "core": "AI_CORE"}
 
 
 @cache
@@ -150,9 +152,10 @@ CASES = {
     "an epilogue": ([MATMUL, GELU], [fused_matmul(100, 80)], "equal"),
     "no product": ([MATMUL, GELU], [custom(X, X)], "unequal"),
     "no product, no shapes": ([MATMUL, GELU], [custom(None, None)], "unequal"),
-    "no shapes, no counters": ([MATMUL, GELU], [custom(None, None, counters=False)], "unverified"),
+    "no shapes, no counters": ([MATMUL, GELU], [custom(None, None, **BLIND)], "unverified"),
+    "no shapes, on a vector core": ([MATMUL, GELU], [custom(None, None, counters=False)], "unequal"),
     "a product on the vector unit": ([MATMUL, GELU], [custom(MATMUL.inputs, X)], "unverified"),
-    "a product, by its operands": ([MATMUL, GELU], [custom(MATMUL.inputs, X, counters=False)], "equal"),
+    "a product, by its operands": ([MATMUL, GELU], [custom(MATMUL.inputs, X, **BLIND)], "equal"),
     "a product from nowhere": ([vec("Neg"), GELU], [product(64, 256, 256)], "unverified"),
     "a gated product": (
         [MATMUL, vec("SwiGlu", outputs=HALF)],
