@@ -304,7 +304,7 @@ class _Reader:
         """A dtype that only the kernels' own Casts bring in cannot have come from outside."""
         work = self._work
         cast_to = {k.outputs[0].dtype for k in kernels if "cast" in k.words and k.outputs}
-        internal = cast_to - {size.dtype for size, count in work.certain_inputs.items() if count}
+        internal = cast_to - {size.dtype for size in work.certain_inputs}
         for size in [size for size in work.inputs if size.dtype in internal and size[:2] in self._written]:
             work.inner[size] += work.inputs.pop(size)
 
@@ -313,4 +313,4 @@ def _period(kernels: Sequence[Kernel]) -> int:
     """The length of the chain that the kernels repeat."""
     signatures, count = list(map(_signature, kernels)), len(kernels)
     periods = (n for n in range(2, count // 2 + 1) if not count % n and signatures[n:] == signatures[:-n])
-    return count or 1 if all(map(joins_two, kernels)) else next(periods, count)
+    return count if all(map(joins_two, kernels)) else next(periods, count)

@@ -70,7 +70,7 @@ def _chained(kernel: Kernel, matrices: list[Tensor]) -> tuple[int, int] | None:
     rows, widths = math.prod(data[:-1]), {data[-1]}
     total = weights = 0
     for shape in others:
-        is_per_row = math.prod(shape[:-1]) == rows and (weights or len(others) > 1) and shape[-1] in widths
+        is_per_row = math.prod(shape[:-1]) == rows and len(others) > 1 and shape[-1] in widths
         if is_per_row or min(shape[-2:]) == 1 or widths.isdisjoint(shape[-2:]):
             continue
         # Behind routing, one weight for each expert does not say how many rows each takes.
