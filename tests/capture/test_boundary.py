@@ -76,6 +76,10 @@ BOUNDARIES = {
     "scalars on the way": ("ReduceSum 100 > 1; Sqrt 1 > 1; Mul 100 1 > 100", "2x100 | 100 | 100 | | 2x1"),
     "a scalar beside a result": ("my_kernel 100 > 100 1 2", "100 | = | 100 2 | | 1"),
     "q and k of the input's size": (SQUARE * 2 + TO_3, "32 2x64 24 | 32 64 24 | 12 | 2x32 | 2x32"),
+    "k reads what q read, not the other half": (
+        "Split 64 > 32 32;" + SQUARE + TO_3,
+        "2x64 24 | 64 24 | 12 | 2x32 | 2x32",
+    ),
     "a product of a product": (TO_3 + "MatMul 4,3 3,5 > 4,5", "32 24 15 | = | 20 | | 12"),
     "a product of a product of scalars": ("MatMul 1 1 > 4,8;" + TO_3, "24 | = | 12 | | 32"),
     "an activation of a product": (SQUARE + "Neg 32 > 32", "32 64 | = | 32 | | 32"),
@@ -168,6 +172,6 @@ def test_bytes_include_the_intermediates():
 
 
 def test_adding_work():
-    total = Work().add(work(TO_3)).add(work(TO_5), 3)
-    assert_amounts(total, "4x32 24 3x40 | = | 12 3x20")
+    total = Work().add(work(TO_3)).add(work(TO_5), 3).add(work(ADD), 5)
+    assert_amounts(total, "4x32 24 3x40 10x100 | = | 12 3x20 5x100")
     assert (total.macs, total.cubes) == (96 + 3 * 160, 4)

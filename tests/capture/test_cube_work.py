@@ -56,6 +56,7 @@ UNCONFIRMED = {
     "the same, transposed": ("FFN 4,8 21,8 6,10 > 4,6", 4 * (8 * 21 + 10 * 6)),
     "a second branch": ("my_kernel 4,8 8,20 20,6 8,7 > 4,6", 4 * (8 * 20 + 20 * 6 + 8 * 7)),
     "experts and their scales": ("GroupedMatmul 4,8 7,8,6 7,6 7,6,5 > 4,5", 4 * (8 * 6 + 6 * 5)),
+    "gated experts": ("GroupedMatmul 4,8 7,8,20 7,10,6 > 4,6", 4 * (8 * 20 + 10 * 6)),
     "the number of experts is no width": ("GroupedMatmul 4,8 7,8,6 7,7,5 > 4,3", 4 * 8 * 6),
 }
 UNKNOWN = {
