@@ -23,12 +23,12 @@ class Macs(NamedTuple):
 
 
 def uses_cube(kernel: Kernel) -> bool | None:
-    """None for a custom kernel without counters."""
+    """None for a custom kernel whose counters and task type do not say."""
     if kernel.is_cube or kernel.family is OpFamily.ATTENTION:
         return True
     if kernel.pipes:
         return kernel.pipes.mac > 0
-    return None if kernel.family in _CUSTOM else False
+    return None if kernel.family in _CUSTOM and not kernel.is_custom else False
 
 
 def cube_macs(kernel: Kernel) -> Macs | None:
@@ -70,7 +70,7 @@ def _chained(kernel: Kernel, matrices: list[Tensor]) -> tuple[int, int] | None:
     rows, widths = math.prod(data[:-1]), {data[-1]}
     total = weights = 0
     for shape in others:
-        is_per_row = math.prod(shape[:-1]) == rows and (weights or len(others) > 1) and shape[-1] in widths
+        is_per_row = math.prod(shape[:-1]) == rows and len(others) > 1 and shape[-1] in widths
         if is_per_row or min(shape[-2:]) == 1 or widths.isdisjoint(shape[-2:]):
             continue
         # Behind routing, one weight for each expert does not say how many rows each takes.
