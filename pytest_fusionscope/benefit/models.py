@@ -12,10 +12,11 @@ from pytest_fusionscope.capture.work import touched_bytes
 Range = tuple[float, float]
 # Of the figures. fusion_scope.md declares it, and is checked by the version that it declares.
 RULES_VERSION = 2
-# These three are fitted to measured pairs; benchmarks/back_test.py scores them.
+# These four are fitted to measured pairs; benchmarks/back_test.py scores them.
 _USUAL_SHARE = 0.8
 _CUBE_RELIEF = 0.15
 _ROUGH_HEADROOM = 1.25
+_VEC_SHARE = 0.95
 
 
 @dataclass(frozen=True)
@@ -94,16 +95,15 @@ def _expected_us(site: Site, ceiling: float) -> float:
 
 
 def _from_durations_us(site: Site) -> float:
-    """A Vec chain comes down to its slowest member."""
-    hidden = _hidden_behind_cubes_us(site)
-    return site.duration_us - max(k.duration_us for k in site.kernels) if hidden is None else hidden
+    """A Vec chain comes down to little more than its slowest member."""
+    hidden, slowest = _hidden_behind_cubes_us(site), max(k.duration_us for k in site.kernels)
+    return _VEC_SHARE * (site.duration_us - slowest) if hidden is None else hidden
 
 
 def _rough_ceiling_us(site: Site) -> float:
-    return min(
-        _ROUGH_HEADROOM * _from_durations_us(site),
-        site.duration_us - min(k.duration_us for k in site.kernels),
-    )
+    """One launch stays, which is at least half of a tiny kernel."""
+    launch_us = min(k.duration_us for k in site.kernels) / 2
+    return min(_ROUGH_HEADROOM * _from_durations_us(site), site.duration_us - launch_us)
 
 
 def _above_theory_us(site: Site) -> float | None:
