@@ -79,7 +79,7 @@ def score(tried: list[Trial]) -> Score:
     return Score(
         len(tried),
         sum(each.low <= each.measured <= each.high for each in tried),
-        round(max(each.high / each.low for each in tried if each.low), 6),
+        round(max(each.high / each.low for each in tried if each.low), 2),
         100 * median(abs(each.likely - each.measured) / abs(each.measured) for each in tried),
         sum(each.measured > each.high for each in tried),
     )

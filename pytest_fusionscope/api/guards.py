@@ -24,6 +24,9 @@ class Guard:
         self._settings = workspace.settings
         self._searcher = Searcher(capture, workspace.configuration)
 
+    def most_calls(self, operator: str) -> int:
+        return self._searcher.most_calls(operator)
+
     def knows_unfused(self, operator: str) -> bool:
         return self._searcher.knows_unfused(operator)
 

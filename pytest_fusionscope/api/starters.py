@@ -24,8 +24,8 @@ _DECOMPOSABLE = (OpFamily.ATTENTION, OpFamily.ROPE, OpFamily.NORM)
 @dataclass(frozen=True)
 class Starter:
     analysis: AnalysisResult
-    # By capture id: each fused operator, and whether it is known to run at every site.
-    fused: dict[str, dict[str, bool]]
+    # By capture id: each fused operator, and its calls a step, or None if it is known to run at every site.
+    fused: dict[str, dict[str, int | None]]
 
     @property
     def claims(self) -> int:
@@ -46,7 +46,7 @@ def starter_for(workspace: Workspace, path: Where) -> Starter:
         guard, warm = Guard(workspace, capture), np.flatnonzero(capture.warm)
         rows = warm[np.unique(capture.op.codes[warm], return_index=True)[1]].tolist()
         fused[capture.id] = {
-            op: guard.knows_unfused(op) and not guard.not_engaged(op)
+            op: None if guard.knows_unfused(op) and not guard.not_engaged(op) else guard.most_calls(op)
             for op, family in sorted((capture.op[row], capture.family_at(row)) for row in rows)
             if is_already_fused(op, family) or (family in _DECOMPOSABLE and guard.knows_unfused(op))
         }

@@ -18,9 +18,9 @@ _MARGIN = 0.8
 
 
 def starter_tests(
-    captures: Sequence[CaptureReport], fused: Mapping[str, Mapping[str, bool]], command: str
+    captures: Sequence[CaptureReport], fused: Mapping[str, Mapping[str, int | None]], command: str
 ) -> str:
-    """`fused` gives each capture's fused operators, and whether they run at every site."""
+    """`fused` gives each capture's fused operators, with their calls a step unless they run at every site."""
     lines = [
         "# One claim per fusion unit. Each floor is a fifth below the low end of its estimate.",
         "# One guard per fused kernel. Add assert_no_regression() to catch more, and record it",
@@ -62,9 +62,9 @@ def _claims(capture: CaptureReport) -> Iterator[_Test]:
         )
 
 
-def _guards(fused: Mapping[str, bool]) -> Iterator[_Test]:
-    for op, everywhere in fused.items():
-        partly = "" if everywhere else ", everywhere=False"
+def _guards(fused: Mapping[str, int | None]) -> Iterator[_Test]:
+    for op, calls in fused.items():
+        partly = "" if calls is None else ", everywhere=False" + f", at_least={calls}" * (calls > 1)
         yield _Test(f"{op}_stays_fused", "fusion_guard", ([], []), f"assert_engaged({_literal(op)}{partly})")
 
 

@@ -44,11 +44,10 @@ def test_a_result_that_something_outside_reads_keeps_its_store():
     assert unit(plan(kernels), "Relu+ReduceSum").saved_us["L0"][1] == 4
 
 
-def test_a_cube_keeps_its_whole_duration():
-    assert unit(plan([cube("MatMul", 50, "64,8;8,256", X), vec("Relu")]), "MatMul+Relu").saved_us["L0+"] == (
-        5,
-        10,
-    )
+@pytest.mark.parametrize(("store", "ceiling"), [(0, 10), (0.02, 10 + 1), (0.1, 10 * 1.15)])
+def test_a_cube_keeps_its_duration_but_for_a_little_of_its_store(store, ceiling):
+    kernels = [cube("MatMul", 50, "64,8;8,256", X, store=store), vec("Relu")]
+    assert unit(plan(kernels), "MatMul+Relu").saved_us["L0+"] == pytest.approx((ceiling / 2, ceiling))
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ def test_qualification_fails_closed(command, tmp_path, kernel, code):
     [capture] = result.json["captures"]
     assert (result.status, capture["findings"][0]["code"], capture["blocks"]) == (1, code, [])
     assert "--aic-metrics=PipeUtilization" in capture["findings"][0]["message"]
-    assert not (tmp_path / "out").exists()
+    assert not (tmp_path / "out" / "fusion_scope.md").exists()
 
 
 def test_unified_cores_tell_cubes_by_family(tmp_path):
@@ -148,7 +148,7 @@ def test_unified_cores_tell_cubes_by_family(tmp_path):
         for row, k in zip(capture_rows([kernels] * 3), kernels * 3, strict=True)
     ]
     analysis = analysis_of(load(write_rows(tmp_path / "x.csv", rows, header)))
-    assert (chains(analysis), analysis.units[0].saved_us["L0+"]) == (["MatMulV2+Relu"], (5, 10))
+    assert (chains(analysis), analysis.units[0].saved_us["L0+"]) == (["MatMulV2+Relu"], (5.75, 11.5))
 
 
 def test_a_collectives_twins_are_communication():

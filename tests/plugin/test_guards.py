@@ -151,6 +151,8 @@ def test_init_writes_a_guard_for_each_fused_kernel(run, pytester, profile):
     run(*FLAGS).assert_outcomes(failed=1)
     assert main(["init", "p", "--force"]) == 0
     run(*FLAGS).assert_outcomes(passed=2)  # RmsNorm now runs too
+    profile(layers([4, 5]))
+    run(*FLAGS).assert_outcomes(passed=1, failed=1)
 
 
 def test_init_guards_stock_operators_whose_unfused_form_is_known(run, pytester, profile):

@@ -64,15 +64,16 @@ def test_claims_and_their_messages(run, pytester):
 
         @pytest.mark.fusion_combination("MatMulV3+Add", "Add+RmsNorm")
         def test_summed_rivals(fusion_combination):
-            assert list(fusion_combination.singles_us.values()) == pytest.approx([36, 32], abs=0.2)
-            assert fusion_combination.combined_us == pytest.approx(36, abs=0.2)
+            cubes = 2 * 18 + 0.1 * 22 + 0.15 * 18
+            assert list(fusion_combination.singles_us.values()) == pytest.approx([cubes, 32], abs=0.2)
+            assert fusion_combination.combined_us == pytest.approx(cubes, abs=0.2)
             assert set(fusion_combination.residual_us.values()) == {0}
             fusion_combination.assert_claim_within_bound(12)
 
         @pytest.mark.fusion_combination("MatMulV3+Gelu", "Add+RmsNorm")
         def test_disjoint(fusion_combination):
             fusion_combination.assert_additive()
-            assert fusion_combination.combined_us == pytest.approx(20 + 32, abs=0.2)
+            assert fusion_combination.combined_us == pytest.approx(20 * 1.15 + 32, abs=0.2)
         """
     )
     result = run(BASELINE, "-m", "not fusion_builtin")
@@ -232,7 +233,7 @@ def test_each_rank_is_read_once_by_the_worker_that_tests_it(run, pytester, worke
     pytester.makepyfile("def test_x(fusion_scope):\n    assert fusion_scope.capture.rows")
     result = run("--fusion-profile=p", "--fusion-out=out", "-n", str(workers))
     result.assert_outcomes(passed=4 * BUILT_IN - 1 + 4)
-    result.stdout.fnmatch_lines(["*MatMulV3+Gelu: absent in rank3"])
+    result.stdout.fnmatch_lines(["Group ? (rank3): * us of compute a step*"])
     events = [line.split() for line in (pytester.path / "log").read_text().splitlines()]
     reads = sorted((name, pid) for kind, name, pid in events if kind == "read")
     assert reads == sorted({(name, pid) for kind, name, pid in events if kind == "test"})

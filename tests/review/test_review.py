@@ -43,7 +43,7 @@ def test_a_review_reports_its_figures():
         120,
         100,
     )
-    assert (found.predicted_us, found.busy_ratio, found.state) == ((10, 20), 1, "验收态")
+    assert (found.predicted_us, found.busy_ratio, found.state) == ((11.5, 23), 1, "验收态")
     assert "524,288 MACs" in found.work_arithmetic  # 64 x 32 x 256
     assert (found.traffic_bytes) == (53248 + 65536, 53248)
 
