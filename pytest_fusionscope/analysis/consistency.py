@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from pytest_fusionscope.analysis.items import Item
 from pytest_fusionscope.analysis.results import Analysis
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.scope.objections import objection_to
@@ -37,3 +38,20 @@ def inconsistencies(analysis: Analysis) -> Iterator[str]:
     holders = np.bincount(np.concatenate(held))
     if (holders > 1).any():
         yield f"data row {capture.table.row[holders.argmax()]} is in two units of table 1"
+    yield from _in_the_items(analysis.plan.items if analysis.plan else ())
+
+
+def _in_the_items(items: Sequence[Item]) -> Iterator[str]:
+    for item in items:
+        if (
+            not 0
+            <= item.saved_us[0]
+            <= item.likely_us
+            <= item.saved_us[1]
+            <= item.members_us * (1 + _ROUNDING)
+        ):
+            yield f"{item.title!r} saves {item.saved_us[1]:.3f} us of the members' {item.members_us:.3f} us"
+    rows = np.concatenate([np.zeros(0, np.int64), *(item.row_matrix.ravel() for item in items)])
+    holders = np.bincount(rows[rows >= 0])
+    if (holders > 1).any():
+        yield f"data row {holders.argmax()} is in two items of the plan"

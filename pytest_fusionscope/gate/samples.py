@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 _HEADER = "| 序号 | 融合kernel名 | 融合kernel明细 | 次数 | 收益预期 | 是否建议融合 | 说明 |\n"
 _DELIMITER = "|---|---|---|---|---|---|---|\n"
-_DECLARATION = "- 数据：demo/kernel_details.csv\n- 规则版本：1\n- 收益模型：L0+\n- 状态：[探索]\n"
+_DECLARATION = "- 数据：demo/kernel_details.csv\n- 规则版本：2\n- 收益模型：L0+\n- 状态：[探索]\n"
 _SUMMARY = """| block | 融合前算子数 | 融合后算子数 | 降幅 | 块内收益合计 |
 |---|---|---|---|---|
 | layer | 20 | 13 | 35.0% | 6.0%-12.0% |
@@ -37,7 +37,7 @@ class Sample(NamedTuple):
 
 
 SAMPLES = (
-    Sample("FS001", "declaration-incomplete", "- 规则版本：1\n", ""),
+    Sample("FS001", "declaration-incomplete", "- 规则版本：2\n", ""),
     Sample("FS002", "state-missing", "[探索]", "<!-- [探索] -->"),
     Sample("FS003", "table-missing", _TABLE_2, f"<!--\n{_TABLE_2}-->\n"),
     Sample("FS004", "table-repeated", _TABLE_2, f"{_TABLE_2}\n{_HEADER}{_DELIMITER}"),

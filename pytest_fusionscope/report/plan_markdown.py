@@ -8,6 +8,7 @@ from pytest_fusionscope.base.text import printable
 from pytest_fusionscope.report import plan_text as say
 from pytest_fusionscope.report.formatting import markdown_text
 from pytest_fusionscope.report.model import CaptureReport
+from pytest_fusionscope.report.operator_text import operator_lines
 from pytest_fusionscope.report.plan_model import ItemReport
 
 
@@ -34,6 +35,9 @@ def _paragraphs(capture: CaptureReport) -> Iterator[str]:
         yield markdown_text(note)
     for rank, item in enumerate(capture.plan, 1):
         yield from _item(rank, item)
+    if gaps := list(operator_lines(capture)):
+        yield "## Not in the plan"
+        yield _listed(gaps)
     yield "## Phases"
     yield _listed([f"Phase {each.label}: {say.split(each)}" for each in capture.step.phases])
     yield "## Heaviest kernels"

@@ -73,6 +73,8 @@ def plan_lines(captures: Sequence[CaptureReport], width: int) -> Iterator[str]:
         if capture.drawn:
             yield "The fusion units, as fusion_scope.md lists them:"
             yield from _unit_lines(capture, width, _MAX_UNITS_EACH if several else _MAX_UNITS)
+        else:
+            yield from operator_lines(capture)
         yield ""
     if several:
         yield from _disagreement_lines(captures)

@@ -21,7 +21,7 @@ def test_an_operator_outside_the_table_is_in_every_output(command, tmp_path):
     outputs = [
         path.read_text("utf-8") for suffix in ("md", "html") for path in tmp_path.glob(f"out/*.{suffix}")
     ]
-    assert len(outputs) == 2
+    assert len(outputs) == 3
     for text in (command("analyze", "run").out, *outputs):
-        assert "FlashAttentionScore" in text
+        assert "FlashAttentionScore" in text or "npu_fusion_attention" in text
         assert "AddRmsNorm, but the Add is a broadcast bias" in text
