@@ -21,5 +21,5 @@
   description: Generated tiling functions take every shape symbol of the graph in their folder, in order.
   entry: check-fusion-abi
   language: python
-  files: (?i)(^|/)[^/]*(graph[^/]*\.(py|json|c|cc|cpp|cxx|h|hpp)|tiling[^/]*\.(c|cc|cpp|cxx|h|hpp))$
+  files: (?i)(^|/)[^/]*(graph[^/]*\.(py|json|c|cc|cpp|cxx|h|hpp)|tiling[^/]*\.(c|cc|cpp|cxx|h|hpp)|asc_kernel\.py)$
   require_serial: true

@@ -21,7 +21,8 @@ _GRAPH = (
     rf".*graph.*\.(py|json|{_CPP})",
     r'create_(size|axis)\b|Create(SizeVar|Axis)\b|"(symbols|axes|implementation)"',
 )
-_TILING = (rf".*tiling.*\.{_CPP}", r"\bAutofuseTiling\s*\(")
+_TILING = (rf".*tiling.*\.{_CPP}|.*kernel.*\.py", r"\bAutofuseTiling\s*\(")
+_NO_TILING = "no *tiling* C++ file or *kernel*.py in its folder declares AutofuseTiling"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,16 +44,32 @@ def _check(args: argparse.Namespace) -> int:
     if missing := [path for path in args.files if not path.is_file()]:
         raise FusionscopeError(f"{missing[0]}: no such file")
     # Only one of a pair may have changed, so its folder is searched for the other.
-    tilings = [
-        tiling
-        for folder in dict.fromkeys(path.parent for path in args.files)
-        for tiling in _files(folder, *_TILING)
-    ]
+    folders = dict.fromkeys(path.parent for path in args.files)
+    tilings = [tiling for folder in folders for tiling in _files(folder, *_TILING)]
+    graphs = {folder: _files(folder, *_GRAPH) for folder in folders}
+    paired = {tiling: _graphs_for(tiling, graphs[tiling.parent]) for tiling in tilings}
+    used = {graph for fitting in paired.values() for graph in fitting}
+    alone = [path for path in args.files if path in graphs[path.parent] and path not in used]
+    if not (args.tiling or tilings or alone):
+        raise FusionscopeError(
+            f"no function was checked: {args.files[0]} is no graph, and {_NO_TILING}. "
+            "Under pre-commit, keep other files out with the hook's `files` or `exclude`"
+        )
 
-    def check(tiling: Path) -> list[Finding]:
-        return check_abi(args.graph if tiling == args.tiling else _graph_for(tiling), tiling)
+    def check(path: Path) -> list[Finding]:
+        if path == args.tiling:
+            return check_abi(args.graph, path)
+        if path not in paired:
+            raise FusionscopeError(f"{path}: no function was checked against it: {_NO_TILING} for it")
+        if len(paired[path]) != 1:
+            raise FusionscopeError(
+                f"{path}: its folder holds {len(graphs[path.parent])} graph files and none is "
+                "clearly its own; keep one file with 'graph' in its name beside it, "
+                "or name them X_graph and X_tiling"
+            )
+        return check_abi(paired[path][0], path)
 
-    return check_files([*filter(None, [args.tiling]), *tilings], check, args)
+    return check_files([*filter(None, [args.tiling]), *tilings, *alone], check, args)
 
 
 def _files(folder: Path, name: str, content: str) -> list[Path]:
@@ -64,15 +81,8 @@ def _files(folder: Path, name: str, content: str) -> list[Path]:
     return [path for path in named if re.search(content, read_text(path, MAX_BYTES))]
 
 
-def _graph_for(tiling: Path) -> Path:
+def _graphs_for(tiling: Path, graphs: list[Path]) -> list[Path]:
     def subject(path: Path) -> str:
-        return re.sub(r"graph|tiling|func|[_.-]", "", path.stem.lower())
+        return re.sub(r"graph|tiling|kernel|func|[_.-]", "", path.stem.lower())
 
-    graphs = _files(tiling.parent, *_GRAPH)
-    fitting = graphs if len(graphs) == 1 else [graph for graph in graphs if subject(graph) == subject(tiling)]
-    if len(fitting) != 1:
-        raise FusionscopeError(
-            f"{tiling}: its folder holds {len(graphs)} graph files and none is clearly its own; "
-            "keep one file with 'graph' in its name beside it, or name them X_graph and X_tiling"
-        )
-    return fitting[0]
+    return graphs if len(graphs) == 1 else [graph for graph in graphs if subject(graph) == subject(tiling)]

@@ -2,39 +2,72 @@
 
 from __future__ import annotations
 
+import ast
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
+from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.files import read_text
-from pytest_fusionscope.base.findings import Finding
+from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.contracts.abi_graph import MAX_BYTES, graph_symbols
-from pytest_fusionscope.contracts.abi_signatures import ENTRY_POINT, Signature, shape_signatures
+from pytest_fusionscope.contracts.abi_signatures import ENTRY_POINT, Signature, Unreadable, shape_signatures
+from pytest_fusionscope.contracts.cpp_source import CppSource
 
 
 def check_abi(graph: Path, tiling: Path) -> list[Finding]:
     symbols, findings = graph_symbols(graph)
-    signatures = list(shape_signatures(read_text(tiling, MAX_BYTES), symbols))
+    try:
+        signatures = [each for source in _sources(tiling) for each in shape_signatures(source, symbols)]
+    except Unreadable as error:
+        raise FusionscopeError(f"{tiling}:{error}") from error
     if not any(signature.function == ENTRY_POINT for signature in signatures):
-        message = f"no {ENTRY_POINT} with a tiling-data pointer is declared; give the generated tiling source"
+        message = (
+            f"no {ENTRY_POINT} with a tiling-data pointer is declared, so it was not checked; "
+            "give the generated tiling source"
+        )
         findings.append(Finding("FA005", message, line=1, column=ENTRY_POINT))
-    for signature in signatures:
-        right = ", ".join(f"{signature.type} {symbol}" for symbol in symbols) or "no shape parameter"
-        findings += [
-            Finding(
-                code,
-                f"{problem}; the shape parameters must be ({right})",
-                line=signature.line,
-                column=signature.function,
+    return findings + [finding for signature in signatures for finding in _findings(signature, symbols)]
+
+
+def _sources(tiling: Path) -> list[CppSource]:
+    """torchair dumps its generated C++ as strings in a Python file."""
+    text = read_text(tiling, MAX_BYTES)
+    if tiling.suffix.lower() != ".py":
+        return [CppSource(text)]
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, RecursionError, MemoryError, ValueError) as error:
+        raise FusionscopeError(f"{tiling}: not valid Python: {error}") from error
+    strings = [node for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    return [
+        CppSource(node.value, node.lineno)
+        for node in sorted(strings, key=lambda node: node.lineno)
+        if isinstance(node.value, str) and "(" in node.value
+    ]
+
+
+def _findings(signature: Signature, symbols: list[str]) -> Iterator[Finding]:
+    function, line, names, kind = signature
+    if names is None:
+        if symbols:
+            message = (
+                f"its body is not in the generator's form, so check by eye that it holds {', '.join(symbols)}"
             )
-            for code, problem in _problems(signature, symbols)
-        ]
-    return findings
+            yield replace(warning("FA102", message), line=line, column=function)
+        return
+    if kind is None:
+        right = f"the key must hold ({', '.join(symbols) or 'no symbol'})"
+    else:
+        listed = ", ".join(f"{kind} {symbol}" for symbol in symbols) or "no shape parameter"
+        right = f"the shape parameters must be ({listed})"
+    for code, problem in _problems(names, symbols):
+        yield Finding(code, f"{problem}; {right}", line=line, column=function)
 
 
-def _problems(signature: Signature, symbols: list[str]) -> Iterator[tuple[str, str]]:
-    names = signature.names
+def _problems(names: list[str | None], symbols: list[str]) -> Iterator[tuple[str, str]]:
     extra = [
         name for index, name in enumerate(names) if name and (name not in symbols or name in names[:index])
     ]

@@ -4,70 +4,175 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
-from pytest_fusionscope.contracts.cpp_text import STRING, arguments, without_comments
+from tree_sitter import Node
+
+from pytest_fusionscope.contracts.abi_symbols import USUAL_SYMBOL
+from pytest_fusionscope.contracts.cpp_source import (
+    CppSource,
+    is_integer_type,
+    last_name,
+    parts,
+    text_of,
+    walk,
+)
 
 ENTRY_POINT = "AutofuseTiling"
-_DECLARATION = re.compile(r"(?<!\w)(\w+)(?:[\s*&>]+)((?:\w+::)*)(\w+)\s*\(")
-_NOT_A_TYPE = frozenset({"return", "else", "new", "throw", "case", "do", "co_return"})
-_INTEGER_WORD = r"(?:(?:std::)?(?:u?int(?:8|16|32|64)_t|s?size_t)|unsigned|signed|long|short|int|const)\b"
-_INTEGER = re.compile(rf"((?:{_INTEGER_WORD}\s*)+)&?\s*(\w+)?")
-_TILING_DATA = re.compile(r"TilingData\w*\s*(?:const\s*)?[*&]|\*\s*tiling(?:_data)?$")
 # These take shapes by contract, so one that has lost them all is still checked.
-_ALWAYS_SHAPED = re.compile(r"^AutofuseTiling|TilingSearch|Inductor|(?i:pgo_?(autofuse)?_?tiling$)")
-_SIBLING = re.compile(r"pgo|topn|tiling", re.IGNORECASE)
+_ALWAYS_SHAPED = re.compile(
+    r"^AutofuseTiling(?!Data)|TilingSearch|Inductor|^CallCubeTiling|^GenerateTopnSolutions"
+    r"|(?i:pgo_?(autofuse)?_?tiling$)"
+)
+# These take shapes if a parameter is named like a symbol: others take a workspace size or a core count.
+_SIBLING = re.compile(r"(?!.*Launch).*(?i:pgo|topn|tiling)")
 _CACHE_KEY = re.compile(r"cache_?key", re.IGNORECASE)
+_MACRO = re.compile(r"[A-Z][A-Z0-9_]+(\(.*\))?", re.DOTALL)
 
 
 class Signature(NamedTuple):
     function: str
     line: int
-    # None for a parameter with no name.
-    names: list[str | None]
+    # None for a parameter with no name. No list at all if the function's symbols cannot be read.
+    names: list[str | None] | None
+    # None where the symbols are a cache key's entries, not parameters.
+    type: str | None
+
+
+class Unreadable(ValueError):
+    """A tiling function whose parameters only a compiler could tell."""
+
+
+class _Parameter(NamedTuple):
+    name: str | None
     type: str
+    is_integer: bool
+    # Passed by value or by const reference. Any other is an output.
+    is_input: bool
+
+    @property
+    def is_tiling_data(self) -> bool:
+        return "TilingData" in self.type or (self.name in ("tiling", "tiling_data") and not self.is_input)
 
 
-def shape_signatures(text: str, symbols: Collection[str]) -> Iterator[Signature]:
-    text = re.sub(STRING, '""', without_comments(text))
-    for match in _DECLARATION.finditer(text):
-        function = match[3]
-        if match[1] in _NOT_A_TYPE or "->" in text[match.start() : match.end()]:
-            continue
-        parameters = [
-            re.sub(r"\[\[.*?\]\]|=.*", "", p, flags=re.DOTALL).strip()
-            for p in arguments(text, match.end() - 1, templates=True)[0]
+def shape_signatures(source: CppSource, symbols: Collection[str]) -> Iterator[Signature]:
+    def is_symbol(name: str | None) -> bool:
+        return name in symbols or bool(USUAL_SYMBOL.fullmatch(name or ""))
+
+    for declaration, declarator in _functions(source):
+        function, line = last_name(declarator), source.line(declarator)
+        listed = declarator.child_by_field_name("parameters") or declarator
+        parameters = [_parameter(each) for each in parts(listed) if text_of(each) != "void"]
+        # The shapes end at the tiling data, or at the list of configurations that a search takes.
+        leading = list(
+            takewhile(lambda each: not each.is_tiling_data and "vector" not in each.type, parameters)
+        )
+        shapes = [
+            each
+            for each in leading
+            if each.is_input
+            and (each.name != "topn" if each.is_integer else _is_alias(each, is_symbol(each.name)))
         ]
-        pointer = next((index for index, each in enumerate(parameters) if _TILING_DATA.search(each)), None)
-        # A configuration path may come first; only integers passed by value are shapes.
-        shapes = [found for each in parameters[:pointer] if (found := _INTEGER.fullmatch(each))]
-        names = [shape[2] for shape in shapes]
-        if pointer is not None:
-            is_sibling = bool(shapes and _SIBLING.search(function) and "Launch" not in function)
-            takes_shapes = bool(_ALWAYS_SHAPED.search(function)) or (
-                is_sibling and _is_exported(text, match.start())
-            )
-            takes_shapes = takes_shapes or (is_sibling and any(name in symbols for name in names))
-        else:
-            takes_shapes = False
+        body = declaration.child_by_field_name("body")
         if _CACHE_KEY.search(function):
-            is_call = any(
-                re.fullmatch(r"[\w.>-]+", each) and not _INTEGER.fullmatch(each) for each in parameters
-            )
-            takes_shapes = not is_call and (
-                bool(shapes) or (not parameters and _is_exported(text, match.start()))
-            )
-        if takes_shapes:
-            line = text.count("\n", 0, match.start(3)) + 1
-            yield Signature(function, line, names, shapes[0][1].strip() if shapes else "uint32_t")
+            is_exported = _is_exported(declaration)
+            entries = _key_entries(body, symbols) if body else None
+            if entries is not None or (body and is_exported and parameters and not shapes):
+                yield Signature(function, line, entries, None)
+            if not shapes and (parameters or not is_exported or entries is not None):
+                continue
+            if (
+                shapes
+                and not is_exported
+                and not any(is_symbol(each.name) or not each.name for each in shapes)
+            ):
+                continue
+        elif _ALWAYS_SHAPED.search(function):
+            _require_readable(source, function, listed)
+            if not any(each.is_tiling_data for each in parameters):
+                continue
+        elif not (
+            _SIBLING.match(function)
+            and not any(text_of(each) == "static" for each in declaration.children)
+            and any(each.is_tiling_data for each in parameters)
+            and any(is_symbol(each.name) for each in shapes)
+        ):
+            continue
+        if function == ENTRY_POINT:  # the front end passes shapes alone, so anything else shifts the rest
+            shapes = [each for each in leading if each in shapes or not is_symbol(each.name)]
+        kind = next((each.type for each in shapes if each.is_integer), "uint32_t")
+        yield Signature(function, line, [each.name for each in shapes], kind)
 
 
-def _is_exported(text: str, position: int) -> bool:
-    """Whether a declaration stands in `extern "C"`, alone or as a block."""
-    statement = max(text.rfind(mark, 0, position) for mark in ";{}") + 1
-    if 'extern ""' in re.sub(r"\s+", " ", text[statement:position]):
-        return True
-    return any(
-        arguments(text, block.end() - 1)[1] > position
-        for block in re.finditer(r'extern\s*""\s*\{', text[:position])
+def _functions(source: CppSource) -> Iterator[tuple[Node, Node]]:
+    """Each declaration or definition, with its declarator. Inside a body, `T x(a, b);` is a variable."""
+    for node in walk(source.root, lambda each: each.type != "compound_statement" or each.has_error):
+        if node.type in ("declaration", "function_definition", "ERROR"):
+            for declarator in node.named_children:
+                while declarator.type in ("pointer_declarator", "reference_declarator"):
+                    declarator = declarator.named_children[-1]
+                if declarator.type == "function_declarator":
+                    yield node, declarator
+                elif node.is_error and declarator.type == "identifier":
+                    following = declarator.next_sibling
+                    if text_of(following).startswith("(") and _ALWAYS_SHAPED.search(text_of(declarator)):
+                        _require_readable(source, text_of(declarator), node)
+
+
+def _require_readable(source: CppSource, function: str, listed: Node) -> None:
+    is_macro = any(_MACRO.fullmatch(text_of(each)) for each in parts(listed))
+    if listed.has_error or is_macro or source.depends_on_a_macro(listed):
+        raise Unreadable(
+            f"{source.line(listed)}: the parameters of {function} hold a macro, an #if or a syntax error; "
+            "give the preprocessed source (`c++ -E`)"
+        )
+
+
+def _parameter(node: Node) -> _Parameter:
+    kind, declarator = node.child_by_field_name("type"), node.child_by_field_name("declarator")
+    form = declarator.type.removeprefix("abstract_") if declarator else "identifier"
+    is_const = any(text_of(each) == "const" for each in node.children)
+    is_input = form in ("identifier", "attributed_declarator") or (
+        form == "reference_declarator" and is_const
     )
+    return _Parameter(last_name(declarator) or None, text_of(kind), is_integer_type(kind), is_input)
+
+
+def _is_alias(parameter: _Parameter, is_symbol: bool) -> bool:
+    """A type such as `dim_t` is declared in a header that is not read."""
+    return is_symbol and not re.search(r"float|double|bool|char|string", parameter.type)
+
+
+def _is_exported(declaration: Node) -> bool:
+    """Whether it stands in `extern "C"`, alone or as a block."""
+    above = declaration.parent
+    above = above.parent if above and above.type == "declaration_list" else above
+    return bool(above and above.type == "linkage_specification")
+
+
+def _key_entries(body: Node, symbols: Collection[str]) -> list[str | None] | None:
+    """What `key->MutableData()[0] = s0; key->SetSize(1);` stores. None if the body has another form."""
+    slots: dict[int, str | None] = {}
+    size = None
+    for node in walk(body):
+        field = node.child_by_field_name
+        if node.type == "call_expression" and last_name(field("function")) == "SetSize":
+            size = _whole_number(field("arguments"))
+        elif node.type == "assignment_expression" and "MutableData" in text_of(field("left")):
+            slot = _whole_number(parts(field("left"))[-1])
+            if slot is None:
+                return None
+            used = {text_of(each) for each in walk(field("right") or node) if each.type == "identifier"}
+            named = [name for name in used if name in symbols or USUAL_SYMBOL.fullmatch(name)]
+            if len(named) != 1:
+                return None
+            slots[slot] = named[0]
+    if not slots and size != 0:
+        return None
+    return [name for slot, name in sorted(slots.items()) if size is None or slot < size]
+
+
+def _whole_number(bracketed: Node | None) -> int | None:
+    match = re.fullmatch(r"[(\[]\s*(\d{1,9})[uUlL]*\s*[)\]]", text_of(bracketed))
+    return int(match[1]) if match else None
