@@ -11,16 +11,15 @@ from pytest_fusionscope.api.workspace import Workspace
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.files import json_text, write_atomically
 from pytest_fusionscope.base.peaks import PEAKS_NEEDED, load_peaks
-from pytest_fusionscope.benefit.probe import MIN_SCALING, probe, torch_device
+from pytest_fusionscope.benefit.probe import probe
 from pytest_fusionscope.benefit.theory import capture_theory
+from pytest_fusionscope.benefit.torch_device import torch_device
 from pytest_fusionscope.capture.loading import is_database
 from pytest_fusionscope.report.analysis_report import theory_report
 from pytest_fusionscope.report.fields import document_text
 from pytest_fusionscope.report.model import TheoryReport
 from pytest_fusionscope.report.terminal import theory_lines
 from pytest_fusionscope.report.theory_csv import write_theory_csv
-
-__all__ = ["MIN_SCALING", "measure_peaks", "theory"]
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,13 @@ def theory(workspace: Workspace, path: Path, out: Path | None) -> TheoryResult:
     return TheoryResult(list(map(theory_report, theories)))
 
 
-def measure_peaks(device: str | None, out: Path) -> dict[str, Any]:
+def measure_peaks(
+    device: str | None, out: Path, max_bw_gbps: float | None, max_tflops: float | None
+) -> dict[str, Any]:
     """Write a peak file, and return its content."""
-    peaks = probe(torch_device(device))
+    for flag, limit in (("--max-bw-gbps", max_bw_gbps), ("--max-tflops", max_tflops)):
+        if limit is not None and not limit > 0:
+            raise FusionscopeError(f"{flag} must be a number above 0, not {limit}")
+    peaks = probe(torch_device(device), max_bw_gbps, max_tflops)
     write_atomically(out, json_text(peaks))
     return peaks

@@ -1,12 +1,10 @@
-"""Measure a device's peaks with torch, by synchronised wall clock."""
+"""Measure a device's peaks by synchronised wall clock."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib import import_module
 from statistics import median, stdev
 from typing import Any
 
@@ -21,7 +19,9 @@ _LONG_ENOUGH_S = 0.004
 _LAUNCHES = 200
 _REPEATS = 7
 # If four times the work takes less than this, the clock is not seeing the device.
-MIN_SCALING = 1.5
+_MIN_SCALING = 1.5
+# The wall clock also counts a launch and a wait, which is a few percent of the longest jobs.
+_MAX_CLOCK_RATIO = 1.25
 
 Job = Callable[[], object]
 
@@ -33,44 +33,30 @@ class Device:
     matmul: Callable[[int, int], Job]
     synchronize: Job
     clock: Callable[[], float] = time.perf_counter
+    # Runs a job between two device events. None where the device has no events.
+    event_seconds: Callable[[Job], float] | None = None
+    matmul_dtype: str = "bf16"
 
 
-def torch_device(name: str | None) -> Device:
-    try:
-        import torch
-    except ImportError as error:
-        raise FusionscopeError(
-            "the probe needs torch: install this package with its `probe` extra"
-        ) from error
-    with suppress(ImportError):
-        import_module("torch_npu")  # registers torch.npu
-    present = [
-        kind for kind in ("npu", "cuda") if hasattr(torch, kind) and getattr(torch, kind).is_available()
-    ]
-    if name is None and not present:
-        raise FusionscopeError("no NPU or GPU is visible; give --device cpu to measure the CPU on purpose")
-    name = name or present[0]
-    kind = name.partition(":")[0]
-    if kind not in (*present, "cpu"):
-        raise FusionscopeError(
-            f"device {name!r} is not available here; choose from {', '.join([*present, 'cpu'])}"
-        )
+def simulated_device(bw_gbps: float, tflops: float) -> Device:
+    """A device with exactly these peaks, on a clock of its own."""
+    now = [0.0]
 
-    def copy(size: int) -> Job:
-        source = torch.ones(max(size // 4, 1), device=name)
-        target = torch.empty_like(source)
-        return lambda: target.copy_(source)
-
-    def matmul(rows: int, width: int) -> Job:
-        left, right = (torch.randn(n, width).to(name, torch.bfloat16) for n in (rows, width))
-        return lambda: left @ right
+    def taking(seconds: float) -> Job:
+        return lambda: now.append(now.pop() + seconds)
 
     return Device(
-        name, copy, matmul, lambda: None if kind == "cpu" else getattr(torch, kind).synchronize(name)
+        "simulated",
+        lambda size: taking(2 * size / bw_gbps / 1e9),
+        lambda rows, width: taking(2 * rows * width * width / tflops / 1e12),
+        lambda: None,
+        lambda: now[0],
     )
 
 
-def probe(device: Device) -> dict[str, Any]:
+def probe(
+    device: Device, max_bw_gbps: float | None = None, max_tflops: float | None = None
+) -> dict[str, Any]:
     """The content of a peak file."""
     try:
         copies = [_seconds(device, device.copy(size)) for size in COPY_BYTES]
@@ -82,11 +68,15 @@ def probe(device: Device) -> dict[str, Any]:
         rows = [quarters * width // 4 for quarters in _MATMUL_ROWS]
         products = [median(_seconds(device, device.matmul(count, width))) for count in rows]
         launch_s = median(_seconds(device, device.copy(4), _LAUNCHES))
-    except RuntimeError as error:
+        wall_over_events = {
+            "copy": _over_events(device, device.copy(COPY_BYTES[-1]), median(copies[-1])),
+            "matmul": _over_events(device, device.matmul(rows[-1], width), products[-1]),
+        }
+    except (RuntimeError, MemoryError) as error:
         raise FusionscopeError(f"the probe failed on {device.name}: {error}") from error
     copy_s = [median(times) for times in copies]
     scaling = {"copy": copy_s[-1] / copy_s[-2], "matmul": products[-1] / products[-2]}
-    return {
+    peaks = {
         "schema": PEAKS_SCHEMA,
         "device": device.name,
         # A copy reads each byte and writes it.
@@ -95,9 +85,33 @@ def probe(device: Device) -> dict[str, Any]:
         / 1e12,
         "fixed_overhead_us": launch_s * 1e6,
         "noise_floor_pct": 100 * 1.5 * stdev(copies[-1]) / copy_s[-1],
-        "plausible": min(scaling.values()) >= MIN_SCALING,
+        "matmul_dtype": device.matmul_dtype,
         "scaling": scaling,
+        "wall_over_events": wall_over_events,
     }
+    doubts = list(_doubts(peaks, max_bw_gbps, max_tflops))
+    return peaks | {"plausible": not doubts, "doubts": doubts}
+
+
+def _doubts(peaks: dict[str, Any], max_bw_gbps: float | None, max_tflops: float | None) -> Iterator[str]:
+    for job, scaling in peaks["scaling"].items():
+        if scaling < _MIN_SCALING:
+            yield f"four times the work took only {scaling:.2f} times as long in a {job}"
+    for job, ratio in peaks["wall_over_events"].items():
+        if ratio is not None and not 1 / _MAX_CLOCK_RATIO <= ratio <= _MAX_CLOCK_RATIO:
+            yield f"the wall clock gave a {job} {ratio:.2f} times the time that device events gave it"
+    for found, limit, unit in (
+        (peaks["bw_gbps"], max_bw_gbps, "GB/s"),
+        (peaks["tflops_bf16"], max_tflops, "TFLOP/s"),
+    ):
+        if limit is not None and found > limit:
+            yield f"{found:,.1f} {unit} is above the given limit of {limit:,g}"
+
+
+def _over_events(device: Device, job: Job, wall_s: float) -> float | None:
+    if device.event_seconds is None:
+        return None
+    return wall_s / max(median(device.event_seconds(job) for _ in range(_REPEATS)), 1e-9)
 
 
 def _seconds(device: Device, job: Job, launches: int = 1) -> list[float]:

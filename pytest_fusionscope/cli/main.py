@@ -94,7 +94,10 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     sub = command("theory", "hardware:theory", "add each kernel's theoretical time to its CSV")
-    sub.add_argument("path", type=Path, help=_PATH_HELP)
+    given = sub.add_mutually_exclusive_group(required=True)
+    given.add_argument("path", nargs="?", type=Path, help=_PATH_HELP)
+    given.add_argument("--csv", type=Path, metavar="PATH", help="the same as giving the path")
+    given.add_argument("--selftest", action="store_true", help="check the formulas on known kernels")
     add_options(sub.add_argument, PEAK_OPTIONS)
     sub.add_argument("-o", "--out", type=Path, metavar="CSV", help="without it, only the summary is printed")
 
@@ -102,5 +105,8 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--device", help="npu, cuda or cpu, with an optional :index (default: the first accelerator)"
     )
-    sub.add_argument("--out", type=Path, required=True, metavar="FILE")
+    sub.add_argument("--out", type=Path, metavar="FILE", help="the peak file to write")
+    sub.add_argument("--selftest", action="store_true", help="check the arithmetic on a simulated device")
+    sub.add_argument("--max-bw-gbps", type=float, metavar="N", help="a higher bandwidth is implausible")
+    sub.add_argument("--max-tflops", type=float, metavar="N", help="a higher matrix peak is implausible")
     return parser

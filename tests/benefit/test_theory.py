@@ -1,13 +1,8 @@
 """Theory columns, peak files and the probe."""
 
 import csv
-import json
-from dataclasses import replace
 
 import pytest
-
-from pytest_fusionscope.api import hardware
-from pytest_fusionscope.benefit.probe import Device, probe
 
 from made_up import cube, write_capture
 from support import DEMO, vec
@@ -166,43 +161,14 @@ def test_bad_peak_files(command, tmp_path, text, cause):
     assert cause in command("theory", DEMO, "--peaks", "p.json").err
 
 
-def simulated_device():
-    """100 GB/s and 2 TFLOP/s, on a clock of its own."""
-    now = [0.0]
-
-    def taking(seconds):
-        return lambda: now.append(now.pop() + seconds)
-
-    return Device(
-        "simulated",
-        lambda size: taking(2 * size / 100e9),
-        lambda m, n: taking(2 * m * n * n / 2e12),
-        list,
-        lambda: now[0],
-    )
+def test_csv_is_another_way_to_give_the_path(command):
+    run = DEMO / "made-up-baseline" / "kernel_details.csv"
+    result = command("theory", "--csv", run, *PEAKS)
+    assert (result.status, result.out) == (0, command("theory", run, *PEAKS).out)
 
 
-def test_the_probes_arithmetic():
-    peaks = probe(simulated_device())
-    assert (peaks["bw_gbps"], peaks["tflops_bf16"], peaks["plausible"]) == (
-        pytest.approx(100),
-        pytest.approx(2),
-        True,
-    )
-
-
-def test_a_clock_that_misses_the_work_is_implausible(command, monkeypatch):
-    unsynchronised = replace(simulated_device(), clock=iter(range(10**6)).__next__)
-    monkeypatch.setattr(hardware, "torch_device", lambda name: unsynchronised)
-    assert command("probe", "--out", "p.json").status == 3
-    result = command("theory", DEMO, "--peaks", "p.json")
-    assert (result.status, "implausible" in result.err) == (2, True)
-
-
-def test_the_probe_on_the_cpu(command, tmp_path):
-    pytest.importorskip("torch")
-    result = command("probe", "--device", "cpu", "--out", "p.json")
-    peaks = json.loads((tmp_path / "p.json").read_text())
-    assert result.status == (0 if peaks["plausible"] else 3)
-    assert min(peaks[key] for key in ("bw_gbps", "tflops_bf16", "fixed_overhead_us", "noise_floor_pct")) > 0
-    assert command("probe", "--device", "tpu", "--out", "p.json").status == 2
+def test_the_selftest_notices_a_wrong_formula(command, monkeypatch):
+    assert command("theory", "--selftest").status == 0
+    monkeypatch.setattr("pytest_fusionscope.base.peaks.Peaks.compute_us", lambda _, flops: flops / 2e8)
+    result = command("theory", "--selftest")
+    assert (result.status, "10, expected 20" in result.out) == (1, True)
