@@ -55,6 +55,7 @@ class Result(NamedTuple):
 def command(capsys, tmp_path, monkeypatch):
     """Run a command's `main` in this process, from an empty folder."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FUSIONSCOPE_TRACEBACK", "1")
 
     def run(*arguments, main=fusionscope.main):
         status = main([str(argument) for argument in arguments])

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_fusionscope.api.workspace import PathLike, Where, Workspace, write_files
+from pytest_fusionscope.api.report_folder import Tell, write_analysis
+from pytest_fusionscope.api.workspace import PathLike, Where, Workspace, as_path
+from pytest_fusionscope.base.text import as_lines, printable
 from pytest_fusionscope.report.analysis_report import capture_report
 from pytest_fusionscope.report.fields import Json, document, document_text
 from pytest_fusionscope.report.model import CaptureReport
@@ -66,21 +69,26 @@ class AnalysisResult:
         ]
         return pd.DataFrame(rows, columns=["capture", *_PLAN_COLUMNS, *_PLAN_RANGES]).astype({"kind": str})
 
-    def write(self, folder: PathLike) -> list[Path]:
-        """Write the reports, as `--out` does. The last path is the page to open."""
+    def write(self, folder: PathLike, tell: Tell = warnings.warn) -> list[Path]:
+        """Write the reports, as `--out` does. The last path is the page to open.
+
+        `tell` hears of each edited table that was copied, and of reports that are now stale.
+        """
         # The renderers take a twentieth of a second to import.
         from pytest_fusionscope.report.report_files import analysis_files
 
-        return write_files(folder, analysis_files(self.captures))
+        return write_analysis(
+            as_path(folder), analysis_files(self.captures), (each.id for each in self.captures), tell
+        )
 
     def json_text(self) -> str:
         return document_text({"captures": self.captures})
 
     def text(self, width: int = _DEFAULT_WIDTH) -> str:
-        return "\n".join(plan_lines(self.captures, width)).rstrip()
+        return as_lines(plan_lines(self.captures, width)).rstrip()
 
     def finding_lines(self) -> list[str]:
-        return [line for capture in self.captures for line in finding_lines(capture)]
+        return [printable(line) for capture in self.captures for line in finding_lines(capture)]
 
     def __str__(self) -> str:
         return self.text()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_fusionscope.api.workspace import Capture, Where, Workspace
+from pytest_fusionscope.base.text import as_lines
 from pytest_fusionscope.report.analysis_report import qualification_report
 from pytest_fusionscope.report.fields import document_text
 from pytest_fusionscope.report.model import QualificationReport
@@ -34,7 +35,7 @@ class Qualifications:
         return document_text({"captures": self.captures})
 
     def __str__(self) -> str:
-        return "\n".join(
+        return as_lines(
             line for each in self.captures if not each.error for line in qualification_lines(each)
         )
 

@@ -9,8 +9,10 @@ from typing import Any
 
 from pytest_fusionscope.api.workspace import Workspace
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.files import json_text, write_atomically
+from pytest_fusionscope.base.files import json_text
 from pytest_fusionscope.base.peaks import PEAKS_NEEDED, load_peaks
+from pytest_fusionscope.base.text import as_lines
+from pytest_fusionscope.base.writing import write_atomically
 from pytest_fusionscope.benefit.probe import probe
 from pytest_fusionscope.benefit.theory import capture_theory
 from pytest_fusionscope.benefit.torch_device import torch_device
@@ -30,7 +32,7 @@ class TheoryResult:
         return document_text({"captures": self.captures})
 
     def __str__(self) -> str:
-        return "\n".join(line for capture in self.captures for line in theory_lines(capture))
+        return as_lines(line for capture in self.captures for line in theory_lines(capture))
 
 
 def theory(workspace: Workspace, path: Path, out: Path | None) -> TheoryResult:

@@ -8,7 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pytest_fusionscope.api.workspace import PathLike, Where, Workspace, write_files
+from pytest_fusionscope.api.report_folder import write_review
+from pytest_fusionscope.api.workspace import PathLike, Where, Workspace, as_path
 from pytest_fusionscope.base.domain import Domain
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
@@ -66,7 +67,7 @@ class ReviewResult:
 
     def write(self, folder: PathLike) -> list[Path]:
         """Write the reports, as `--out` does."""
-        return write_files(folder, review_files(self.report))
+        return write_review(as_path(folder), review_files(self.report))
 
     def json_text(self) -> str:
         return document_text(self.report)

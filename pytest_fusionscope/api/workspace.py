@@ -13,7 +13,6 @@ from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.analysis.pipeline import analyze
 from pytest_fusionscope.analysis.results import Analysis
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.files import write_atomically
 from pytest_fusionscope.base.progress import Progress, silent
 from pytest_fusionscope.base.settings import load_settings
 from pytest_fusionscope.capture.discovery import Source, find_sources
@@ -22,7 +21,7 @@ from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.catalogue.extensions import is_extension, load_catalogue
 from pytest_fusionscope.report.progress_bar import reading_progress
 
-__all__ = ["Capture", "PathLike", "Where", "Workspace", "as_path", "is_extension", "write_files"]
+__all__ = ["Capture", "PathLike", "Where", "Workspace", "as_path", "is_extension"]
 
 PathLike = str | os.PathLike[str]
 # A file, a folder above captures, a capture that is loaded already, or several of these.
@@ -103,11 +102,3 @@ def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise FusionscopeError(f"{path!r} is not a path; name a capture's file or a folder above one")
     return Path(os.path.expanduser(path))
-
-
-def write_files(folder: PathLike, files: Mapping[str, str]) -> list[Path]:
-    """Everything is rendered before anything is written, so a fault in rendering loses no earlier file."""
-    paths = {as_path(folder) / name: text for name, text in files.items()}
-    for path, text in paths.items():
-        write_atomically(path, text)
-    return list(paths)

@@ -1,15 +1,12 @@
-"""Reading small text files within a budget, and replacing files atomically."""
+"""Reading small text files within a budget, and writing JSON text."""
 
 from __future__ import annotations
 
 import codecs
 import json
 import math
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pytest_fusionscope.base.errors import FusionscopeError
 
@@ -89,29 +86,3 @@ def json_text(value: Any, *, sort_keys: bool = False) -> str:
         return item if isinstance(item, EncodedJson) else compact(item)
 
     return lines(value, "") + "\n"
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write beside `path` and rename on success, so a failure leaves the earlier file whole."""
-    target = Path(os.path.realpath(path))
-    scratch = target.with_name(f".{os.urandom(8).hex()}.tmp")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with scratch.open("xb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                scratch.chmod(target.stat().st_mode & 0o7777)
-            os.replace(scratch, target)
-        finally:
-            scratch.unlink(missing_ok=True)
-    except OSError as error:
-        raise FusionscopeError(f"{path}: cannot write it: {error.strerror or error}") from error
-
-
-def write_atomically(path: Path, content: str | bytes) -> None:
-    with replacing(path) as file:
-        file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)

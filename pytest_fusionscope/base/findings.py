@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pytest_fusionscope.base.text import printable
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -19,7 +21,7 @@ class Finding:
     def render(self, path: str) -> str:
         place = path if self.line is None else f"{path}:{self.line}"
         column = f" {self.column}" if self.column else ""
-        return f"{place}: {self.code}{column}: {self.message}"
+        return printable(f"{place}: {self.code}{column}: {self.message}")
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from pytest_fusionscope.base.errors import FusionscopeError
 def nearest_table(start: Path | None = None) -> tuple[Path, dict[str, Any]] | None:
     """The nearest pyproject.toml at or above `start`, and its table. None if there is nothing to apply."""
     folder = (start or Path.cwd()).absolute()
-    path = next((p for d in (folder, *folder.parents) if (p := d / "pyproject.toml").is_file()), None)
+    path = next((p for d in (folder, *folder.parents) if os.path.isfile(p := d / "pyproject.toml")), None)
     table = _read_table(path) if path else None
     return (path, table) if path and table else None
 

@@ -8,10 +8,11 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.files import json_text, read_json, write_atomically
+from pytest_fusionscope.base.files import json_text, read_json
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.validation import Count, Fault, NotNegative, Text, Texts, faults
 from pytest_fusionscope.base.verdicts import Outcome, State, Verdict, WorkStatus
+from pytest_fusionscope.base.writing import write_atomically
 
 RECORD_SCHEMA = 1
 GUARD_SCHEMA = 1

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pytest_fusionscope.capture.decimal_marks import BadCell
 from pytest_fusionscope.capture.table import Floats, Integers
 
 MISSING_TEXTS = ("", "N/A", "n/a", "#N/A", "NA", "NULL", "null", "NaN", "nan", "None")
@@ -18,12 +19,6 @@ _NUMBER = re.compile(r"[+-]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][+-]?\d{1,2})?"
 _MAX_START_US = 2**62 // 1000
 # Fewer digits than this in exponent notation cannot tell microseconds of Unix time apart.
 _START_DIGITS = 16
-
-
-class BadCell(Exception):
-    def __init__(self, index: int, cause: str) -> None:
-        super().__init__(cause)
-        self.index = index
 
 
 def to_numpy(array: Any, dtype: type[np.generic], words: int = 1) -> Any:
@@ -38,17 +33,27 @@ def is_missing(array: Any) -> Any:
     return valid[array.offset : array.offset + len(array)] == 0
 
 
-def parse_floats(array: Any, *, whole: bool) -> Floats:
-    """Missing cells become NaN. In a `whole` column a comma groups thousands."""
-    try:
-        parsed = array if array.type == pa.float64() else pc.cast(array, pa.float64())
-    except pa.ArrowInvalid:
-        return np.array([float(text or "nan") for text in _plain_numbers(array.to_pylist(), whole)])
+def parse_floats(array: Any, decimal: str, percent_exponent: str | None = None) -> Floats:
+    """Missing cells become NaN. `percent_exponent` stands in for a percent sign, where one is allowed."""
+    parsed = array
+    if array.type != pa.float64():
+        if percent_exponent is not None:
+            parsed = pc.replace_substring_regex(
+                array, r"(\d)[\s\x{a0}\x{202f}]*[%％]\s*$", rf"\1{percent_exponent}"
+            )
+        plain = pc.replace_substring(parsed, decimal, ".")
+        is_grouped = pc.match_substring(parsed, "." if decimal == "," else ",").true_count
+        try:
+            if is_grouped:
+                raise pa.ArrowInvalid
+            parsed = pc.cast(plain, pa.float64())
+        except pa.ArrowInvalid:
+            return np.array([float(text or "nan") for text in _plain_numbers(parsed.to_pylist(), decimal)])
     values: Floats = to_numpy(parsed, np.float64)
     return np.where(is_missing(parsed), np.nan, values) if parsed.null_count else values
 
 
-def parse_start_ns(array: Any) -> tuple[Integers, int | None]:
+def parse_start_ns(array: Any, decimal: str) -> tuple[Integers, int | None]:
     """Parse microseconds exactly, since a float64 resolves only 0.25 us of Unix time.
 
     Also returns the index of the first cell that exponent notation has rounded, if any.
@@ -65,7 +70,7 @@ def parse_start_ns(array: Any) -> tuple[Integers, int | None]:
             if ((starts >= 0) & (starts < _MAX_START_US * 1000)).all():
                 return starts, None
     nanoseconds, rounded = [], None
-    for index, text in enumerate(_plain_numbers(trimmed.to_pylist(), whole=False)):
+    for index, text in enumerate(_plain_numbers(trimmed.to_pylist(), decimal)):
         if text is None:
             raise BadCell(index, "the start time is missing")
         value = Decimal(text)
@@ -78,17 +83,18 @@ def parse_start_ns(array: Any) -> tuple[Integers, int | None]:
     return np.array(nanoseconds, np.int64), rounded
 
 
-def _plain_numbers(cells: list[str | None], whole: bool) -> list[str | None]:
+def _plain_numbers(cells: list[str | None], decimal: str) -> list[str | None]:
     """Rewrite a column with decimal commas, grouped thousands or stray spaces as Python reads numbers."""
     texts = [_tidy(cell) for cell in cells]
-    decimal = _decimal_mark([text for text in texts if text], whole)
     group = "." if decimal == "," else ","
-    grouped = re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{group}\d{{3}})+(\{decimal}\d*)?")
+    grouped = re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{group}\d{{3}})+(\{decimal}\d*)?(e-?\d)?")
     plain: list[str | None] = []
     for index, text in enumerate(texts):
         if text is not None:
             if group in text and not grouped.fullmatch(text):
-                raise BadCell(index, f"{cells[index]!r} mixes decimal marks with the rest of its column")
+                raise BadCell(
+                    index, f"{cells[index]!r} mixes decimal marks with the rest of its column or file"
+                )
             text = text.replace(group, "").replace(decimal, ".")
             if not _NUMBER.fullmatch(text):
                 raise BadCell(index, f"{cells[index]!r} is not a number")
@@ -105,15 +111,3 @@ def _tidy(cell: str | None) -> str | None:
     if " " in text and re.fullmatch(r"[+-]?\d{1,3}( \d{3})+([.,]\d*)?", text):
         text = text.replace(" ", "")
     return None if text in MISSING_TEXTS else text
-
-
-def _decimal_mark(texts: list[str], whole: bool) -> str:
-    for text in texts:
-        if "," in text and "." in text:
-            return "," if text.rfind(",") > text.rfind(".") else "."
-        if text.count(",") > 1 or text.count(".") > 1:
-            return "." if "," in text else ","
-    with_comma = [text for text in texts if "," in text]
-    if whole and all(re.search(r",\d{3}$", text) and not text.startswith("0") for text in with_comma):
-        return "."
-    return "," if len(with_comma) > sum("." in text for text in texts) else "."

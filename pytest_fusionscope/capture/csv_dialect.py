@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import csv
-import gzip
 import io
 import re
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.files import decode
 from pytest_fusionscope.capture import columns
+from pytest_fusionscope.capture.cells import MISSING_TEXTS
+from pytest_fusionscope.capture.opening import opened
 
-MAX_FILE_BYTES = 16 * 2**30
 MAX_LINE_CHARACTERS = 2**17
 _MAX_TITLE_LINES = 50
 _HEAD_BYTES = 2**16
@@ -36,21 +34,6 @@ class Dialect:
     # Bytes before the first data row, in the file's own encoding.
     data_offset: int
     positions: dict[str, int]
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-    """Yield the file's content, unpacked if it is gzip, and the file itself for measuring progress."""
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise FusionscopeError(f"{path}: larger than the limit of 16 GiB; profile fewer steps")
-        with path.open("rb") as raw:
-            packed = raw.peek(2)[:2] == b"\x1f\x8b"
-            yield (cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if packed else raw), raw
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise FusionscopeError(f"{path}: the gzip data is cut off or damaged; copy it again") from error
-    except OSError as error:
-        raise FusionscopeError(f"{path}: cannot read it: {error.strerror or error}") from error
 
 
 def sniff(path: Path) -> Dialect:
@@ -85,19 +68,40 @@ def _whole_characters(head: bytes) -> bytes:
 
 def data_rows(dialect: Dialect) -> Iterator[tuple[int, list[str], bool]]:
     """Yield each non-blank row's line number, its cells, and whether a line end follows it."""
+    ended, number = True, dialect.header_line + 1
+
+    def too_long() -> FusionscopeError:
+        return FusionscopeError(
+            f"{dialect.path}:{number}: the row is past the limit of {MAX_LINE_CHARACTERS:,} characters, "
+            "or a quote is never closed"
+        )
+
+    def lines(text: IO[str]) -> Iterator[str]:
+        nonlocal ended
+        while line := text.readline(MAX_LINE_CHARACTERS):
+            if len(line) >= MAX_LINE_CHARACTERS:
+                raise too_long()
+            ended = line.endswith(("\n", "\r"))
+            yield line.replace("\0", "?")
+
     with opened(dialect.path) as (content, _):
         content.read(dialect.data_offset)
         text = io.TextIOWrapper(content, dialect.encoding, "replace", newline="")
-        lines = iter(lambda: text.readline(MAX_LINE_CHARACTERS), "")
-        for number, line in enumerate(lines, dialect.header_line + 1):
-            if len(line) >= MAX_LINE_CHARACTERS:
-                raise FusionscopeError(
-                    f"{dialect.path}:{number}: the line is past the limit of "
-                    f"{MAX_LINE_CHARACTERS:,} characters"
-                )
-            if not is_blank(line, dialect.delimiter):
-                cells = next(csv.reader([line.replace("\0", "?")], delimiter=dialect.delimiter))
-                yield number, cells, line.endswith(("\n", "\r"))
+        # A quoted cell may hold line breaks, so a row may take several lines.
+        rows = csv.reader(lines(text), delimiter=dialect.delimiter)
+        try:
+            for cells in rows:
+                if _holds_data(cells, dialect):
+                    yield number, cells, ended
+                number = dialect.header_line + 1 + rows.line_num
+        except csv.Error:
+            raise too_long() from None
+
+
+def _holds_data(cells: list[str], dialect: Dialect) -> bool:
+    if len(cells) != len(dialect.header):
+        return not is_blank("".join(cells), dialect.delimiter)
+    return any(cells[at].strip() not in MISSING_TEXTS for at in dialect.positions.values())
 
 
 def is_blank(line: str, delimiter: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import csv
 import io
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -26,10 +27,10 @@ from pytest_fusionscope.capture.csv_dialect import (
     Dialect,
     data_rows,
     is_blank,
-    opened,
     ragged_row_error,
     sniff,
 )
+from pytest_fusionscope.capture.opening import opened
 from pytest_fusionscope.capture.table import KernelTable
 from pytest_fusionscope.capture.table_builder import TableBuilder
 
@@ -76,14 +77,14 @@ def _tables(dialect: Dialect, progress: Progress) -> Iterator[Any]:
 
 
 def _whole_lines(dialect: Dialect, content: IO[bytes]) -> Iterator[memoryview]:
-    """UTF-8 chunks that end at a line end, so that memory stays flat."""
+    """UTF-8 chunks that end where a row does, so that memory stays flat."""
     decoder = None if dialect.encoding == "utf_8" else codecs.getincrementaldecoder(dialect.encoding)()
     # Stepping back over a part line spares copying every chunk, where the file allows it.
     can_step_back = not decoder and isinstance(content, io.BufferedReader) and content.seekable()
     rest = b""
     while data := content.read(CHUNK_BYTES):
         data = rest + (decoder.decode(data).encode() if decoder else data)
-        end = max(data.rfind(b"\n"), data.rfind(b"\r", -MAX_LINE_CHARACTERS)) + 1
+        end = _last_row_end(data, dialect)
         if end:
             yield memoryview(data)[:end]
         elif len(data) > CHUNK_BYTES:
@@ -98,19 +99,55 @@ def _whole_lines(dialect: Dialect, content: IO[bytes]) -> Iterator[memoryview]:
         yield memoryview(rest + b"\n")
 
 
+def _last_row_end(data: bytes, dialect: Dialect) -> int:
+    """A line end inside a quoted cell ends no row."""
+    end = max(data.rfind(b"\n"), data.rfind(b"\r", -MAX_LINE_CHARACTERS)) + 1
+    lines = data[max(end - MAX_LINE_CHARACTERS, 0) : end].splitlines(keepends=True)
+    # The usual case spares counting every quote: the last line is a whole row.
+    if not lines or (
+        not lines[-1].count(b'"') % 2
+        and lines[-1].count(dialect.delimiter.encode()) >= len(dialect.header) - 1
+    ):
+        return end
+    earlier, quotes = end, data.count(b'"', 0, end)
+    while quotes % 2 and lines:
+        quotes -= lines[-1].count(b'"')
+        earlier -= len(lines.pop())
+    return end if quotes % 2 else earlier
+
+
+def _lines_with_data(chunk: memoryview, delimiter: str) -> Iterator[bytes]:
+    quoted = False
+    for line in bytes(chunk).splitlines(keepends=True):
+        toggles = bool(line.count(b'"') % 2)
+        if quoted or toggles or not is_blank(line.decode("latin-1"), delimiter):
+            yield line
+        quoted ^= toggles
+
+
+def _require_closed_quotes(dialect: Dialect, chunk: memoryview) -> None:
+    """An open quote in a last column of free text would swallow the rows below it without a sign."""
+    if len(dialect.header) - 1 in dialect.positions.values() or not bytes(chunk).count(b'"') % 2:
+        return
+    text = io.StringIO(bytes(chunk).decode("latin-1").replace("\0", "?"), newline="")
+    try:
+        deque(csv.reader(text, delimiter=dialect.delimiter, strict=True), 0)
+    except csv.Error as error:
+        raise ragged_row_error(dialect) or FusionscopeError(
+            f"{dialect.path}: a quote is never closed; look in column {dialect.header[-1]!r}"
+        ) from error
+
+
 def _parse(dialect: Dialect, chunk: memoryview) -> Any:
+    _require_closed_quotes(dialect, chunk)
     try:
         return _parse_as(pa.float64(), dialect, chunk)
     except pa.ArrowInvalid:
         # Not as the profiler writes it. Numbers stay text for a closer look, and a line of spaces or
         # stray separators, which has the wrong width but no data, is dropped.
-        kept = [
-            line
-            for line in bytes(chunk).splitlines()
-            if not is_blank(line.decode("latin-1"), dialect.delimiter)
-        ]
+        kept = b"".join(_lines_with_data(chunk, dialect.delimiter))
         # A file whose head is all ASCII shows its encoding only here.
-        text = decode(b"\n".join(kept) + b"\n", dialect.path).text
+        text = decode(kept + b"\n", dialect.path).text
         return _parse_as(pa.string(), dialect, text.encode())
 
 
@@ -123,7 +160,7 @@ def _parse_as(number: Any, dialect: Dialect, chunk: bytes | memoryview) -> Any:
     return pyarrow.csv.read_csv(
         pa.BufferReader(chunk),
         pyarrow.csv.ReadOptions(column_names=names, block_size=len(chunk) + 1, use_threads=False),
-        pyarrow.csv.ParseOptions(delimiter=dialect.delimiter),
+        pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True),
         pyarrow.csv.ConvertOptions(
             column_types={column: types.get(column, number) for column in wanted.values()},
             include_columns=list(wanted.values()),

@@ -13,6 +13,7 @@ import numpy as np
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.capture import columns
+from pytest_fusionscope.capture.opening import opened
 from pytest_fusionscope.capture.table import Floats, Integers, KernelTable, Labels
 
 SQLITE_MAGIC = b"SQLite format 3\0"
@@ -52,6 +53,8 @@ class Database:
 
 @contextmanager
 def open_database(path: Path) -> Iterator[Database]:
+    with opened(path):  # names a Git LFS pointer or a FIFO, where SQLite would puzzle or wait
+        pass
     # Plain read-only mode leaves -shm and -wal files behind; `immutable` would miss an existing log.
     mode = "mode=ro" if Path(f"{path}-wal").exists() else "mode=ro&immutable=1"
     try:
@@ -90,7 +93,13 @@ def read_database(path: Path) -> KernelTable:
                 "step": _steps(db, connection, start_ns),
                 **_counters(db, task),
             },
+            database_chip=_chip(db),
         )
+
+
+def _chip(db: Database) -> str:
+    named = db.query("SELECT name FROM NPU_INFO").fetchone() if "name" in db.fields("NPU_INFO") else None
+    return str(named[0]) if named else ""
 
 
 def _tasks(db: Database, table: str) -> Iterator[tuple[Any, ...]]:

@@ -39,7 +39,13 @@ class Source:
 
 
 def find_sources(path: Path, readers: Sequence[CaptureReader] = ()) -> list[Source]:
-    path = Path(os.path.abspath(path))
+    try:
+        return _find_sources(Path(os.path.abspath(path)), readers)
+    except OSError as error:
+        raise FusionscopeError(f"{error.filename or path}: cannot read it: {error.strerror}") from error
+
+
+def _find_sources(path: Path, readers: Sequence[CaptureReader]) -> list[Source]:
     if not path.exists():
         raise FusionscopeError(f"{path}: no such file or folder")
     if not path.is_dir():

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.progress import Progress
-from pytest_fusionscope.capture.csv_dialect import opened
 from pytest_fusionscope.capture.database import open_database
+from pytest_fusionscope.capture.json_depth import DepthLimited
+from pytest_fusionscope.capture.opening import opened
 
 _MODULE_PREFIX = "nn.Module: "
 _TORCH_OP, _PYTHON_FUNCTION = 50001, 50003
@@ -42,7 +43,7 @@ def _events(path: Path, progress: Progress) -> Iterator[dict[str, Any]]:
         prefix = "item" if content.read(64).lstrip().startswith(b"[") else "traceEvents.item"
         content.seek(0)
         try:
-            for count, event in enumerate(ijson.items(content, prefix)):
+            for count, event in enumerate(ijson.items(DepthLimited(content, path.name), prefix)):
                 if not count % 2**14:
                     progress(path.name, raw.tell(), size)
                 yield event
@@ -55,7 +56,15 @@ def _moment(event: Mapping[str, Any]) -> Moment:
 
 
 def _ns(microseconds: Any) -> int:
-    return int(Decimal(microseconds) * 1000)
+    value = Decimal(microseconds)
+    if value.adjusted() > 20:  # 1e999999 would take seconds to become an integer
+        raise ValueError(f"{value:.3} is no time")
+    return int(value * 1000)
+
+
+def _flow_id(given: Any) -> int:
+    """MindSpore gives the kernel's start in microseconds, as a decimal string."""
+    return _ns(given) if "." in str(given) else int(given)
 
 
 def from_trace(path: Path, starts: set[int], progress: Progress) -> HostEvents:
@@ -68,7 +77,7 @@ def from_trace(path: Path, starts: set[int], progress: Progress) -> HostEvents:
         for event in _events(path, progress):
             category, phase = event.get("cat"), event.get("ph")
             if category == "async_npu":
-                flow = int(event["id"])
+                flow = _flow_id(event["id"])
                 if phase == "f" and _ns(event["ts"]) in starts:
                     arrivals[_ns(event["ts"])] = flow
                 elif phase == "s" and (flow in starts or flow < _TIMESTAMP_IDS):

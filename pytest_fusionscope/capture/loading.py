@@ -16,12 +16,12 @@ from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture import columns
 from pytest_fusionscope.capture.cells import MISSING_TEXTS
 from pytest_fusionscope.capture.counters import impossible_rows
-from pytest_fusionscope.capture.csv_dialect import opened
 from pytest_fusionscope.capture.csv_reader import read_csv
 from pytest_fusionscope.capture.database import SQLITE_MAGIC, read_database
 from pytest_fusionscope.capture.discovery import Source, find_sources, summary_parts
 from pytest_fusionscope.capture.families import in_families, is_twin, kernel_families, strangers
 from pytest_fusionscope.capture.model import Capture, end_times
+from pytest_fusionscope.capture.opening import opened
 from pytest_fusionscope.capture.qualification import qualify
 from pytest_fusionscope.capture.summary_join import with_summary_counters
 from pytest_fusionscope.capture.table import KernelTable, Labels, group_rows

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -31,7 +32,8 @@ def qualify(table: KernelTable, compute: Mask, impossible: Mask) -> Iterator[Fin
     if missing:
         names = ", ".join(f"{pipe}_ratio" for pipe in missing)
         yield Finding(
-            "no-pipe-ratios", f"no row has a usable {names}, so no benefit is estimated. {RECOLLECT}"
+            "no-pipe-ratios",
+            f"no row has a usable {names}, so no benefit is estimated. {_remedy(table, missing)}",
         )
     elif not active:
         yield Finding("zero-pipe-ratios", f"every pipe ratio is 0, so no benefit is estimated. {RECOLLECT}")
@@ -49,6 +51,20 @@ def qualify(table: KernelTable, compute: Mask, impossible: Mask) -> Iterator[Fin
             "so only catalogue patterns and chains that you name become units; "
             "collect at Level1 or above",
         )
+
+
+def _remedy(table: KernelTable, missing: list[str]) -> str:
+    if missing == ["vec"] and "vec_ratio" in table.numbers:
+        return (
+            "The other pipes are counted, as on a 310B, which never gives vec_ratio with any setting. "
+            "Use --structure-only, and judge a built fusion by its times with `fusionscope review`."
+        )
+    if re.search(r"310P|910(Pro|Premium)?A|910$", table.database_chip):
+        return (
+            f"The database of an {table.database_chip} never holds per-kernel counters. Give the CSV export "
+            "of this run: `msprof --export=on --output=<PROF folder>`, or `export_type=Text` in torch_npu."
+        )
+    return RECOLLECT
 
 
 def _some(rows: Integers) -> str:

@@ -53,6 +53,8 @@ class KernelTable:
     texts: Mapping[str, Labels]
     numbers: Mapping[str, Floats]
     rounded_start_row: int | None = None
+    # The chip's name, in a table that was read from a database which gives it.
+    database_chip: str = ""
 
     def __len__(self) -> int:
         return len(self.row)
@@ -72,6 +74,7 @@ class KernelTable:
             {name: labels.take(index) for name, labels in self.texts.items()},
             {name: values[index] for name, values in self.numbers.items()},
             self.rounded_start_row,
+            self.database_chip,
         )
 
 

@@ -12,11 +12,14 @@ import pyarrow.compute as pc
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.capture import columns
-from pytest_fusionscope.capture.cells import BadCell, is_missing, parse_floats, parse_start_ns, to_numpy
+from pytest_fusionscope.capture.cells import is_missing, parse_floats, parse_start_ns, to_numpy
+from pytest_fusionscope.capture.decimal_marks import BadCell, DecimalMarks
 from pytest_fusionscope.capture.table import Floats, Integers, KernelTable, Labels, Mask
 
 MAX_ROWS = 20_000_000
 _MAX_DURATION_US = 1e12  # eleven days
+# A spreadsheet may show a ratio of 0.052 as 5.2%. The utilisation is in percent already.
+_PERCENT_EXPONENTS = dict.fromkeys(columns.RATIO_COLUMNS, "e-2") | {"cube_utilization": "e0"}
 
 # Names a cell for an error message, from its data row in the file and its column.
 Locator = Callable[[int, str], str]
@@ -30,11 +33,15 @@ class TableBuilder:
         self._columns: dict[str, Any] = {}
         self._codes: dict[str, dict[str, int]] = defaultdict(dict)
         self._rounded_start_row: int | None = None
+        self._marks = DecimalMarks()
 
     def add(self, batch: Mapping[str, Any], first_row: int, place: Locator) -> None:
         """Add pyarrow arrays, keyed by column. Numbers may still be text."""
         if self._columns and set(batch) != set(self._columns):
             raise FusionscopeError(f"{place(first_row, 'name')}: its columns differ from the first slice's")
+        if not first_row:  # each slice may have been saved in its own way
+            self._marks = DecimalMarks()
+        self._marks.learn({column: batch[column] for column in batch if column not in columns.TEXT_COLUMNS})
         for column, array in batch.items():
             try:
                 self._append(column, self._convert(column, array))
@@ -60,12 +67,13 @@ class TableBuilder:
     def _convert(self, column: str, array: Any) -> Integers | Floats:
         if column in columns.TEXT_COLUMNS:
             return self._encode(column, array)
+        decimal = self._marks.of(column, array, whole=column in columns.WHOLE_NUMBER_COLUMNS)
         if column == "start":
-            starts, rounded = parse_start_ns(array)
+            starts, rounded = parse_start_ns(array, decimal)
             if rounded is not None and self._rounded_start_row is None:
                 self._rounded_start_row = self.rows + rounded
             return starts
-        values = parse_floats(array, whole=column in columns.WHOLE_NUMBER_COLUMNS)
+        values = parse_floats(array, decimal, _PERCENT_EXPONENTS.get(column))
         if column == "duration_us":
             _refuse(np.isnan(values), array, "the duration is missing")
             _refuse(values < 0, array, "the duration {} is negative")

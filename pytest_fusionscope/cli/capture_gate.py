@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from pytest_fusionscope.cli.running import (
     exit_status,
     print_json_text,
     run,
+    say,
 )
 
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def check_captures(args: argparse.Namespace) -> int:
     result = qualify(workspace_for(args), args.paths)
     for error in result.errors:
-        print(f"error: {error}", file=sys.stderr)
+        say("error", error)
     if args.json:
         print_json_text(result.json_text())
     else:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
-from pytest_fusionscope.cli.running import CANNOT_RUN, FAILS, HOLDS, add_json_flag, print_json
+from pytest_fusionscope.base.text import printable
+from pytest_fusionscope.cli.running import CANNOT_RUN, FAILS, HOLDS, add_json_flag, print_json, say
 
 
 def add_output_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def check_files(
             findings += [(name, finding) for finding in check(Path(name))]
         except FusionscopeError as error:
             unreadable.append((name, str(error)))
-            print(f"error: {error}", file=sys.stderr)
+            say("error", error)
     errors = [finding.render(name) for name, finding in findings if finding.severity == "error"]
     if args.json:
         print_json(
@@ -60,4 +60,6 @@ def _annotation(name: str, finding: Finding) -> str:
 
     message = escaped(f"{finding.column}: {finding.message}" if finding.column else finding.message, "%\r\n")
     file = escaped(name, "%\r\n:,")
-    return f"::{finding.severity} file={file},line={finding.line or 1},title={finding.code}::{message}"
+    return "::" + printable(
+        f"{finding.severity} file={file},line={finding.line or 1},title={finding.code}::{message}"
+    )

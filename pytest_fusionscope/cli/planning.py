@@ -5,23 +5,28 @@ from __future__ import annotations
 import argparse
 import shlex
 import shutil
+from functools import partial
 
 from pytest_fusionscope.api.analyses import analyze_in
 from pytest_fusionscope.api.options import as_pytest_flags, given_settings
+from pytest_fusionscope.api.report_folder import analysis_reports, naming_stale
 from pytest_fusionscope.api.starters import starter_for
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.files import write_atomically
+from pytest_fusionscope.base.text import printable
+from pytest_fusionscope.base.writing import write_atomically
 from pytest_fusionscope.cli.inputs import workspace_for
 from pytest_fusionscope.cli.running import (
     exit_status,
     print_json,
     print_json_text,
+    say,
 )
 
 
 def analyze(args: argparse.Namespace) -> int:
-    result = analyze_in(workspace_for(args), args.path)
-    written = result.write(args.out) if args.out else []
+    with naming_stale(args.out, analysis_reports):
+        result = analyze_in(workspace_for(args), args.path)
+        written = result.write(args.out, partial(say, "warning")) if args.out else []
     status = exit_status(result.holds, result.errors)
     if args.json:
         print_json_text(result.json_text())
@@ -30,14 +35,14 @@ def analyze(args: argparse.Namespace) -> int:
     if not all(capture.drawn or capture.error for capture in result.captures):
         print("--structure-only gives units without numbers, where the order of kernels is intact")
     if written:
-        print(f"wrote {len(written)} files in {args.out}; open {written[-1]}")
+        print(printable(f"wrote {len(written)} files in {args.out}; open {written[-1]}"))
     elif any(capture.drawn or capture.plan for capture in result.captures):
         print("--out DIR writes the full report, with each item's code and each refusal's reason")
     return status
 
 
 def init(args: argparse.Namespace) -> int:
-    if args.out.exists() and not args.force:
+    if args.out.is_file() and not args.force:
         raise FusionscopeError(
             f"{args.out} exists; give another file with --out, or overwrite it with --force"
         )
@@ -52,8 +57,8 @@ def init(args: argparse.Namespace) -> int:
         )
     elif any_test:
         print(
-            f"wrote {starter.claims} claims and {starter.guards} guards to {args.out}; "
-            f"run them with\n  {command}"
+            f"wrote {starter.claims} claims and {starter.guards} guards to {printable(str(args.out))}; "
+            f"run them with\n  {printable(command)}"
         )
     else:
         nothing = "no unit to claim and no fused kernel to guard, so no file was written"

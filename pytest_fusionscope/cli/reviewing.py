@@ -6,8 +6,10 @@ import argparse
 from collections import defaultdict
 
 from pytest_fusionscope.api.combinations import combine_in
+from pytest_fusionscope.api.report_folder import naming_stale, review_reports
 from pytest_fusionscope.api.reviews import review_in
 from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.text import printable
 from pytest_fusionscope.cli.inputs import workspace_for
 from pytest_fusionscope.cli.running import (
     exit_status,
@@ -16,24 +18,25 @@ from pytest_fusionscope.cli.running import (
 
 
 def review(args: argparse.Namespace) -> int:
-    result = review_in(
-        workspace_for(args),
-        [args.before, *args.more_before],
-        [args.after, *args.more_after],
-        args.replaced,
-        args.fused,
-        args.only_in,
-        args.dims,
-        args.kernel,
-        args.size,
-    )
-    written = [path.name for path in result.write(args.out)] if args.out else []
+    with naming_stale(args.out, review_reports):
+        result = review_in(
+            workspace_for(args),
+            [args.before, *args.more_before],
+            [args.after, *args.more_after],
+            args.replaced,
+            args.fused,
+            args.only_in,
+            args.dims,
+            args.kernel,
+            args.size,
+        )
+        written = [path.name for path in result.write(args.out)] if args.out else []
     if args.json:
         print_json_text(result.json_text())
         return exit_status(result.holds)
     print(result)
     if written:
-        print(f"wrote {', '.join(written[:-1])} and {written[-1]} in {args.out}")
+        print(printable(f"wrote {', '.join(written[:-1])} and {written[-1]} in {args.out}"))
     elif result.escalation_note:
         print("--out DIR writes the escalation note for the kernel's author")
     return exit_status(result.holds)

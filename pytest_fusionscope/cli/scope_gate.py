@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from pytest_fusionscope.api import scope_files
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.cli.file_checks import add_output_flags, check_files
-from pytest_fusionscope.cli.running import FAILS, HOLDS, print_json, run
+from pytest_fusionscope.cli.running import FAILS, HOLDS, print_json, run, say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,7 +48,7 @@ def _check(args: argparse.Namespace) -> int:
 
     def check(path: Path) -> list[Finding]:
         if args.fix and scope_files.fix_scope_file(path, ignore):
-            print(f"{path}: fixed", file=sys.stderr)
+            say(str(path), "fixed")
         return scope_files.check_scope_file(path, ignore, args.require, args.profile)
 
     return check_files(paths, check, args)

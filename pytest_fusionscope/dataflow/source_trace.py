@@ -17,6 +17,8 @@ from pytest_fusionscope.dataflow import source_ops as ops
 MAX_SOURCE_BYTES = 4 * 2**20
 _MAX_CALL_DEPTH = 6
 _MAX_STEPS = 512
+# Expressions visited, helpers' included. Calls that fan out multiply them, however short the file is.
+_MAX_VISITS_A_PATH, _MAX_VISITS_A_FILE = 50_000, 3_000_000
 # Both arms are tried for this many `if`s of a function; later ones take their first arm.
 _BRANCHES_TRIED = 4
 _PLAIN_TYPES = ("int", "float", "bool", "str")
@@ -56,9 +58,13 @@ def trace_source(path: Path) -> list[Traced]:
         for name, function in module.functions.items():
             if function.name.startswith("__") and function.name != "__call__":
                 continue
+            taken = None
             for choices in product((True, False), repeat=_BRANCHES_TRIED):
+                if taken is not None and choices[: len(taken)] == taken:
+                    continue  # it differs only at branches that the last path never reached
                 tracer = _Tracer(module, iter(choices))
                 tracer.call(name, [], {})
+                taken = choices[: _BRANCHES_TRIED - len(list(tracer.choices))]
                 traced.append(Traced(name, tuple(tracer.steps)))
         return [each for each in dict.fromkeys(traced) if sum(not step.optional for step in each.steps) >= 2]
     except SyntaxError as error:
@@ -70,6 +76,7 @@ def trace_source(path: Path) -> list[Traced]:
 class _Module:
     def __init__(self, tree: ast.Module, file: str) -> None:
         self.file = file
+        self.visits = 0
         self.functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
         # "Class.attribute" to the name of the class that it is an instance of.
         self.submodules: dict[str, str] = {}
@@ -93,6 +100,7 @@ class _Tracer:
         self.steps: list[Step] = []
         self.callers: tuple[Frame, ...] = ()
         self.function = ""
+        self.most_visits = min(module.visits + _MAX_VISITS_A_PATH, _MAX_VISITS_A_FILE)
         self.names: dict[str, _Value] = {}
 
     def call(
@@ -147,6 +155,13 @@ class _Tracer:
                 self._bind(element, item)
 
     def _value(self, node: ast.expr) -> _Value:
+        self.module.visits += 1
+        if self.module.visits > self.most_visits:
+            raise FusionscopeError(
+                f"{self.module.file}:{node.lineno}: its calls unfold past the limit of "
+                f"{_MAX_VISITS_A_PATH:,} expressions a function or {_MAX_VISITS_A_FILE:,} a file; "
+                "give --source the layers' code alone"
+            )
         match node:
             case ast.Name(name):
                 return self.names.get(name, _PLAIN)

@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from pytest_fusionscope.base.files import decode, read_bytes, write_atomically
+from pytest_fusionscope.base.files import decode, read_bytes
+from pytest_fusionscope.base.writing import write_atomically
 from pytest_fusionscope.gate import grammar as g
 from pytest_fusionscope.gate.document import LINE_END, MAX_BYTES, Cell, Document, parse
 from pytest_fusionscope.gate.members import member_lines, members_of

@@ -48,7 +48,7 @@ def arguments(node: pytest.Item, name: str) -> dict[str, Any] | None:
 
     def error(problem: str) -> FusionscopeError:
         usage = next(line for line in HELP if line.startswith(name))
-        return FusionscopeError(f"{node.nodeid}: @pytest.mark.{name} {problem}\nusage: {usage}")
+        return FusionscopeError(f"{node.nodeid}: @pytest.mark.{name} {problem}; usage: {usage}")
 
     for key, value in marker.kwargs.items():
         if key not in _KEYWORDS[name]:

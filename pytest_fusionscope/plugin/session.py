@@ -16,6 +16,7 @@ from pytest_fusionscope.api.options import PYTEST_PREFIX, given_settings
 from pytest_fusionscope.api.profile import Profile, Reading
 from pytest_fusionscope.api.workspace import Workspace, is_extension
 from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.text import as_lines
 from pytest_fusionscope.plugin import markers, record_files
 from pytest_fusionscope.plugin.builtin import ROOT_ID, BuiltinChecks, Check
 from pytest_fusionscope.plugin.distribution import Controller, Gathered, Worker
@@ -160,7 +161,7 @@ class FusionSession:
             self._worker.close()
         elif self._out and self._found.readings and not self._config.getoption("collectonly"):
             try:
-                if written := self._result.write(self._out):
+                if written := self._result.write(self._out, self._closing_lines.append):
                     self._closing_lines.append(
                         f"wrote {len(written)} files in {self._out}; open {written[-1]}"
                     )
@@ -178,5 +179,5 @@ class FusionSession:
         ]
         width = self._config.get_terminal_writer().fullwidth
         terminalreporter.line(
-            "\n".join([self._result.text(width), "", *stale, *self._closing_lines]).rstrip()
+            f"{self._result.text(width)}\n\n{as_lines([*stale, *self._closing_lines])}".rstrip()
         )

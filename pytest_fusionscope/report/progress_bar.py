@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from pytest_fusionscope.base.progress import Progress, silent
+from pytest_fusionscope.base.text import printable
 
 _PROGRESS_AFTER_S = 0.5
 
@@ -17,7 +18,7 @@ _PROGRESS_AFTER_S = 0.5
 def reading_progress(stream: Any = None) -> Iterator[Progress]:
     """A bar that appears once a read has lasted, and only on a terminal."""
     stream = stream or sys.stderr
-    if not stream.isatty():
+    if not (stream and stream.isatty()):
         yield silent
         return
     began = time.monotonic()
@@ -43,6 +44,8 @@ def reading_progress(stream: Any = None) -> Iterator[Progress]:
                 )
                 bars.extend((stack.enter_context(bar), bar.add_task("")))
             if bars:
-                bars[0].update(bars[1], description=f"reading {label}", completed=done, total=total)
+                bars[0].update(
+                    bars[1], description=f"reading {printable(label)}", completed=done, total=total
+                )
 
         yield report

@@ -6,7 +6,7 @@ import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from pytest_fusionscope.base.text import printable
+from pytest_fusionscope.base.text import as_lines, printable
 from pytest_fusionscope.report.formatting import number, percent_span, span
 from pytest_fusionscope.report.model import (
     CaptureReport,
@@ -41,7 +41,7 @@ def table_text(
         table.add_row(*(Text("\n".join(map(printable, cell.split("\n")))) for cell in row))
     output = io.StringIO()
     Console(file=output, width=max(width, _MIN_WIDTH), color_system=None).print(table)
-    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+    return as_lines(line.rstrip() for line in output.getvalue().splitlines())
 
 
 def finding_lines(capture: QualificationReport) -> Iterator[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pytest_fusionscope.base.files import replacing
+from pytest_fusionscope.base.writing import replacing
 from pytest_fusionscope.benefit.theory import CaptureTheory
 from pytest_fusionscope.capture import columns
 from pytest_fusionscope.capture.csv_dialect import data_rows, sniff

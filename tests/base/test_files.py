@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_fusionscope import FusionscopeError
-from pytest_fusionscope.base.files import decode, replacing
+from pytest_fusionscope.base.files import decode
+from pytest_fusionscope.base.writing import replacing
 
 MARKS = {
     "utf-8": [b"", codecs.BOM_UTF8],
