@@ -124,7 +124,12 @@ def summary_parts(file: Path) -> tuple[int, int | None]:
 
 
 def _posix(path: Path, base: Path) -> str:
-    return path.relative_to(base).as_posix()
+    return as_unicode(path.relative_to(base).as_posix())
+
+
+def as_unicode(name: str) -> str:
+    """A folder named in another encoding holds bytes that no report could be written with."""
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _reader_for(file: Path, readers: Sequence[CaptureReader]) -> CaptureReader | None:
@@ -148,7 +153,9 @@ def _named_file(file: Path, readers: Sequence[CaptureReader]) -> Source:
         nearby = [*root.glob("*"), *root.glob("*/op_summary*"), *root.glob("PROF_*/*/op_summary*")]
         exports = _summary_exports([other for other in nearby if _run_root(other) == root])
         counter_files = next(iter(exports.values())) if len(exports) == 1 else ()
-    return Source(root.name or file.name, root, (file,), counter_files, _reader_for(file, readers))
+    return Source(
+        as_unicode(root.name or file.name), root, (file,), counter_files, _reader_for(file, readers)
+    )
 
 
 def _choose(root: Path, files: list[Path], folder_id: str, readers: Sequence[CaptureReader]) -> list[Source]:
@@ -164,7 +171,7 @@ def _choose(root: Path, files: list[Path], folder_id: str, readers: Sequence[Cap
     paired = chosen is details and len(details) == 1 and len(summaries) == 1
     return [
         Source(
-            (folder_id or root.name) if len(chosen) == 1 else f"{folder_id}/{label}".lstrip("/"),
+            as_unicode((folder_id or root.name) if len(chosen) == 1 else f"{folder_id}/{label}".lstrip("/")),
             root,
             paths,
             next(iter(summaries.values())) if paired else (),

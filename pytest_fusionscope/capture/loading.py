@@ -23,6 +23,7 @@ from pytest_fusionscope.capture.families import in_families, is_twin, kernel_fam
 from pytest_fusionscope.capture.model import Capture, end_times
 from pytest_fusionscope.capture.opening import opened
 from pytest_fusionscope.capture.qualification import qualify
+from pytest_fusionscope.capture.step_ids import with_steps_filled
 from pytest_fusionscope.capture.summary_join import with_summary_counters
 from pytest_fusionscope.capture.table import KernelTable, Labels, group_rows
 from pytest_fusionscope.capture.table_builder import TableBuilder
@@ -121,6 +122,7 @@ def _in_start_order(table: KernelTable) -> KernelTable:
 def _capture(
     capture_id: str, source: Source, table: KernelTable, catalogue: Catalogue, findings: list[Finding]
 ) -> Capture:
+    table, filled = with_steps_filled(table)
     name, recorded_type = table.text("name"), table.text("type")
     groups, first = group_rows(name, recorded_type)
     op = Labels.of((operator_of(name[row], recorded_type[row]) for row in first.tolist()), groups)
@@ -136,7 +138,7 @@ def _capture(
     )
     unread = strangers(table, op, family, catalogue, impossible)
     impossible &= ~communication
-    found = (*qualify(table, ~communication, impossible), *findings)
+    found = (*qualify(table, ~communication, impossible), *filled, *findings)
     return Capture(
         capture_id,
         source.root,

@@ -15,6 +15,7 @@ from pytest_fusionscope.base.tensors import Tensors, parse_tensors
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
 from pytest_fusionscope.capture.counters import Counters, counters_at
+from pytest_fusionscope.capture.discovery import as_unicode
 from pytest_fusionscope.capture.families import FAMILIES, Strangers, in_families
 from pytest_fusionscope.capture.qualification import ORDER_LOST
 from pytest_fusionscope.capture.table import Floats, Integers, KernelTable, Labels, Mask
@@ -74,7 +75,7 @@ class Capture:
     @property
     def file_label(self) -> str:
         """The first file, from the run's folder down, so that reports hold no machine's path."""
-        label = self.files[0].relative_to(self.root.parent).as_posix()
+        label = as_unicode(self.files[0].relative_to(self.root.parent).as_posix())
         device = self.id.rsplit("/", 1)[-1]
         return f"{label} {device}" if device.startswith("device_") and device not in label else label
 

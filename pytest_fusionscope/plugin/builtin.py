@@ -13,6 +13,7 @@ from pytest_fusionscope.api.analyses import AnalysisResult
 from pytest_fusionscope.api.chains import Refusal, Unit
 from pytest_fusionscope.api.profile import CaptureReport, Profile, Reading, UnitReport
 from pytest_fusionscope.api.scope_files import check_scope_file, ignored_codes
+from pytest_fusionscope.base.text import as_lines, printable
 from pytest_fusionscope.plugin.failures import as_failure
 
 Properties = dict[str, object]
@@ -59,13 +60,13 @@ class BuiltinChecks(pytest.Collector):
                 yield self._item(reading, f"unit[{unit.name}]", check, unit_properties(unit, capture.model))
         for path in profile.scope_files():
             name, check = (
-                path.relative_to(profile.path).as_posix(),
+                printable(path.relative_to(profile.path).as_posix()),
                 partial(_well_formed, path, settings.ignore),
             )
             yield Check.from_parent(self, name=name, check=check, source=None, properties={})
 
     def _item(self, reading: Reading, name: str, check: Callable[[], None], properties: Properties) -> Check:
-        name = f"{reading.report.id}::{name}"
+        name = f"{printable(reading.report.id)}::{name}"
         return Check.from_parent(self, name=name, check=check, source=reading.source, properties=properties)
 
 
@@ -89,7 +90,7 @@ def _qualified(capture: CaptureReport) -> None:
         return
     if capture.allowed or capture.drawn:
         pytest.skip(
-            f"{capture.id} is not qualified, "
+            f"{printable(capture.id)} is not qualified, "
             f"as {'allow_unqualified' if capture.allowed else 'structure-only'} allows"
         )
     remedy = (
@@ -97,14 +98,14 @@ def _qualified(capture: CaptureReport) -> None:
         "pass --fusion-structure-only."
     )
     pytest.fail(
-        "\n".join([f"{capture.id} is not qualified", *AnalysisResult([capture]).finding_lines(), remedy]),
+        as_lines([f"{capture.id} is not qualified", *AnalysisResult([capture]).finding_lines(), remedy]),
         pytrace=False,
     )
 
 
 def _consistent(capture: CaptureReport) -> None:
     if capture.problems:
-        pytest.fail("\n".join(capture.problems), pytrace=False)
+        pytest.fail(as_lines(capture.problems), pytrace=False)
 
 
 def _recommended(capture: CaptureReport, unit: UnitReport, min_share_pct: float) -> None:

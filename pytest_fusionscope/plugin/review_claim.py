@@ -9,6 +9,7 @@ import pytest
 
 from pytest_fusionscope.api.profile import Profile
 from pytest_fusionscope.api.reviews import ReviewReport, ReviewResult, review_in
+from pytest_fusionscope.base.text import as_lines, printable
 from pytest_fusionscope.base.verdicts import CLOSING, Outcome, Verdict, WorkStatus
 from pytest_fusionscope.plugin import record_files
 
@@ -58,7 +59,7 @@ class ReviewClaim:
         """Equal work and busy counts say nothing for a change that is not engaged, or that slows the step."""
         __tracebackhide__ = True
         if objections := self._result.report.objections:
-            raise AssertionError(f"{objections[0]}\n{self._result}")
+            raise AssertionError(f"{printable(objections[0])}\n{self._result}")
 
     def assert_equal_work(self) -> None:
         """The work arithmetic closes. Unverified is not equal."""
@@ -104,11 +105,11 @@ class ReviewClaim:
         if self.outcome is Outcome.UNKNOWN:
             raise AssertionError(f"claim: the change touches only {domain}\n{self._result}")
         if found := self._result.isolated_to(domain, dims, kernel).report.leaks:
-            raise AssertionError("\n".join([f"claim: the change touches only {domain}", *found]))
+            raise AssertionError(as_lines([f"claim: the change touches only {domain}", *found]))
 
     def assert_holds_across_sizes(self, *pairs: tuple[Globs, Globs]) -> None:
         """The Amdahl check: the saving keeps its percentage in these further (before, after) arms."""
         __tracebackhide__ = True
         sizes = self._result.across_sizes(self._review(*pair) for pair in pairs).report.sizes
         if sizes and not sizes.holds:
-            raise AssertionError(sizes.message)
+            raise AssertionError(printable(sizes.message))

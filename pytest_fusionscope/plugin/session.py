@@ -16,7 +16,7 @@ from pytest_fusionscope.api.options import PYTEST_PREFIX, given_settings
 from pytest_fusionscope.api.profile import Profile, Reading
 from pytest_fusionscope.api.workspace import Workspace, is_extension
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.text import as_lines
+from pytest_fusionscope.base.text import as_lines, printable
 from pytest_fusionscope.plugin import markers, record_files
 from pytest_fusionscope.plugin.builtin import ROOT_ID, BuiltinChecks, Check
 from pytest_fusionscope.plugin.distribution import Controller, Gathered, Worker
@@ -71,7 +71,7 @@ class FusionSession:
         message = f"{capture_id} is not qualified: {scope.analysis.findings[0].message}"
         # It fails once: in its built-in check if that runs, and otherwise here.
         if capture_id in self._checked or self.profile.readings[capture_id].report.allowed:
-            pytest.skip(message)
+            pytest.skip(printable(message))
         raise FusionscopeError(message)
 
     @cached_property
@@ -122,7 +122,7 @@ class FusionSession:
         )
         yield
         selected = {item.name for item in items if isinstance(item, Check)}
-        self._checked = {name for name in self.profile.ids if f"{name}::qualified" in selected}
+        self._checked = {name for name in self.profile.ids if f"{printable(name)}::qualified" in selected}
         if self._worker:
             self._worker.announce(
                 {item.nodeid: source for item in items if (source := self._source_of(item)) is not None},

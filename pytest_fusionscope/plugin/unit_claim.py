@@ -9,6 +9,7 @@ import pytest
 
 from pytest_fusionscope.api.chains import Chain, Range, Refusal, Scope, Unit
 from pytest_fusionscope.api.plan_items import NamedItem, PlanView
+from pytest_fusionscope.base.text import as_lines
 from pytest_fusionscope.plugin.builtin import unit_properties
 from pytest_fusionscope.plugin.item_claim import ItemClaim
 
@@ -124,4 +125,4 @@ class UnitClaim:
 
     def _fail(self, claim: str) -> NoReturn:
         __tracebackhide__ = True
-        raise AssertionError("\n".join([f"claim: {self._chain.text} {claim}", *self._chain.evidence()]))
+        raise AssertionError(as_lines([f"claim: {self._chain.text} {claim}", *self._chain.evidence()]))
