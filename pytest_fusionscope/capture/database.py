@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import sqlite3
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -39,6 +38,10 @@ _METRICS = {
     **{name.replace("_ratio", "_exe_ratio"): name for name in columns.RATIO_COLUMNS},
 }
 _NOT_KERNELS = frozenset({"WRITE_BACK", "INVALID", "HCCL_AI_CPU"})
+_TASK_FIELDS = ("deviceId", "startNs", "endNs", "globalTaskId", "connectionId", "streamId")
+_WIDTH = len(_TASK_FIELDS) + 1 + len(_TEXT_FIELDS)
+# No real id is this negative: one stands for NULL, and one for the core that a collective's row lacks.
+_NULL, _COLLECTIVE_CORE = -(2**62), 1 - 2**62
 
 
 class Database:
@@ -49,6 +52,20 @@ class Database:
     def fields(self, table: str) -> set[str]:
         """The table's columns; none if it is absent, as tables without data are."""
         return {row[1] for row in self.query(f"PRAGMA table_info({table})")}
+
+    def text(self, string_id: int) -> str:
+        text = "COMMUNICATION" if string_id == _COLLECTIVE_CORE else str(self.strings.get(string_id) or "")
+        return "" if text in ("N/A", "NULL") else text
+
+    def integers(self, table: str, *fields: object) -> Integers:
+        """A whole table as one array. A Python object for each row would cost several times the query."""
+        cursor = self.query(f"SELECT {', '.join(f'IFNULL({each}, {_NULL})' for each in fields)} FROM {table}")
+        return np.fromiter(chain.from_iterable(cursor), np.int64).reshape(-1, len(fields))
+
+
+def listed(numbers: Iterable[int | None]) -> str:
+    """For SQL's `IN`, which may need more values than a query can bind."""
+    return ", ".join(str(int(number)) for number in numbers if number is not None)
 
 
 @contextmanager
@@ -70,26 +87,27 @@ def open_database(path: Path) -> Iterator[Database]:
 def read_database(path: Path) -> KernelTable:
     """Rebuild the rows of the CSV export. They are numbered by device and start."""
     with open_database(path) as db:
-        rows = [*_tasks(db, "COMPUTE_TASK_INFO"), *_tasks(db, "COMMUNICATION_SCHEDULE_TASK_INFO")]
-        rows += _collectives(db, rows[0][0] if rows else 0)
-        if not rows:
+        tasks = np.concatenate(
+            [_tasks(db, "COMPUTE_TASK_INFO"), _tasks(db, "COMMUNICATION_SCHEDULE_TASK_INFO")]
+        )
+        rows = np.concatenate([tasks, _collectives(db, int(tasks[0, 0]) if len(tasks) else 0)])
+        if not len(rows):
             raise FusionscopeError(f"{path}: it holds no kernel rows; profile a step that runs on the NPU")
-        rows.sort(key=lambda row: row[:2])
-        device, start, end, task, connection, block_dim, *texts = zip(*rows, strict=True)
-        start_ns = np.array(start, np.int64)
-        duration_us = (np.array(end, np.int64) - start_ns) / 1000
+        order = np.lexsort((rows[:, 1], rows[:, 0]))
+        device, start_ns, end, task, connection, stream, block_dim, *ids = (each[order] for each in rows.T)
+        duration_us = (end - start_ns) / 1000
         if (duration_us < 0).any():
             raise FusionscopeError(f"{path}: TASK row {duration_us.argmin()} has a negative duration")
-        everything = np.arange(len(rows))
-        labels = dict(zip(("stream", *_TEXT_FIELDS), texts, strict=True))
+        texts = {"stream": _labels(stream, lambda number: "" if number == _NULL else str(number))}
+        texts |= {column: _labels(each, db.text) for column, each in zip(_TEXT_FIELDS, ids, strict=True)}
         return KernelTable(
-            everything,
+            np.arange(len(rows)),
             start_ns,
-            {column: Labels.of(values, everything) for column, values in labels.items()},
+            texts,
             {
                 "duration_us": duration_us,
-                "device": np.array(device, float),
-                "block_dim": np.array(block_dim, float),
+                "device": np.where(device == _NULL, np.nan, device),
+                "block_dim": np.where(block_dim == _NULL, np.nan, block_dim),
                 "step": _steps(db, connection, start_ns),
                 **_counters(db, task),
             },
@@ -97,76 +115,101 @@ def read_database(path: Path) -> KernelTable:
         )
 
 
+def _labels(numbers: Integers, text: Callable[[int], str]) -> Labels:
+    distinct, groups = np.unique(numbers, return_inverse=True)
+    return Labels.of(map(text, distinct.tolist()), groups)
+
+
+def _found_at(keys: Integers, wanted: Integers) -> Integers:
+    """For each of `wanted`, its last place in `keys`, or -1."""
+    if not len(keys):
+        return np.full(len(wanted), -1)
+    order = np.argsort(keys, kind="stable")
+    places = order[np.searchsorted(keys[order], wanted, "right") - 1]
+    return np.where((keys[places] == wanted) & (wanted != _NULL), places, -1)
+
+
 def _chip(db: Database) -> str:
     named = db.query("SELECT name FROM NPU_INFO").fetchone() if "name" in db.fields("NPU_INFO") else None
     return str(named[0]) if named else ""
 
 
-def _tasks(db: Database, table: str) -> Iterator[tuple[Any, ...]]:
+def _tasks(db: Database, table: str) -> Integers:
+    """A row for each launch: `_TASK_FIELDS`, the block count, and the string ids of `_TEXT_FIELDS`."""
     fields = db.fields(table)
     if not fields:
-        return
+        return np.empty((0, _WIDTH), np.int64)
     # Where blockNum exists, blockDim is a string id for something else.
-    block = next((f"i.{name}" for name in ("blockNum", "blockDim") if name in fields), "NULL")
-    texts = ", ".join(f"i.{name}" if name in fields else "NULL" for name in _TEXT_FIELDS.values())
-    info = {row[0]: row[1:] for row in db.query(f"SELECT i.globalTaskId, {block}, {texts} FROM {table} i")}
-    tasks = db.query("SELECT deviceId, startNs, endNs, globalTaskId, connectionId, streamId FROM TASK")
-    for device, start, end, task, connection, stream in tasks:
-        if task not in info:
-            continue
-        block_dim, *ids = info[task]
-        cells = [db.strings.get(string_id, "") for string_id in ids]
-        cells = ["" if cell in ("N/A", "NULL") else cell for cell in cells]
-        name, _, core = cells[:3]
-        if core not in _NOT_KERNELS and (core != "COMMUNICATION" or name.endswith("AivKernel")):
-            yield device, int(start), int(end), task, connection, block_dim, str(stream), *cells
+    block = next((name for name in ("blockNum", "blockDim") if name in fields), "NULL")
+    info = db.integers(
+        table, "globalTaskId", block, *(f if f in fields else "NULL" for f in _TEXT_FIELDS.values())
+    )
+    name, core = _labels(info[:, 2], db.text), _labels(info[:, 4], db.text)
+    is_piece = core.where(each == "COMMUNICATION" for each in core.values)
+    is_piece &= ~name.where(each.endswith("AivKernel") for each in name.values)
+    info = info[~is_piece & ~core.where(each in _NOT_KERNELS for each in core.values)]
+    tasks = db.integers("TASK", *_TASK_FIELDS)
+    places = _found_at(info[:, 0], tasks[:, 3])
+    return _with_times(np.hstack((tasks[places >= 0], info[places[places >= 0], 1:])))
 
 
-def _collectives(db: Database, only_device: int) -> Iterator[tuple[Any, ...]]:
+def _collectives(db: Database, only_device: int) -> Integers:
     fields = db.fields("COMMUNICATION_OP")
     if not fields:
-        return
-    device_field = "deviceId" if "deviceId" in fields else int(only_device)
-    query = f"SELECT {device_field}, startNs, endNs, connectionId, opName, opType FROM COMMUNICATION_OP"
-    for device, start, end, connection, name, op_type in db.query(query):
-        texts = [db.strings.get(name, ""), db.strings.get(op_type, ""), "COMMUNICATION"]
-        yield device, int(start), int(end), None, connection, 0, "", *texts, *[""] * 6
+        return np.empty((0, _WIDTH), np.int64)
+    device = "deviceId" if "deviceId" in fields else only_device
+    timing = (device, "startNs", "endNs", "NULL", "connectionId", "NULL", 0)
+    return _with_times(
+        db.integers("COMMUNICATION_OP", *timing, "opName", "opType", _COLLECTIVE_CORE, *["NULL"] * 6)
+    )
 
 
-def _counters(db: Database, tasks: tuple[int | None, ...]) -> dict[str, Floats]:
+def _with_times(rows: Integers) -> Integers:
+    if (rows[:, 1:3] < 0).any():
+        raise ValueError("a task has no start or no end")
+    return rows
+
+
+def _counters(db: Database, tasks: Integers) -> dict[str, Floats]:
     """Graph replays repeat a task id: its k-th value goes with its k-th start, if the counts agree."""
+    metrics = {string_id: name for string_id, name in db.strings.items() if name in _METRICS}
     if not db.fields("TASK_PMU_INFO"):
         return {}
-    executions = defaultdict(list)
-    for row, task in enumerate(tasks):
-        executions[task].append(row)
+    query = (
+        f"SELECT name, IFNULL(globalTaskId, {_NULL}), IFNULL(value, 'nan') FROM TASK_PMU_INFO "
+        f"WHERE name IN ({listed(metrics)}) ORDER BY rowid"
+    )
+    recorded = np.fromiter(db.query(query), [("name", np.int64), ("task", np.int64), ("value", float)])
+    by_task = np.argsort(tasks, kind="stable")
+    distinct, groups, launches = np.unique(tasks[by_task], return_inverse=True, return_counts=True)
     counters = {}
-    for string_id, metric in db.strings.items():
-        if metric not in _METRICS:
+    for string_id, metric in metrics.items():
+        own = recorded[recorded["name"] == string_id]
+        if not len(own):
             continue
-        query = "SELECT globalTaskId, value FROM TASK_PMU_INFO WHERE name = ? ORDER BY rowid"
-        recorded = db.query(query, (string_id,)).fetchall()
-        counts = Counter(task for task, _ in recorded)
-        pending = {task: iter(rows) for task, rows in executions.items() if counts[task] == len(rows)}
+        own = own[np.argsort(own["task"], kind="stable")]
+        places = _found_at(distinct, own["task"])
+        agrees = np.bincount(places[places >= 0], minlength=len(distinct)) == launches
         values = np.full(len(tasks), np.nan)
-        for task, value in recorded:
-            if task in pending:
-                values[next(pending[task])] = np.nan if value is None else value
-        if recorded:
-            # Rounded as the CSV is, so that both exports of one run give one result.
-            counters[_METRICS[metric]] = np.round(values / 1000 if metric.endswith("time") else values, 3)
+        values[by_task[agrees[groups]]] = own["value"][(places >= 0) & agrees[places]]
+        # Rounded as the CSV is, so that both exports of one run give one result.
+        counters[_METRICS[metric]] = np.round(values / 1000 if metric.endswith("time") else values, 3)
     return counters
 
 
-def _steps(db: Database, connections: tuple[int, ...], start_ns: Integers) -> Floats:
+def _steps(db: Database, connections: Integers, start_ns: Integers) -> Floats:
     """STEP_TIME is host time and the device lags, so a kernel belongs to the step that launched it."""
     steps = np.full(len(start_ns), np.nan)
     if not db.fields("STEP_TIME"):
         return steps
-    launches = dict(db.query("SELECT connectionId, startNs FROM CANN_API")) if db.fields("CANN_API") else {}
-    launched = np.array(
-        [int(launches.get(c, s)) for c, s in zip(connections, start_ns.tolist(), strict=True)]
-    )
-    for step, begin, end in db.query("SELECT id, startNs, endNs FROM STEP_TIME"):
-        steps[(launched >= int(begin)) & (launched <= int(end))] = step
+    launched = start_ns.copy()
+    if db.fields("CANN_API"):
+        calls = db.integers("CANN_API", "connectionId", "startNs")
+        places = _found_at(calls[:, 0], connections)
+        launched[places >= 0] = calls[places[places >= 0], 1]
+    order = np.argsort(launched, kind="stable")
+    step, begin, end = db.integers("STEP_TIME", "id", "startNs", "endNs").T
+    lows, highs = np.searchsorted(launched[order], begin), np.searchsorted(launched[order], end, "right")
+    for number, low, high in zip(step.tolist(), lows.tolist(), highs.tolist(), strict=True):
+        steps[order[low:high]] = number
     return steps

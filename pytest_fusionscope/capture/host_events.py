@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.progress import Progress
-from pytest_fusionscope.capture.database import open_database
+from pytest_fusionscope.capture.database import listed, open_database
 from pytest_fusionscope.capture.json_depth import DepthLimited
 from pytest_fusionscope.capture.opening import opened
 
@@ -114,24 +115,30 @@ def from_database(path: Path, starts: set[int]) -> HostEvents:
             return events
         # One launch may start several kernels.
         kernels = defaultdict(list)
-        for start, connection in db.query("SELECT startNs, connectionId FROM TASK"):
-            if int(start) in starts:
-                kernels[connection].append(int(start))
+        for start, connection in db.query(
+            f"SELECT startNs, connectionId FROM TASK WHERE startNs IN ({listed(starts)})"
+        ):
+            kernels[connection].append(int(start))
         launched: dict[int, list[int]] = defaultdict(list)
-        for own_id, connection in db.query("SELECT id, connectionId FROM CONNECTION_IDS"):
-            if connection in kernels:
-                launched[own_id] += kernels[connection]
+        for own_id, connection in db.query(
+            f"SELECT id, connectionId FROM CONNECTION_IDS WHERE connectionId IN ({listed(kernels)})"
+        ):
+            launched[own_id] += kernels[connection]
+        modules = (key for key, text in db.strings.items() if str(text).startswith(_MODULE_PREFIX))
         chains: dict[Moment, int] = {}
         forward: dict[int, tuple[Moment, int]] = {}
         backward = []
         for begin, end, thread, own_id, name, chain, kind, sequence, forward_thread in db.query(
             "SELECT startNs, endNs, globalTid, connectionId, name, callchainId, type, sequenceNumber, "
-            "fwdThreadId FROM PYTORCH_API"
+            f"fwdThreadId FROM PYTORCH_API WHERE type = {_PYTHON_FUNCTION} AND name IN ({listed(modules)}) "
+            f"OR type = {_TORCH_OP} AND (sequenceNumber >= 0 OR connectionId IN ({listed(launched)}))"
         ):
-            moment, text = Moment(thread, int(begin)), db.strings.get(name, "")
-            if kind == _PYTHON_FUNCTION and text.startswith(_MODULE_PREFIX):
-                events.modules[thread].append((moment.ns, int(end), text.removeprefix(_MODULE_PREFIX)))
-            elif kind == _TORCH_OP:
+            moment = Moment(thread, int(begin))
+            if kind == _PYTHON_FUNCTION:
+                events.modules[thread].append(
+                    (moment.ns, int(end), db.text(name).removeprefix(_MODULE_PREFIX))
+                )
+            else:
                 for start in launched.get(own_id, ()):
                     chains[moment] = chain
                     events.launches[start] = moment
@@ -140,14 +147,17 @@ def from_database(path: Path, starts: set[int]) -> HostEvents:
                         backward.append((moment, int(end), sequence))
                     elif sequence not in forward or forward[sequence][0].ns < moment.ns:
                         forward[sequence] = (moment, chain)
+        times = sorted(moment.ns for moment in events.launches.values())
         for moment, end, sequence in backward:
-            if sequence in forward:
+            if sequence in forward and bisect_left(times, moment.ns) < bisect_right(times, end):
                 events.backward[moment.thread].append((moment.ns, end, forward[sequence][0]))
                 chains[forward[sequence][0]] = forward[sequence][1]
         frames: dict[int, list[str]] = {chain: [] for chain in chains.values() if chain is not None}
         if db.fields("PYTORCH_CALLCHAINS"):
-            for chain, frame in db.query("SELECT id, stack FROM PYTORCH_CALLCHAINS ORDER BY id, stackDepth"):
-                if chain in frames:
-                    frames[chain].append(db.strings.get(frame, ""))
+            for chain, frame in db.query(
+                f"SELECT id, stack FROM PYTORCH_CALLCHAINS WHERE id IN ({listed(frames)}) "
+                "ORDER BY id, stackDepth"
+            ):
+                frames[chain].append(db.text(frame))
         events.stacks = {moment: frames[chain] for moment, chain in chains.items() if chain in frames}
     return events

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,13 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+class StandIns(NamedTuple):
+    recorded: Capture
+    # For each kernel of the copy: its position in `recorded`, and whether it stands in for a lost one.
+    source: Integers
+    borrowed: Mask
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Capture:
     """Public: `id`, `rows`, `compute_us`, `qualified`, `findings` and `frame`.
@@ -50,6 +57,8 @@ class Capture:
     impossible: Mask
     findings: tuple[Finding, ...]
     strangers: Strangers
+    # Set on a copy in which rows of other steps stand in for lost ones.
+    stand_ins: StandIns | None = None
 
     def __repr__(self) -> str:
         return f"<Capture {self.id}: {self.rows} rows>"
@@ -57,6 +66,10 @@ class Capture:
     @property
     def rows(self) -> int:
         return len(self.table)
+
+    @property
+    def recorded(self) -> Capture:
+        return self.stand_ins.recorded if self.stand_ins else self
 
     @property
     def compute_us(self) -> float:

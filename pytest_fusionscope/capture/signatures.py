@@ -1,4 +1,4 @@
-"""When two rows count as the same kernel: equal operators and shapes, a growing length aside."""
+"""When two rows count as the same kernel: equal operators and shapes, serial numbers and growth aside."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from pytest_fusionscope.capture.table import Labels, group_rows
 
 _SHAPE_COLUMNS = ("input_shapes", "input_dtypes", "output_shapes", "output_dtypes")
 _DIMENSION = re.compile(r"(?<!\w)\d{1,10}(?!\w)", re.ASCII)
+# A compiler numbers the kernels that it generates, so the same kernel has another name in each layer.
+_SERIAL_NUMBER = re.compile(r"(?:_(?:\d+|[0-9a-f]{8,64})){1,4}$")
 # One operator may have several growing series side by side, as the two matmuls of attention do.
 _MAX_INTERLEAVED = 8
 # Three sizes in even steps may be layer widths (128, 256, 384). A growing length moves by little.
@@ -21,7 +23,8 @@ GROWING = "*"
 
 def signatures(capture: Capture) -> Labels:
     """Each row's operator, shapes and dtypes as text. A dimension that grows in even steps reads `*`."""
-    parts = [capture.op, *(capture.table.text(column) for column in _SHAPE_COLUMNS)]
+    ops = Labels.of((_SERIAL_NUMBER.sub("", op) for op in capture.op.values), capture.op.codes)
+    parts = [ops, *(capture.table.text(column) for column in _SHAPE_COLUMNS)]
     groups, first = group_rows(*parts)
     cells = [[labels.values[code] for code in labels.codes[first].tolist()] for labels in parts]
     shapes = [

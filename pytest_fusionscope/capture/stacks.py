@@ -24,7 +24,8 @@ def read_origins(capture: Capture, rows: Iterable[int], progress: Progress) -> d
     """Origins of the given capture positions, where the run recorded them."""
     if not _may_have_stacks(capture.root):
         return {}
-    starts = {row: int(capture.table.start_ns[row]) for row in rows}
+    start_ns = capture.recorded.table.start_ns[capture.stand_ins.source if capture.stand_ins else slice(None)]
+    starts = {row: int(start_ns[row]) for row in rows}
     folder = capture.files[0].parent
     databases = (
         capture.files if capture.files[0].suffix == ".db" else sorted(folder.glob("ascend_pytorch*.db"))

@@ -67,7 +67,7 @@ def qualification_report(capture: Capture, settings: Settings) -> QualificationR
 
 
 def capture_report(analysis: Analysis) -> CaptureReport:
-    qualification = msgspec.structs.asdict(qualification_report(analysis.capture, analysis.settings))
+    qualification = msgspec.structs.asdict(qualification_report(analysis.capture.recorded, analysis.settings))
     qualification["findings"] = analysis.findings
     heaviest = sorted(analysis.blocks, key=lambda block: -block.count * block.compute_us)
     shown = set(heaviest[:_BLOCKS_WITH_A_TIMELINE])

@@ -1,0 +1,80 @@
+"""The profiler drops rows when its buffer overflows. The same kernel of another step stands in for each."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from pytest_fusionscope.base.findings import warning
+from pytest_fusionscope.capture.families import Strangers
+from pytest_fusionscope.capture.model import Capture, StandIns
+from pytest_fusionscope.capture.signatures import signatures
+from pytest_fusionscope.capture.table import Floats, Integers
+from pytest_fusionscope.capture.usual_step import aligned_steps
+
+
+def with_lost_rows_filled(capture: Capture) -> Capture:
+    """A copy whose steps are whole again, so that it has a whole capture's blocks. Or else `capture`."""
+    rows = capture.critical.rows
+    step = np.nan_to_num(capture.table.number("step")[rows], nan=-1)
+    edges = np.concatenate(([0], np.flatnonzero(np.diff(step)) + 1, [len(rows)]))
+    if not np.ptp(np.diff(edges)):
+        return capture
+    aligned = aligned_steps(signatures(capture).codes[rows], edges)
+    found = [_stand_ins(slots, capture.duration_us[rows], step) for slots in aligned]
+    if not any(len(each[0]) for each in found):
+        return capture
+    before, donors, steps = map(np.concatenate, zip(*found, strict=True))
+    order = np.lexsort((steps, before))
+    return _filled(capture, before[order], rows[donors[order]], steps[order])
+
+
+def _stand_ins(slots: Integers, duration_us: Floats, step: Floats) -> tuple[Integers, Integers, Floats]:
+    """For each lost kernel: the kernel that it came before, its launch of median length, and its step."""
+    present = slots >= 0
+    by_length = np.argsort(np.where(present, duration_us[slots], np.inf), axis=0, kind="stable")
+    columns = np.arange(slots.shape[1])
+    donors = slots[by_length[present.sum(axis=0) // 2, columns], columns]
+    first = slots[np.arange(len(slots)), present.argmax(axis=1)]
+    before = np.maximum(np.maximum.accumulate(slots, axis=1) + 1, first[:, None])
+    # What is missing at either end of the capture may never have been profiled.
+    cut_off = (before == 0) | (before == len(step))
+    lost = ~present & ~cut_off if (~present & cut_off).sum() > 1 or (present | cut_off).all() else ~present
+    which, column = np.nonzero(lost)
+    return before[lost], donors[column], step[first[which]]
+
+
+def _filled(capture: Capture, before: Integers, donors: Integers, steps: Floats) -> Capture:
+    rows, start = capture.critical.rows, capture.table.start_ns
+    following = np.append(rows, capture.rows)[before]
+    previous = rows[np.maximum(before - 1, 0)]
+    # Each starts when the kernel before it ends, or as late as still keeps the order.
+    length = (capture.end_ns - start)[donors]
+    elapsed = np.cumsum(length) - length
+    queued = elapsed - elapsed[np.searchsorted(before, before)]
+    begins = np.minimum(
+        capture.end_ns[previous] + queued, np.append(start, np.iinfo(np.int64).max)[following]
+    )
+    places = np.minimum(np.searchsorted(start, begins, "right"), following)
+    source = np.insert(np.arange(capture.rows), places, donors)
+    table = capture.table.take(source)
+    numbers = {**table.numbers, "step": np.insert(capture.table.number("step"), places, steps)}
+    message = (
+        f"{len(donors):,} kernels that the other steps run are missing from {len(set(steps.tolist())):,} "
+        "of the steps, as when the profiler's buffer drops rows. Each is counted with its median from the "
+        "other steps. If the model really skips them, the figures are that much too high; "
+        "profile fewer steps to be sure"
+    )
+    return replace(
+        capture,
+        table=replace(table, start_ns=np.insert(start, places, begins), numbers=numbers),
+        op=capture.op.take(source),
+        family=capture.family.take(source),
+        communication=capture.communication[source],
+        repeated=capture.repeated[source],
+        impossible=capture.impossible[source],
+        strangers=Strangers(*(mask[source] for mask in capture.strangers)),
+        findings=(*capture.findings, warning("rows-lost", message)),
+        stand_ins=StandIns(capture, source, np.insert(np.zeros(capture.rows, bool), places, True)),
+    )
