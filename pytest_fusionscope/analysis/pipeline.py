@@ -46,7 +46,7 @@ from pytest_fusionscope.scope.rules import draw
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """A long remainder makes millions of acyclic objects, which the collector would keep walking."""
     was_on = gc.isenabled()
     gc.disable()
@@ -57,7 +57,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@collector_paused()
 def analyze(capture: Capture, configuration: Configuration, progress: Progress = silent) -> Analysis:
     settings, catalogue, peaks = configuration.settings, configuration.catalogue, configuration.peaks
     chips = (configuration.chip,) if configuration.chip else detect_chips(capture)

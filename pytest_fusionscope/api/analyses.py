@@ -6,12 +6,16 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_fusionscope.analysis.pipeline import collector_paused
+from pytest_fusionscope.api.parallel import in_processes, process_count
 from pytest_fusionscope.api.report_folder import Tell, write_analysis
-from pytest_fusionscope.api.workspace import PathLike, Where, Workspace, as_path
+from pytest_fusionscope.api.workspace import Capture, PathLike, Where, Workspace, as_path
 from pytest_fusionscope.base.text import as_lines, printable
+from pytest_fusionscope.capture.discovery import Source
 from pytest_fusionscope.report.analysis_report import capture_report
 from pytest_fusionscope.report.fields import Json, document, document_text
 from pytest_fusionscope.report.model import CaptureReport
@@ -111,9 +115,27 @@ def analyze(path: Where, *, extensions: Iterable[object] = (), **settings: Any) 
 
 def analyze_in(workspace: Workspace, path: Where) -> AnalysisResult:
     _ = workspace.configuration  # a bad setting is the caller's error, not each capture's
-    reports = workspace.each(
-        path,
-        lambda capture: capture_report(workspace.analysis(capture)),
-        lambda capture_id, error: CaptureReport(id=capture_id, error=error),
-    )
-    return AnalysisResult(list(reports))
+    return AnalysisResult(list(workspace.each(path, partial(_report, workspace), _unreadable)))
+
+
+def analyze_in_parallel(workspace: Workspace, path: Path, jobs: int | None) -> AnalysisResult:
+    """The same result, from up to `jobs` processes."""
+    _ = workspace.configuration
+    sources = workspace.sources(path)
+    if (count := process_count(sources, jobs)) == 1:
+        return analyze_in(workspace, path)
+    by_run = in_processes(_reports_of_a_run, workspace.settings, sources, count)
+    return AnalysisResult([report for reports in by_run for report in reports])
+
+
+def _reports_of_a_run(workspace: Workspace, source: Source) -> list[CaptureReport]:
+    return list(workspace.each_in(source, partial(_report, workspace), _unreadable))
+
+
+@collector_paused()
+def _report(workspace: Workspace, capture: Capture) -> CaptureReport:
+    return capture_report(workspace.analysis(capture))
+
+
+def _unreadable(capture_id: str, error: str) -> CaptureReport:
+    return CaptureReport(id=capture_id, error=error)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from pytest_fusionscope.analysis.results import Analysis
 from pytest_fusionscope.api.chains import Scope
 from pytest_fusionscope.api.guards import Guard
+from pytest_fusionscope.api.reviews import ReviewResult, review_in
 from pytest_fusionscope.api.workspace import Capture, Workspace
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.capture.discovery import matching_ids, walk
@@ -57,6 +58,7 @@ class Profile:
         self._captures: dict[int, list[Capture]] = {}
         self._analyses: dict[str, Analysis] = {}
         self._guards: dict[str, Guard] = {}
+        self._reviews: dict[object, ReviewResult] = {}
 
     @cached_property
     def readings(self) -> dict[str, Reading]:
@@ -108,6 +110,15 @@ class Profile:
         if capture_id not in self._guards:
             self._guards[capture_id] = Guard(self.workspace, self[capture_id])
         return self._guards[capture_id]
+
+    def review(
+        self, before: str | Sequence[str], after: str | Sequence[str], replaced: str | None, fused: str | None
+    ) -> ReviewResult:
+        """Tests that name the same arms share one comparison."""
+        key = tuple(self.matching(before)), tuple(self.matching(after)), replaced, fused
+        if key not in self._reviews:
+            self._reviews[key] = review_in(self.workspace, self.arm(before), self.arm(after), replaced, fused)
+        return self._reviews[key]
 
     def scope_files(self) -> list[Path]:
         return (

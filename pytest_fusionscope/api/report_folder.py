@@ -59,7 +59,7 @@ def analysis_reports(folder: Path, ids: Iterable[str] = ()) -> list[Path]:
     below = ["", *ids]
     with suppress(FusionscopeError, KeyError, TypeError):
         below += map(str, read_json(folder / _RANKS)["captures"]) if os.path.isfile(folder / _RANKS) else ()
-    names = (_TABLE, "fusion_scope.json", _PAGE, _RANKS)
+    names = (_TABLE, "fusion_plan.md", "fusion_scope.json", _PAGE, _RANKS)
     paths = dict.fromkeys(folder / each / name for each in below for name in names)
     return [p for p in paths if os.path.isfile(p) and (p.name != _PAGE or _REVIEW_TITLE not in _content(p))]
 

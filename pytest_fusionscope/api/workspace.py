@@ -78,12 +78,17 @@ class Workspace:
         """
         runs = self._runs(where)
         for run in runs:
-            try:
-                yield from map(use, self.read(run) if isinstance(run, Source) else [run])
-            except FusionscopeError as error:
-                if len(runs) == 1:
-                    raise
-                yield failed(run.id, str(error))
+            yield from self.each_in(run, use, failed if len(runs) > 1 else None)
+
+    def each_in(
+        self, run: Source | Capture, use: Callable[[Capture], T], failed: Callable[[str, str], T] | None
+    ) -> Iterator[T]:
+        try:
+            yield from map(use, self.read(run) if isinstance(run, Source) else [run])
+        except FusionscopeError as error:
+            if failed is None:
+                raise
+            yield failed(run.id, str(error))
 
     def _runs(self, where: Where) -> Sequence[Source | Capture]:
         items = list(where) if isinstance(where, Iterable) and not isinstance(where, str | bytes) else [where]

@@ -44,6 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("path", type=Path, help=_PATH_HELP)
     add_options(sub.add_argument, OPTIONS)
     sub.add_argument("--out", type=Path, metavar="DIR", help="write fusion_scope.md, .json and .html here")
+    sub.add_argument(
+        "--jobs", type=int, metavar="N", help="analyse N runs at once (default: by cores and size)"
+    )
 
     sub = command(
         "init", "planning:init", "write a test file with a claim per unit and a guard per fused kernel"

@@ -7,7 +7,7 @@ import shlex
 import shutil
 from functools import partial
 
-from pytest_fusionscope.api.analyses import analyze_in
+from pytest_fusionscope.api.analyses import analyze_in_parallel
 from pytest_fusionscope.api.options import as_pytest_flags, given_settings
 from pytest_fusionscope.api.report_folder import analysis_reports, naming_stale
 from pytest_fusionscope.api.starters import starter_for
@@ -25,7 +25,7 @@ from pytest_fusionscope.cli.running import (
 
 def analyze(args: argparse.Namespace) -> int:
     with naming_stale(args.out, analysis_reports):
-        result = analyze_in(workspace_for(args), args.path)
+        result = analyze_in_parallel(workspace_for(args), args.path, args.jobs)
         written = result.write(args.out, partial(say, "warning")) if args.out else []
     status = exit_status(result.holds, result.errors)
     if args.json:

@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from pytest_fusionscope.api.profile import Profile
-from pytest_fusionscope.api.reviews import ReviewReport, ReviewResult, review_in
+from pytest_fusionscope.api.reviews import ReviewReport, ReviewResult
 from pytest_fusionscope.base.text import as_lines, printable
 from pytest_fusionscope.base.verdicts import CLOSING, Outcome, Verdict, WorkStatus
 from pytest_fusionscope.plugin import record_files
@@ -42,8 +42,7 @@ class ReviewClaim:
         return f"<fusion_review {', '.join(review.title for review in self.reviews) or 'of no fusion'}>"
 
     def _review(self, before: Globs, after: Globs) -> ReviewResult:
-        profile = self._profile
-        return review_in(profile.workspace, profile.arm(before), profile.arm(after), *self._names)
+        return self._profile.review(before, after, *self._names)
 
     @property
     def escalation_note(self) -> str:

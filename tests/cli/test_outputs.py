@@ -1,6 +1,7 @@
 """Flags, settings and written files, as the commands take them."""
 
 import os
+import shutil
 
 import pytest
 
@@ -46,3 +47,12 @@ def test_bad_settings(command, tmp_path, line, cause):
     (tmp_path / "pyproject.toml").write_text(f"[tool.fusionscope]\n{line}")
     result = command("analyze", BASELINE)
     assert (result.status, cause in result.err) == (2, True)
+
+
+def test_jobs_change_no_result(command, tmp_path):
+    shutil.copytree(DEMO, tmp_path / "job")
+    (tmp_path / "job" / "kernel_details.csv").write_text("damaged")
+    alone, spread = (command("analyze", "job", "--json", "--model", "L0", "--jobs", n) for n in (1, 2))
+    assert spread == alone
+    assert sorted(each["model"] or "error" for each in spread.json["captures"]) == ["L0", "L0", "L0", "error"]
+    assert "--jobs must be 1 or more" in command("analyze", "job", "--jobs", 0).err

@@ -77,7 +77,7 @@ def test_an_unreadable_folder_is_one_line(command, monkeypatch, call):
 
 def test_our_own_fault_is_not_a_failed_check(command, monkeypatch):
     monkeypatch.delenv("FUSIONSCOPE_TRACEBACK")
-    monkeypatch.setattr(planning, "analyze_in", lambda *_: 1 / 0)
+    monkeypatch.setattr(planning, "analyze_in_parallel", lambda *_: 1 / 0)
     result = command("analyze", BASELINE, "--json")
     assert (result.status, "a fault in fusionscope itself" in result.json["error"]) == (2, True)
 
