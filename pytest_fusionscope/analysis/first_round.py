@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import count
 
 from pytest_fusionscope.analysis.block_view import BlockView
@@ -29,9 +31,12 @@ class Names:
 
     def __init__(self) -> None:
         self._used: set[str] = set()
+        self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(1))
 
     def given(self, unit: Unit) -> Unit:
-        options = (unit.name if number == 1 else f"{unit.name}_{number}" for number in count(1))
+        options = (
+            unit.name if number == 1 else f"{unit.name}_{number}" for number in self._numbers[unit.name]
+        )
         name = next(option for option in options if option not in self._used)
         self._used.add(name)
         return replace(unit, name=name)
@@ -101,15 +106,18 @@ def _unsaturated(view: BlockView, candidate: Candidate) -> list[Candidate]:
     return [view.patterns.named(part, Rule.VECTOR) for part in remains(view, candidate.members, saturated)]
 
 
-def _selection(view: BlockView, pool: Sequence[Candidate]) -> _Selection:
+def _selection(
+    view: BlockView, pool: Sequence[Candidate], judge: Callable[[tuple[Candidate, ...]], Unit | Refusal]
+) -> _Selection:
     owner, losers = select_disjoint(view, pool)
     groups = grouped(view, set(owner.values()))
-    return _Selection(owner, losers, [(sites, judged(build_unit(view, sites, 1))) for sites in groups])
+    return _Selection(owner, losers, [(sites, judge(tuple(sites))) for sites in groups])
 
 
 def _settled(view: BlockView, pool: list[Candidate]) -> tuple[_Selection, list[Refusal]]:
     """A winner that is then refused must not keep its rivals out of the table, so choose again without it."""
-    selection, refusals = _selection(view, pool), []
+    judge = cache(lambda sites: judged(build_unit(view, sites, 1)))  # most winners win every time
+    selection, refusals = _selection(view, pool, judge), []
     for _ in range(_MAX_RESELECTIONS):
         owner, offered = selection.owner, set(pool)
         contested = {owner[m] for loser in selection.losers for m in loser.members if m in owner}
@@ -125,5 +133,5 @@ def _settled(view: BlockView, pool: list[Candidate]) -> tuple[_Selection, list[R
         refusals += [refusal for _, refusal in blocking]
         withdrawn = {site for sites, _ in blocking for site in sites}
         pool = [candidate for candidate in pool if candidate not in withdrawn]
-        selection = _selection(view, pool)
+        selection = _selection(view, pool, judge)
     return selection, refusals

@@ -79,6 +79,7 @@ def largest(tensors: Tensors | None) -> Tensor | None:
     return max(sized, key=lambda tensor: tensor.elements or 0, default=None)
 
 
+@lru_cache(maxsize=2**12)
 def describe(tensors: Tensors | None) -> str:
     if tensors is None:
         return "not recorded"

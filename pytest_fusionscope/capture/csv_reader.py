@@ -160,7 +160,7 @@ def _parse_as(number: Any, dialect: Dialect, chunk: bytes | memoryview) -> Any:
     return pyarrow.csv.read_csv(
         pa.BufferReader(chunk),
         pyarrow.csv.ReadOptions(column_names=names, block_size=len(chunk) + 1, use_threads=False),
-        pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True),
+        pyarrow.csv.ParseOptions(delimiter=dialect.delimiter),
         pyarrow.csv.ConvertOptions(
             column_types={column: types.get(column, number) for column in wanted.values()},
             include_columns=list(wanted.values()),

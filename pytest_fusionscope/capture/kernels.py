@@ -101,12 +101,14 @@ def median_kernels(capture: Capture, rows: Integers) -> list[Kernel]:
     kernels = []
     flags = zip(*(mask[typical].tolist() for mask in capture.strangers), strict=True)
     for (op, name, *cells), figures, family, (uses_cube, opaque) in zip(
-        texts, medians, map(capture.family_at, typical.tolist()), flags, strict=True
+        texts, medians.tolist(), map(capture.family_at, typical.tolist()), flags, strict=True
     ):
-        duration_us, *pipe_times = figures.tolist()
+        duration_us, *pipe_times = figures
         pipes = None if math.isnan(sum(pipe_times)) else Pipes(*pipe_times)
         inputs, outputs = parse_tensors(*cells[:3]), parse_tensors(*cells[3:])
-        words = _words(op, family, _operand_word(name, op, inputs) if family is OpFamily.ELEMENTWISE else "")
+        words = _words(
+            op, family, _operand_word("Muls_" in name, op, inputs) if family is OpFamily.ELEMENTWISE else ""
+        )
         kernels.append(
             Kernel(name, op, family, inputs, outputs, duration_us, pipes, words, uses_cube, opaque)
         )
@@ -118,9 +120,10 @@ def _words(op: str, family: OpFamily, operand_word: str) -> frozenset[str]:
     return words_for(op, family, *operand_word.split())
 
 
-def _operand_word(name: str, op: str, inputs: Tensors | None) -> str:
+@lru_cache(maxsize=4096)
+def _operand_word(is_named_muls: bool, op: str, inputs: Tensors | None) -> str:
     shapes = sorted((tensor.shape for tensor in inputs or () if tensor.shape is not None), key=math.prod)
-    if stem(op) == "mul" and ("Muls_" in name or (len(shapes) == 2 and shapes[0] in ((), (1,)))):
+    if stem(op) == "mul" and (is_named_muls or (len(shapes) == 2 and shapes[0] in ((), (1,)))):
         return "muls"
     if stem(op) == "add" and len(shapes) == 2 and shapes[0] and len(shapes[1]) > 1:
         small, large = shapes

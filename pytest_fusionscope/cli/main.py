@@ -12,14 +12,21 @@ from pytest_fusionscope.api.options import OPTIONS, PEAK_OPTIONS, PRICING_OPTION
 from pytest_fusionscope.cli.running import add_json_flag, run
 
 _PATH_HELP = "a capture's CSV or database, or any folder above one"
+_LEAN_LIBRARIES = {
+    # NumPy's BLAS is never used here, but its idle threads would spin on the cores that parse.
+    "OPENBLAS_NUM_THREADS": "1",
+    # Each column is written once. Huge pages and Arrow's own pool only hold and clear more memory.
+    "NUMPY_MADVISE_HUGEPAGE": "0",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     module, function = args.handler.split(":")
     if function != "measure_peaks":
-        # NumPy's BLAS is never used here, but its idle threads would spin on the cores that parse.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        for name, value in _LEAN_LIBRARIES.items():
+            os.environ.setdefault(name, value)
     return run(getattr(import_module(f"pytest_fusionscope.cli.{module}"), function), args)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
 from itertools import accumulate
@@ -40,15 +40,12 @@ def likeness(one: Shape, other: Shape) -> Likeness:
     return Likeness.PERMUTED if sorted(mine) == sorted(theirs) else Likeness.REGROUPED
 
 
-def data_inputs(kernel: Kernel) -> Iterator[tuple[int, Tensor]]:
+def data_inputs(kernel: Kernel) -> list[tuple[int, Tensor]]:
     """The slots that another kernel may have written."""
     if kernel.family is OpFamily.FILL:  # takes only its input's shape
-        return
-    for slot, tensor in enumerate(kernel.inputs or ()):
-        if tensor.shape and tensor.elements:
-            yield slot, tensor
-            if kernel.family in _ONE_DATA_INPUT:
-                return
+        return []
+    slots = [each for each in enumerate(kernel.inputs or ()) if each[1].shape and each[1].elements]
+    return slots[:1] if kernel.family in _ONE_DATA_INPUT else slots
 
 
 def are_twins(one: Kernel, other: Kernel) -> bool:
@@ -62,12 +59,14 @@ def are_siblings(one: Kernel, other: Kernel) -> bool:
 
 def are_two_gradients(one: Kernel, other: Kernel) -> bool:
     """Two products of tensors that have an operand in common."""
+    if one.family is not other.family or not (_is_product(one) and _is_product(other)):
+        return False
     mine, theirs = ({tensor for _, tensor in data_inputs(kernel)} for kernel in (one, other))
-    is_product = all(
-        kernel.family is OpFamily.MATMUL or ("mul" in kernel.words and len(list(data_inputs(kernel))) == 2)
-        for kernel in (one, other)
-    )
-    return is_product and one.family is other.family and not mine.isdisjoint(theirs)
+    return not mine.isdisjoint(theirs)
+
+
+def _is_product(kernel: Kernel) -> bool:
+    return kernel.family is OpFamily.MATMUL or ("mul" in kernel.words and len(data_inputs(kernel)) == 2)
 
 
 def backward_from(kernels: Sequence[Kernel], *, cyclic: bool) -> int:

@@ -60,18 +60,21 @@ class Walk:
     def step(self, position: int) -> None:
         kernel, own = self.kernels[position], position % len(self.kernels)
         links = self.links[position] = [link.shifted(position - own) for link in self.called.get(own, ())]
-        settled = {link.input_slot for link in links} if links else ()
-        inputs = [each for each in data_inputs(kernel) if each[0] not in settled]
+        inputs, earliest = data_inputs(kernel), position - self.window
+        if links:
+            settled = {link.input_slot for link in links}
+            inputs = [each for each in inputs if each[0] not in settled]
         taken: list[_Result] = []
         is_backward = own >= self.backward_from
         partner = self._other_gradient(position) if is_backward else None
         for slot, tensor in inputs:
+            made = self.made.get((tensor.dtype, tensor.elements))
+            if not made or made[-1].position < earliest:
+                continue
             near = [
                 result
-                for result in self.made[tensor.dtype, tensor.elements][: -_MATCHES_WEIGHED - 1 : -1]
-                if result.position >= position - self.window
-                and result not in taken
-                and result.position != partner
+                for result in made[: -_MATCHES_WEIGHED - 1 : -1]
+                if result.position >= earliest and result not in taken and result.position != partner
             ]
             fresh = [result for result in near if result.reader is None]
             if kernel.family is OpFamily.MATMUL:

@@ -84,6 +84,10 @@ class Search:
             if isinstance(option, Op) and self._is_possible(option, node):
                 yield from self._at(option, node, laid)
 
+    def may_stand_at(self, expr: Expr, position: int) -> bool:
+        options = [option for option in _options(expr) if isinstance(option, Op)]
+        return any(self._is_possible(op, node) for node in self._flow.nodes_at(position) for op in options)
+
     def _at(self, expr: Op, node: Node, laid: Laid) -> Iterator[Laid]:
         self._steps += 1
         known = next((each for name, each in laid.named if name == expr.name), None)
@@ -135,7 +139,10 @@ class Search:
         return [order for order in orders if all(map(self._has_a_source, expr.operands, order))]
 
     def _has_a_source(self, expr: Expr, operand: Operand) -> bool:
-        return any(isinstance(each, Value) or self._routes_to(each, operand) for each in _options(expr))
+        for each in _options(expr):  # noqa: SIM110, since a generator doubles the cost of the hottest loop
+            if isinstance(each, Value) or self._routes_to(each, operand):
+                return True
+        return False
 
     def _is_possible(self, expr: Op, node: Node) -> bool:
         """Whatever the names are bound to. Remembering this keeps the search from walking dead ends twice."""
@@ -146,7 +153,10 @@ class Search:
         return self._possible[expr, node]
 
     def _routes_to(self, expr: Op, operand: Operand) -> list[Route]:
-        if (expr, operand) not in self._routes:
+        known = self._routes.get((expr, operand))
+        if known is None:
             routes = routes_from(self._flow, operand, expr.words, self._through, self._most_guesses > 0)
-            self._routes[expr, operand] = [each for each in routes if self._is_possible(expr, each.node)]
-        return self._routes[expr, operand]
+            known = self._routes[expr, operand] = [
+                each for each in routes if self._is_possible(expr, each.node)
+            ]
+        return known
