@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 class Cost(NamedTuple):
     seconds: float
+    cpu_seconds: float
     mebibytes: float
 
 
@@ -23,16 +24,23 @@ def run_once(command, cwd):
     process = subprocess.Popen(command, cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
+    # A review that does not pass has still done all its work.
+    if process.returncode not in ((0, 1) if "review" in command else (0,)):
         sys.exit(f"exit {process.returncode}: {' '.join(map(str, command))}")
-    return Cost(time.perf_counter() - began, usage.ru_maxrss / 1024)  # Linux reports KiB
+    # Linux reports KiB.
+    return Cost(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
-def compare(title, commands, cwd, runs):
-    """Print each command's cost, and its time as a ratio of the first one's."""
+def compare(title, commands, cwd, runs, targets=None):
+    """Print each command's cost, and its ratios to the first one's. `targets` bound the CPU ratio."""
     rounds = [[run_once(command, cwd) for command in commands.values()] for _ in range(runs)]
     costs = [Cost(*map(median, zip(*each, strict=True))) for each in zip(*rounds, strict=True)]
     print(f"\n{title}")
     for name, cost in zip(commands, costs, strict=True):
-        ratio = cost.seconds / costs[0].seconds
-        print(f"  {name:34} {cost.seconds:8.3f} s {cost.mebibytes:7.0f} MiB {ratio:7.2f}x", flush=True)
+        ratio, target = cost.cpu_seconds / costs[0].cpu_seconds, (targets or {}).get(name)
+        print(
+            f"  {name:32} CPU {cost.cpu_seconds:7.2f} s {ratio:6.2f}x   "
+            f"elapsed {cost.seconds:7.2f} s {cost.seconds / costs[0].seconds:6.2f}x {cost.mebibytes:7.0f} MiB"
+            + (f"   {'within' if ratio <= target else 'OVER'} {target}x" if target else ""),
+            flush=True,
+        )

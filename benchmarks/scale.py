@@ -1,4 +1,4 @@
-"""`fusionscope` on large captures, beside a bare `pandas.read_csv` and, if given, msprof-analyze."""
+"""`fusionscope` on large captures, as ratios within one run."""
 
 import argparse
 import multiprocessing
@@ -6,78 +6,117 @@ import sys
 import tempfile
 from pathlib import Path
 
-import large_captures
+from large_captures import growing_kv, no_repeats, repeated
+from large_databases import repeated_database
 from measure import compare, script
 
-DEMO = Path(__file__).parents[1] / "fixtures" / "demo" / "made-up-baseline" / "kernel_details.csv"
-SMALL, LARGE = 101_000, 1_000_000
-CASES = ("small", "large", "growing", "unique")
+ROWS, MILLION, RANKS = 100_000, 1_000_000, 8
+# The most CPU time that each may take, as a ratio of `analyze` on a clean capture of as many rows.
+TARGETS = {"dropped": 2.5, "names": 4, "shuffled": 8, "review of experts": 8, "database": 5}
 
 
-def build(maker, *arguments, **options):
+def built(maker, *arguments, **options):
     """In a child, because a process's peak memory starts from its parent's."""
-    child = multiprocessing.Process(target=maker, args=arguments, kwargs=options)
-    child.start()
-    child.join()
-    if child.exitcode:
-        sys.exit("could not build the capture")
+    folder = next(each for each in arguments if isinstance(each, Path) and not each.is_file())
+    if not folder.exists():
+        child = multiprocessing.Process(target=maker, args=arguments, kwargs=options)
+        child.start()
+        child.join()
+        if child.exitcode:
+            sys.exit("could not build the capture")
+    return folder
 
 
-def read_csv(folder):
-    return [
-        sys.executable,
-        "-c",
-        f"import pandas; pandas.read_csv({str(next(folder.rglob('kernel_details.csv')))!r})",
-    ]
+def analyze(folder, *flags):
+    return [script("fusionscope"), "analyze", folder, *flags]
 
 
-def analyze(folder):
-    return [script("fusionscope"), "analyze", folder]
+def capture(args, kind, size, *, fuse=False):
+    folder = args.scratch / f"{kind}-{size}-{'fused' if fuse else 'plain'}_ascend_pt"
+    return built(repeated, args.capture, folder, size, kind, fuse=fuse)
+
+
+def review(args, kind, size):
+    return [script("fusionscope"), "review", capture(args, kind, size), capture(args, kind, size, fuse=True)]
+
+
+def command_for(args, kind, size):
+    if kind == "review of experts":
+        return review(args, "experts", size)
+    if kind == "database":
+        return analyze(built(repeated_database, args.database, args.scratch / f"database-{size}", size))
+    if maker := {"growing length": growing_kv, "one step, no repeats": no_repeats}.get(kind):
+        return analyze(built(maker, args.scratch / f"{maker.__name__}-{size}", size))
+    return analyze(capture(args, kind, size))
+
+
+def irregular(args):
+    commands = {kind: command_for(args, kind, ROWS) for kind in ("clean", *TARGETS)}
+    if args.msprof_analyze:
+        clean = capture(args, "clean", ROWS)
+        (clean / "profiler_info_0.json").write_text("{}")
+        commands["msprof-analyze advisor schedule"] = [
+            args.msprof_analyze,
+            "advisor",
+            "schedule",
+            "-d",
+            clean,
+        ]
+    compare(f"{ROWS:,} rows", commands, args.scratch, args.runs, TARGETS)
+
+
+def large(args):
+    clean = capture(args, "clean", MILLION)
+    commands = {
+        "pandas.read_csv": [
+            sys.executable,
+            "-c",
+            f"import pandas; pandas.read_csv({str(next(clean.rglob('*.csv')))!r})",
+        ],
+        "analyze": analyze(clean),
+        "analyze --out": analyze(clean, "--out", "report"),
+        "review": review(args, "clean", MILLION),
+    }
+    compare(f"{MILLION:,} clean rows", commands, args.scratch, args.runs, {"analyze": 1.3})
+
+
+def growth(args):
+    """Ten times the rows. It takes some minutes, so each is run once."""
+    for kind in ("clean", *TARGETS, "growing length", "one step, no repeats"):
+        commands = {f"{size:,} rows": command_for(args, kind, size) for size in (ROWS, MILLION)}
+        compare(kind, commands, args.scratch, 1)
+
+
+def huge(args):
+    commands = {f"{size:,} rows": command_for(args, "clean", size) for size in (MILLION, 10 * MILLION)}
+    compare("clean", commands, args.scratch, 1)
+
+
+def jobs(args):
+    job = args.scratch / "job"
+    for rank in range(RANKS):
+        built(repeated, args.capture, job / f"rank{rank}_ascend_pt", ROWS)
+    commands = {"--jobs 1": analyze(job, "--jobs", "1"), "by default": analyze(job)}
+    compare(f"{RANKS} ranks of {ROWS:,} rows", commands, args.scratch, args.runs)
 
 
 def main():
+    cases = {case.__name__: case for case in (irregular, large, jobs, growth, huge)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--capture", type=Path, default=DEMO, help="the kernel_details.csv to repeat")
+    parser.add_argument("--capture", type=Path, help="a kernel_details.csv whose last step is repeated")
+    parser.add_argument("--database", type=Path, help="an ascend_pytorch_profiler*.db to repeat")
     parser.add_argument("--msprof-analyze", metavar="PROGRAM", help="install it in an environment of its own")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--only", nargs="+", choices=cases, default=["irregular", "large", "jobs"])
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="build the captures here, and reuse them")
     args = parser.parse_args()
+    for given in filter(None, (args.capture, args.database)):
+        if not given.is_file():
+            parser.error(f"{given}: no such file")
     with tempfile.TemporaryDirectory() as scratch:
-        small, large, fused = (Path(scratch, f"{name}_ascend_pt") for name in ("small", "large", "fused"))
-        if "small" in args.only:
-            build(large_captures.repeated, args.capture, small, SMALL)
-            commands = {
-                "fusionscope analyze --out": [*analyze(small), "--out", "report"],
-                "pandas.read_csv": read_csv(small),
-            }
-            if args.msprof_analyze:
-                (small / "profiler_info_0.json").write_text("{}")
-                commands["msprof-analyze advisor schedule"] = [
-                    args.msprof_analyze,
-                    "advisor",
-                    "schedule",
-                    "-d",
-                    small,
-                ]
-            compare(f"the capture repeated to {SMALL:,} rows", commands, scratch, args.runs)
-        if "large" in args.only:
-            build(large_captures.repeated, args.capture, large, LARGE)
-            build(large_captures.repeated, args.capture, fused, LARGE, fuse=True)
-            review = [script("fusionscope"), "review", large, fused]
-            commands = {
-                "pandas.read_csv": read_csv(large),
-                "fusionscope analyze": analyze(large),
-                "fusionscope analyze --out": [*analyze(large), "--out", "report"],
-                "fusionscope review": review,
-            }
-            compare(f"the capture repeated to {LARGE:,} rows", commands, scratch, args.runs)
-        for case, maker in (("growing", large_captures.growing_kv), ("unique", large_captures.no_repeats)):
-            if case in args.only:
-                folders = {size: Path(scratch, f"{case}{size}") for size in (LARGE // 10, LARGE)}
-                for size, folder in folders.items():
-                    build(maker, folder, size)
-                commands = {f"analyze, {size:,} rows": analyze(folder) for size, folder in folders.items()}
-                compare(f"made up: {maker.__name__}", commands, scratch, args.runs)
+        args.scratch = (args.keep or Path(scratch)).absolute()
+        for name in args.only:
+            cases[name](args)
 
 
 if __name__ == "__main__":

@@ -65,8 +65,10 @@ def _read(path: Path) -> PeakFile:
     stored = read_json(path)
     if not isinstance(stored, dict):
         raise FusionscopeError(f"{path}: not a peak file; write one with `fusionscope probe --out FILE`")
-    if stored.get("schema", PEAKS_SCHEMA) != PEAKS_SCHEMA:
-        raise FusionscopeError(f"{path}: schema {stored['schema']!r} is from a later release; upgrade")
+    if (schema := stored.get("schema", PEAKS_SCHEMA)) != PEAKS_SCHEMA:
+        is_later = isinstance(schema, int) and schema > PEAKS_SCHEMA
+        cause = "is from a later release; upgrade" if is_later else f"must be the number {PEAKS_SCHEMA}"
+        raise FusionscopeError(f"{path}: schema {schema!r} {cause}")
     if stored.get("plausible", True) is not True:
         raise FusionscopeError(
             f"{path}: the probe marked these peaks implausible; run it again on an idle device"

@@ -36,9 +36,13 @@ def words_for(op: str, family: OpFamily, *further: str) -> frozenset[str]:
     return frozenset({name, _SPELLINGS.get(name, name), f"@{family}", *further})
 
 
+def _as_word(token: str) -> str:
+    return token if token.startswith("@") else stem(token)
+
+
 def _compile(sequence: str, letters: Mapping[frozenset[str], str]) -> re.Pattern[str]:
     def letter_class(match: re.Match[str]) -> str:
-        word = match[0] if match[0].startswith("@") else stem(match[0])
+        word = _as_word(match[0])
         return "[\\0" + "".join(letter for words, letter in letters.items() if word in words) + "]"
 
     return re.compile(_WORD.sub(letter_class, sequence), re.VERBOSE)
@@ -64,6 +68,8 @@ class Matcher:
     def __init__(self, patterns: Iterable[Pattern], family_of: Callable[[str], OpFamily]) -> None:
         self._family_of = family_of
         self._patterns = tuple(patterns)
+        named = (word for pattern in self._patterns for word in _WORD.findall(pattern.sequence))
+        self._named = frozenset(map(_as_word, named))
         self._leading: dict[object, tuple[Pattern, int] | None] = {}
         self._letters: dict[frozenset[str], str] = {}
         self._compiled: dict[str, list[tuple[Pattern, re.Pattern[str]]]] = {}
@@ -86,7 +92,8 @@ class Matcher:
     def spell(self, kernels: Iterable[frozenset[str]]) -> str:
         """One character per kernel, so that a match's span is a range of kernels."""
         text = []
-        for words in kernels:
+        # Kernels that no pattern tells apart share a letter, so new names seldom force a recompile.
+        for words in map(self._named.intersection, kernels):
             if words not in self._letters:
                 self._letters[words] = chr(_FIRST_LETTER + len(self._letters))
                 self._compiled.clear()

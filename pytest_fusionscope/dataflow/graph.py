@@ -32,7 +32,7 @@ class Link(NamedTuple):
         return self.firm or self.evidence is Evidence.ORDER
 
     def shifted(self, by: int) -> Link:
-        return self._replace(producer=self.producer + by, consumer=self.consumer + by)
+        return Link(self.producer + by, self.consumer + by, *self[2:])
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +79,7 @@ class Graph:
         )
 
     def ops(self, members: Iterable[int]) -> tuple[str, ...]:
-        return tuple(self.kernels[member].op for member in members)
+        return tuple([self.kernels[member].op for member in members])
 
     def links_within(self, members: Collection[int]) -> list[Link]:
         return [link for member in members for link in self.inputs[member] if link.producer in members]

@@ -65,19 +65,19 @@ class Walk:
             settled = {link.input_slot for link in links}
             inputs = [each for each in inputs if each[0] not in settled]
         taken: list[_Result] = []
-        is_backward = own >= self.backward_from
+        is_backward, is_matmul = own >= self.backward_from, kernel.family is OpFamily.MATMUL
         partner = self._other_gradient(position) if is_backward else None
         for slot, tensor in inputs:
             made = self.made.get((tensor.dtype, tensor.elements))
             if not made or made[-1].position < earliest:
                 continue
-            near = [
-                result
-                for result in made[: -_MATCHES_WEIGHED - 1 : -1]
-                if result.position >= earliest and result not in taken and result.position != partner
-            ]
+            near = made[: -_MATCHES_WEIGHED - 1 : -1]
+            if taken or partner is not None or near[-1].position < earliest:
+                near = [
+                    r for r in near if r.position >= earliest and r not in taken and r.position != partner
+                ]
             fresh = [result for result in near if result.reader is None]
-            if kernel.family is OpFamily.MATMUL:
+            if is_matmul:
                 near, fresh = self._for_a_matmul(kernel, slot, tensor.shape or (), near)
             if not near:
                 continue
@@ -234,14 +234,14 @@ class Walk:
             read = next((result for result in near if result.reader is not None), near[0])
             if read.reader is not None and are_siblings(kernels[read.reader], kernel):
                 return read, any(k.firm and k.input_slot == read.reader_slot for k in self.links[read.reader])
-        return max(near, key=lambda result: likeness(result.shape, shape) > Likeness.PERMUTED), len(near) == 1
+        alike = (result for result in near if likeness(result.shape, shape) > Likeness.PERMUTED)
+        return next(alike, near[0]), len(near) == 1
 
     def _has_better_claim(self, kernel: Kernel, shape: Shape, result: _Result, has_others: bool) -> bool:
         """Whether this kernel explains the result as well as its first reader, who would read another."""
-        producer = self.kernels[result.position]
-        reader = self.kernels[result.reader or 0]
         if likeness(result.shape, shape) < Likeness.VIEW:
             return False
+        producer, reader = self.kernels[result.position], self.kernels[result.reader or 0]
         # A MatMul's second operand is most often a weight, which no kernel makes.
         if reader.family is OpFamily.MATMUL and result.reader_slot and not kernel.is_cube:
             return True

@@ -36,7 +36,8 @@ class Operand(NamedTuple):
         return (self.tensor.dtype, self.tensor.elements) if self.tensor else None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+# Never changed, but freezing would treble the cost of making one for each kernel.
+@dataclass(slots=True, eq=False)
 class Node:
     """One operator: a kernel, a part of a compiler-fused kernel, or kernels that were rejoined."""
 
@@ -81,9 +82,7 @@ class Flow:
 
     def parts_of(self, position: int) -> tuple[Node, ...]:
         """The kernel's own operators, whatever has been made of them since."""
-        if position not in self._nodes:
-            self._nodes[position] = self._expanded(position)
-        return self._nodes[position]
+        return self._nodes.get(position) or self._nodes.setdefault(position, self._expanded(position))
 
     def nodes_at(self, position: int) -> list[Node]:
         return [node for part in self.parts_of(position) if (node := self.current(part))]
@@ -98,7 +97,10 @@ class Flow:
 
     def result_of(self, position: int, slot: int | None) -> Node | None:
         """A fused kernel that also stores an intermediate lists its results in order."""
-        parts, outputs = self.parts_of(position), self.graph.kernels[position].outputs or ()
+        parts = self.parts_of(position)
+        if len(parts) == 1:
+            return self.current(parts[0])
+        outputs = self.graph.kernels[position].outputs or ()
         back = 1 if slot is None else min(len(parts), len(outputs) - slot)
         return self.current(parts[-back])
 

@@ -116,6 +116,13 @@ class Patterns:
     def node(self, position: int) -> Node:
         return self._rejoined.get(position) or Node((position,), self.graph.kernels[position].words)
 
+    def words(self) -> list[frozenset[str]]:
+        """Those of the node at each position."""
+        words = [kernel.words for kernel in self.graph.kernels]
+        for position, node in self._rejoined.items():
+            words[position] = node.words
+        return words
+
     def leading(self, nodes: Sequence[Node], kind: str) -> tuple[Pattern, Members] | None:
         """The first extension that matches from the first node, and the kernels that it covers."""
         found = self.matcher.leading(tuple(node.words for node in nodes), kind)

@@ -50,7 +50,7 @@ def _vector_groups(patterns: Patterns, closed: set[int], objections: list[Object
         for position, kernel in enumerate(graph.kernels)
         if kernel.is_vector and position not in closed
     }
-    is_anchor = [bool(patterns.node(position).words & _ANCHOR_WORDS) for position in range(len(graph))]
+    is_anchor = [not _ANCHOR_WORDS.isdisjoint(words) for words in patterns.words()]
     anchors_before = [0, *accumulate(is_anchor)]
     for position, kernel in enumerate(graph.kernels):
         for link in graph.inputs[position]:
@@ -132,11 +132,15 @@ def _downstream(graph: Graph, seed: set[int], nodes: list[Node], *, for_pattern:
     """A pattern may rest on order and take any Vec kernel; otherwise only firmly linked epilogues follow."""
     reached = set(seed)
     for node in nodes:
+        if not for_pattern and _EPILOGUE_WORDS.isdisjoint(node.words):
+            continue
         links = [link for member in node.members for link in graph.inputs[member] if link.producer in reached]
+        if not links:
+            continue
         if for_pattern:
             joins = graph.kernels[node.members[0]].is_vector and any(link.usable for link in links)
         else:
-            joins = bool(node.words & _EPILOGUE_WORDS) and any(link.firm for link in links)
+            joins = any(link.firm for link in links)
         if joins and node.members[0] not in reached:
             reached.update(node.members)
             yield node

@@ -154,6 +154,7 @@ def test_a_peak_file_of_schema_1(theory, tmp_path):
         ('{"bw_gbps": 1, "tflops_bf16": Infinity}', "tflops_bf16 must be a number above 0"),
         ('{"bw_gbps": 1}', "tflops_bf16 must be a number above 0, but it is missing"),
         ('{"schema": 2}', "later release"),
+        ('{"schema": "1"}', "must be the number 1"),
     ],
 )
 def test_bad_peak_files(command, tmp_path, text, cause):
