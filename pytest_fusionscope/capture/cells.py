@@ -11,11 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pytest_fusionscope.capture.decimal_marks import BadCell
+from pytest_fusionscope.capture.decimal_marks import BadCell, count_matching
 from pytest_fusionscope.capture.table import Floats, Integers
 
 MISSING_TEXTS = ("", "N/A", "n/a", "#N/A", "NA", "NULL", "null", "NaN", "nan", "None")
 _NUMBER = re.compile(r"[+-]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][+-]?\d{1,2})?", re.ASCII)
+_PERCENT_SIGN = r"(\d)[\s\x{a0}\x{202f}]*[%％]\s*$"
 _MAX_START_US = 2**62 // 1000
 # Fewer digits than this in exponent notation cannot tell microseconds of Unix time apart.
 _START_DIGITS = 16
@@ -38,19 +39,22 @@ def parse_floats(array: Any, decimal: str, percent_exponent: str | None = None) 
     parsed = array
     if array.type != pa.float64():
         if percent_exponent is not None:
-            parsed = pc.replace_substring_regex(
-                array, r"(\d)[\s\x{a0}\x{202f}]*[%％]\s*$", rf"\1{percent_exponent}"
-            )
-        plain = pc.replace_substring(parsed, decimal, ".")
-        is_grouped = pc.match_substring(parsed, "." if decimal == "," else ",").true_count
-        try:
-            if is_grouped:
-                raise pa.ArrowInvalid
-            parsed = pc.cast(plain, pa.float64())
-        except pa.ArrowInvalid:
-            return np.array([float(text or "nan") for text in _plain_numbers(parsed.to_pylist(), decimal)])
+            array = pc.replace_substring_regex(array, _PERCENT_SIGN, rf"\1{percent_exponent}")
+        parsed = _cast_at_once(array, decimal)
+        if parsed is None:
+            return np.array([float(text or "nan") for text in _plain_numbers(array.to_pylist(), decimal)])
     values: Floats = to_numpy(parsed, np.float64)
     return np.where(is_missing(parsed), np.nan, values) if parsed.null_count else values
+
+
+def _cast_at_once(array: Any, decimal: str) -> Any:
+    """None if some cell needs a closer look."""
+    if count_matching(array, "[.]" if decimal == "," else ","):
+        return None
+    try:
+        return pc.cast(pc.replace_substring(array, decimal, "."), pa.float64())
+    except pa.ArrowInvalid:
+        return None
 
 
 def parse_start_ns(array: Any, decimal: str) -> tuple[Integers, int | None]:

@@ -41,8 +41,10 @@ class DecimalMarks:
         if cells.type == pa.float64():
             return "."
         if column == "start":
-            return "," if own > 0 and _count(cells, ",") > _count(cells, r"[.]\d*\s*$") else "."
-        dots, commas = _count(cells, "[.]"), _count(cells, ",")
+            return (
+                "," if own > 0 and count_matching(cells, ",") > count_matching(cells, r"[.]\d*\s*$") else "."
+            )
+        dots, commas = count_matching(cells, "[.]"), count_matching(cells, ",")
         others = sum(self._votes.values()) - own
         if own and not (dots if own > 0 else commas):
             return "," if own > 0 else "."
@@ -68,8 +70,9 @@ def _proofs(cells: Any, mark: str) -> int:
     """How many cells can be read only with `mark` as the decimal mark."""
     other = _OTHER[mark]
     decimal = rf"^[^{mark}]*[{mark}]\d[^.,]*$|\d[{other}]\d{{3}}[{other}]\d{{3}}"
-    return _count(cells, decimal) - _count(cells, _either_way(mark))
+    return count_matching(cells, decimal) - count_matching(cells, _either_way(mark))
 
 
-def _count(cells: Any, pattern: str) -> int:
-    return int(pc.match_substring_regex(cells, pattern).true_count)
+def count_matching(cells: Any, pattern: str) -> int:
+    # `true_count` crashes pyarrow 14.
+    return int(pc.sum(pc.match_substring_regex(cells, pattern)).as_py() or 0)
