@@ -101,10 +101,7 @@ class BlockView:
 
     def rows(self, sites: Sequence[Members]) -> Integers:
         """The same as 0-based data rows, in the order in which they ran."""
-        positions = self.positions(sites)
-        if stand_ins := self.capture.stand_ins:  # a site that lost a kernel has no row to show for it
-            whole = ~stand_ins.borrowed[positions].any(axis=1)
-            positions = positions[whole] if whole.any() else positions
+        positions = self.capture.recorded_sites(self.positions(sites))
         return np.asarray(self.capture.table.row[positions[np.argsort(positions[:, 0], kind="stable")]])
 
     def occurrences(self, members: Members) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -144,6 +145,7 @@ def _is_summed_over_rows(graph: Graph, link: Link) -> bool:
     return producer.family is OpFamily.NORM and is_backward(producer.op) and bool(link.output_slot)
 
 
+@lru_cache(maxsize=4096)
 def _building(ops: tuple[str, ...]) -> Change:
     names = [re.sub(r"(?<=[a-z])(V\d)?D?$", "", op) for op in ops]
     shown = (

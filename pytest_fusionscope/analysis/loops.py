@@ -9,6 +9,7 @@ import numpy as np
 from pytest_fusionscope.analysis.offers import Change, Offer
 from pytest_fusionscope.base.vocabulary import Evidence, ItemKind
 from pytest_fusionscope.benefit.estimates import batched
+from pytest_fusionscope.capture.families import in_families
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import find_runs
 from pytest_fusionscope.capture.table import Integers
@@ -92,7 +93,10 @@ def _ops(capture: Capture, turns: Integers) -> tuple[str, ...]:
 
 def _sync(capture: Capture, turns: Integers, body: list[str]) -> Offer | None:
     """Only a loop that does little else: beside a Cube, the sync is the lesser part of each turn."""
-    if _SYNCS.isdisjoint(body) or capture.in_families(*CUBE_FAMILIES, *HARD_ANCHORS)[turns[0]].any():
+    if (
+        _SYNCS.isdisjoint(body)
+        or in_families(capture.family.take(turns[0]), *CUBE_FAMILIES, *HARD_ANCHORS).any()
+    ):
         return None
     everything = tuple(range(len(body)))
     condition = "confirm that no turn needs the answer of the one before; one turn's work stays"

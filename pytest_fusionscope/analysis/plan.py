@@ -93,9 +93,8 @@ class _Board:
                     self._taken[offer.positions] = False
 
     def _is_worth_listing(self, item: Item, pool: Sequence[Offer]) -> bool:
-        if (
-            pool[0].change is TABLE and len(item.row_matrix) < 2 * self.step.count
-        ):  # built once a step already
+        sites = sum(len(offer.positions) for offer in pool)
+        if pool[0].change is TABLE and sites < 2 * self.step.count:  # built once a step already
             return False
         share = self.settings.min_step_pct / 100
         on_device = item.likely_us > 0 and item.likely_us >= share * self.step.compute_us
@@ -142,12 +141,12 @@ class _Board:
     def _rows(self, pool: Sequence[Offer]) -> np.ndarray:
         """Sites in the order in which they ran."""
         width = max(offer.positions.shape[1] for offer in pool)
-        joined = np.concatenate(
-            [
-                np.pad(o.positions, ((0, 0), (0, width - o.positions.shape[1])), constant_values=-1)
-                for o in pool
-            ]
-        )
+        joined, filled = np.full((sum(len(offer.positions) for offer in pool), width), -1), 0
+        for offer in pool:
+            sites, members = offer.positions.shape
+            joined[filled : filled + sites, :members] = offer.positions
+            filled += sites
+        joined = self.capture.recorded_sites(joined)
         joined = joined[np.argsort(joined[:, 0], kind="stable")]
         return np.where(joined < 0, -1, self.capture.table.row[joined])
 

@@ -107,8 +107,10 @@ def _constants(view: BlockView) -> Iterator[Offer]:
     """Chains that start from a fill or from angles, and read nothing else."""
     graph, constant = view.graph, set[int]()
     for position, kernel in enumerate(graph.kernels):
-        fed = {link.input_slot for link in _feeding(graph, position) if link.producer in constant}
-        wanted = {slot for slot, tensor in data_inputs(kernel) if (tensor.elements or 0) > 1}
+        fed = {
+            link.input_slot for link in graph.inputs[position] if link.producer in constant and link.usable
+        }
+        wanted = fed and {slot for slot, tensor in data_inputs(kernel) if (tensor.elements or 0) > 1}
         follows = wanted and fed >= wanted and kernel.is_vector
         if follows or kernel.family is OpFamily.FILL or kernel.words & {"cos", "sin"}:
             constant.add(position)
@@ -135,10 +137,6 @@ def _is_lone_cat(kernel: Kernel) -> bool:
 
 def _zeros(view: BlockView) -> Iterator[Offer]:
     graph = view.graph
-    has_lone_cat = view.capture.trains and any(
-        name.startswith("aclnnCat_") and name.endswith("TensorMove")
-        for name in view.capture.table.text("name").values
-    )
     for position, kernel in enumerate(graph.kernels):
         for link in (
             _feeding(graph, position) if "add" in kernel.words and kernel.inputs and kernel.outputs else ()
@@ -155,7 +153,9 @@ def _zeros(view: BlockView) -> Iterator[Offer]:
                 )
                 yield offer_at(
                     view,
-                    _ZEROS_OF_A_CAT if has_lone_cat and link.producer == position - 1 else _ZEROS,
+                    _ZEROS_OF_A_CAT
+                    if view.capture.has_lone_cat and link.producer == position - 1
+                    else _ZEROS,
                     site,
                     None,
                     conditions,

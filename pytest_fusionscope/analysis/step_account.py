@@ -91,14 +91,18 @@ def account(capture: Capture, phase: Labels) -> StepAccount:
     start, end, rows = capture.table.start_ns, capture.end_ns, capture.critical.rows
     warm, waits = capture.warm, peer_waits(capture)
     computing = warm & ~capture.communication & ~waits
-    compute, working, anything = (Cover(start[each], end[each]) for each in (computing, warm & ~waits, warm))
     # The time since the last kernel ended goes to the phase of the next one.
     last = np.append(np.flatnonzero(np.diff(phase.codes)), len(rows) - 1)
     edges = np.concatenate(
         ([start[warm].min()], np.maximum.accumulate(end[rows])[last[:-1]], [end[warm].max()])
     )
     count = int(capture.step_numbers.max()) + 1
-    parts = [cover.overlap_ns(edges[:-1], edges[1:]) for cover in (compute, working, anything)]
+    # One cover at a time, since each is as large as three columns of the capture.
+    parts = [
+        Cover(start[each], end[each]).overlap_ns(edges[:-1], edges[1:]) for each in (computing, warm & ~waits)
+    ]
+    anything = Cover(start[warm], end[warm])
+    parts.append(anything.overlap_ns(edges[:-1], edges[1:]))
     idle = np.diff(edges) - parts[2]
     idle[0] += _pause_between_steps_ns(capture, anything)
 

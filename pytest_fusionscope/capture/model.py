@@ -155,6 +155,19 @@ class Capture:
     def trains(self) -> bool:
         return any(is_backward(op) or op.startswith("BNTraining") for op in self.op.values)
 
+    @cached_property
+    def has_lone_cat(self) -> bool:
+        """Whether a training run calls `cat` on a single tensor, which launches a copy."""
+        names = self.table.text("name").values
+        return self.trains and any(n.startswith("aclnnCat_") and n.endswith("TensorMove") for n in names)
+
+    def recorded_sites(self, positions: Integers) -> Integers:
+        """A site that lost a kernel has no row to cite for it. Negative positions are padding."""
+        if self.stand_ins is None:
+            return positions
+        whole = ~(self.stand_ins.borrowed[positions] & (positions >= 0)).any(axis=1)
+        return positions[whole] if whole.any() else positions
+
     def family_at(self, row: int) -> OpFamily:
         return FAMILIES[int(self.family.codes[row])]
 

@@ -20,9 +20,11 @@ class Cover:
 
     def __init__(self, start: Integers, end: Integers) -> None:
         reach = np.maximum.accumulate(end)
-        self._start = np.maximum(start, np.concatenate((start[:1], reach[:-1])))
-        self._length = reach - self._start
-        self._before = np.cumsum(self._length) - self._length
+        self._start = start.copy()
+        np.maximum(start[1:], reach[:-1], out=self._start[1:])
+        self._length = np.subtract(reach, self._start, out=reach)
+        self._before = np.cumsum(self._length)
+        self._before -= self._length
         self.total_ns = int(self._length.sum())
 
     def _until(self, time: Integers) -> Integers:

@@ -34,9 +34,11 @@ _TILING_KEY = re.compile(r"(?:_\d+)?_mix_ai[cv]$")
 _COUNTED = re.compile(r"(?:trans_)?([A-Za-z][A-Za-z0-9]*?)_?\d+")
 _COLLECTIVE = re.compile(r"hcom_[A-Za-z]+_?")
 _MISSING = frozenset({"", "N/A", "NULL"})
+# A compiler may give each generated kernel a name of its own, and every pass reads them all.
+_NAMES_REMEMBERED = 2**19
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_NAMES_REMEMBERED)
 def stem(op: str) -> str:
     """`InplaceAddRmsNorm` gives `addrmsnorm`; `ConcatD` and `ConcatV2D` give `concat`, as ATB's
     `ConcatF16Kernel` does.
@@ -47,6 +49,7 @@ def stem(op: str) -> str:
 _FAMILY_BY_STEM = {stem(op): family for family, names in LISTED.items() for op in names.split()}
 
 
+@lru_cache(maxsize=_NAMES_REMEMBERED)
 def listed_family(op: str) -> OpFamily | None:
     name = stem(op)
     # The second form covers names whose case hides the version from `stem`, such as `matmulv2`.
@@ -56,7 +59,7 @@ def listed_family(op: str) -> OpFamily | None:
     return None
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_NAMES_REMEMBERED)
 def family_of(op: str) -> OpFamily:
     """The family that the built-in table or a naming rule gives the operator."""
     lowered = op.lower()
@@ -77,7 +80,7 @@ def is_already_fused(op: str, family: OpFamily) -> bool:
 
 
 def is_backward(op: str) -> bool:
-    return bool(re.search(r"Grad|Backprop|Backward", op))
+    return "Grad" in op or "Backprop" in op or "Backward" in op
 
 
 def operator_of(name: str, recorded_type: str = "") -> str:

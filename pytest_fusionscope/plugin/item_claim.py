@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NoReturn
 
 from pytest_fusionscope.api.plan_items import ItemReport, NamedItem
+from pytest_fusionscope.base.text import as_lines
 
 
 class ItemClaim:
@@ -44,4 +45,4 @@ class ItemClaim:
 
     def _fail(self, claim: str) -> NoReturn:
         __tracebackhide__ = True
-        raise AssertionError("\n".join([f"claim: {self._named.text} {claim}", *self._named.evidence()]))
+        raise AssertionError(as_lines([f"claim: {self._named.text} {claim}", *self._named.evidence()]))

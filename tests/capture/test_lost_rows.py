@@ -26,7 +26,12 @@ def test_random_losses_leave_the_blocks_as_they_were(seed):
     chance = random.Random(seed).random
     steps = [[kernel for kernel in STEP if chance() > 0.015] for _ in range(12)]
     analysis = analysis_of(made(steps))
-    assert shape_of(analysis) == shape_of(analysis_of(made([STEP] * 12)))
+    whole = analysis_of(made([STEP] * 12))
+    assert shape_of(analysis) == shape_of(whole)
+    assert whole.plan.items
+    assert {each.title: each.likely_us for each in analysis.plan.items} == pytest.approx(
+        {each.title: each.likely_us for each in whole.plan.items}
+    )
     [message] = warnings_of(analysis)
     assert message.startswith(f"{12 * len(STEP) - sum(map(len, steps))} kernels")
 
