@@ -92,6 +92,8 @@ class BlockView:
 
     def positions(self, sites: Sequence[Members]) -> Integers:
         """Capture positions, a row per occurrence. A wrapping site occurs only where a repeat follows."""
+        if len(sites) == 1 and not self.graph.ring.wraps(sites[0]):  # spares four array operations a site
+            return self.block.rows.take(self.graph.ring.in_block(sites[0]), axis=1)
         repeat, column = self.graph.ring.repeats_and_columns(sites)
         wraps = repeat[:, -1] > 0
         if not wraps.any():

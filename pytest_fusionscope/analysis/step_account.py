@@ -132,9 +132,11 @@ def _pause_between_steps_ns(capture: Capture, busy: Cover) -> int:
 
 def idle_before_us(capture: Capture) -> np.ndarray:
     """How long nothing at all ran just before each kernel. The pause between two steps is no launch gap."""
-    rows, idle = np.flatnonzero(capture.warm), np.zeros(capture.rows)
-    gaps = capture.table.start_ns[rows[1:]] - np.maximum.accumulate(capture.end_ns[rows])[:-1]
-    idle[rows[1:]] = np.where(np.diff(capture.step_numbers[rows]) == 0, np.maximum(gaps, 0), 0) / 1000
+    first, idle = int(capture.warm.argmax()), np.zeros(capture.rows)  # only the earliest rows are warm-up
+    gaps = np.maximum.accumulate(capture.end_ns[first:-1])
+    np.subtract(capture.table.start_ns[first + 1 :], gaps, out=gaps)
+    same_step = capture.step_numbers[first + 1 :] == capture.step_numbers[first:-1]
+    np.divide(gaps, 1000, out=idle[first + 1 :], where=same_step & (gaps > 0))
     return idle
 
 

@@ -63,7 +63,8 @@ def parse_start_ns(array: Any, decimal: str) -> tuple[Integers, int | None]:
     Also returns the index of the first cell that exponent notation has rounded, if any.
     """
     trimmed = pc.utf8_trim_whitespace(array)
-    has_exponent = b"e" in bytes(trimmed.buffers()[2] or b"").lower()
+    characters = bytes(trimmed.buffers()[2] or b"")
+    has_exponent = b"e" in characters or b"E" in characters
     if not trimmed.null_count and not has_exponent:
         try:
             exact = pc.cast(trimmed, pa.decimal128(19, 3))

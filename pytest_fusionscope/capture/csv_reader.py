@@ -34,7 +34,7 @@ from pytest_fusionscope.capture.opening import opened
 from pytest_fusionscope.capture.table import KernelTable
 from pytest_fusionscope.capture.table_builder import TableBuilder
 
-CHUNK_BYTES = 4 * 2**20
+CHUNK_BYTES = 2 * 2**20
 # Chunks are parsed while earlier ones are converted. More threads than this only wait for that.
 _PARSERS = 2
 _TYPICAL_CELL_BYTES = 4
@@ -55,6 +55,7 @@ def read_csv(paths: Sequence[Path], progress: Progress) -> tuple[KernelTable, li
                     cells = dict(zip(batch.schema.names, batch.columns, strict=True))
                     builder.add(cells, builder.rows - before, partial(_cell_place, dialect))
         counts.append(builder.rows - before)
+    pa.default_memory_pool().release_unused()  # what the parsing threads freed stays theirs otherwise
     return builder.finish(dialects[0].path), counts
 
 
@@ -102,13 +103,12 @@ def _whole_lines(dialect: Dialect, content: IO[bytes]) -> Iterator[memoryview]:
 def _last_row_end(data: bytes, dialect: Dialect) -> int:
     """A line end inside a quoted cell ends no row."""
     end = max(data.rfind(b"\n"), data.rfind(b"\r", -MAX_LINE_CHARACTERS)) + 1
-    lines = data[max(end - MAX_LINE_CHARACTERS, 0) : end].splitlines(keepends=True)
+    last = data[data.rfind(b"\n", 0, max(end - 1, 0)) + 1 : end]
     # The usual case spares counting every quote: the last line is a whole row.
-    if not lines or (
-        not lines[-1].count(b'"') % 2
-        and lines[-1].count(dialect.delimiter.encode()) >= len(dialect.header) - 1
-    ):
+    is_wide = last.count(dialect.delimiter.encode()) >= len(dialect.header) - 1
+    if is_wide and not last.count(b'"') % 2 and b"\r" not in last.rstrip():
         return end
+    lines = data[max(end - MAX_LINE_CHARACTERS, 0) : end].splitlines(keepends=True)
     earlier, quotes = end, data.count(b'"', 0, end)
     while quotes % 2 and lines:
         quotes -= lines[-1].count(b'"')

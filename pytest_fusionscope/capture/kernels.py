@@ -89,9 +89,10 @@ def median_kernels(capture: Capture, rows: Integers) -> list[Kernel]:
     if rows.size < _WORTH_TWO_THREADS or rows.shape[1] < 2:
         medians = _medians(capture, rows)
     else:
+        pieces = min(rows.shape[1], rows.size // _WORTH_TWO_THREADS + 1)  # small ones keep memory flat
         with ThreadPoolExecutor(2) as pool:
             medians = np.concatenate(
-                list(pool.map(partial(_medians, capture), np.array_split(rows, 2, axis=1)))
+                list(pool.map(partial(_medians, capture), np.array_split(rows, pieces, axis=1)))
             )
     typical = rows[typical_repeat(capture, rows)]
     labels = (capture.op, *map(capture.table.text, ("name", *TENSOR_COLUMNS)))

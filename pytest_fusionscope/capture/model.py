@@ -111,7 +111,7 @@ class Capture:
         """Each warm row's step, counted from 0. Without step ids, the capture is one step."""
         step = self.table.number("step")
         known = np.unique(step[self.warm & ~self.communication & ~np.isnan(step)])
-        return np.minimum(np.searchsorted(known, step), max(len(known) - 1, 0))
+        return np.minimum(np.searchsorted(known, step).astype(np.int32), max(len(known) - 1, 0))
 
     @cached_property
     def critical(self) -> CriticalStream:

@@ -74,6 +74,7 @@ def is_custom(op: str, family: OpFamily) -> bool:
     return family is OpFamily.UNKNOWN
 
 
+@lru_cache(maxsize=4096)
 def is_already_fused(op: str, family: OpFamily) -> bool:
     is_fused = family in (OpFamily.FUSED, OpFamily.FUSED_COMMUNICATION)
     return is_fused or bool(re.match(_ALREADY_FUSED, stem(op)))

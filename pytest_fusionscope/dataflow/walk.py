@@ -59,9 +59,10 @@ class Walk:
 
     def step(self, position: int) -> None:
         kernel, own = self.kernels[position], position % len(self.kernels)
-        links = self.links[position] = [link.shifted(position - own) for link in self.called.get(own, ())]
+        links = self.links[position] = []
         inputs, earliest = data_inputs(kernel), position - self.window
-        if links:
+        if own in self.called:
+            links += (link.shifted(position - own) for link in self.called[own])
             settled = {link.input_slot for link in links}
             inputs = [each for each in inputs if each[0] not in settled]
         taken: list[_Result] = []
@@ -82,9 +83,9 @@ class Walk:
             if not near:
                 continue
             if fresh:
-                room = sum(
-                    t.elements == tensor.elements and t.dtype == tensor.dtype for s, t in inputs if s >= slot
-                )
+                room = 1
+                for later, other in inputs:
+                    room += later > slot and other.elements == tensor.elements and other.dtype == tensor.dtype
                 result, firm = self._first_read(position, tensor.shape or (), fresh, near, room)
                 if is_backward:
                     result, firm = self._in_backward(position, tensor.shape or (), result, firm, fresh, room)
