@@ -26,9 +26,6 @@ def find(flow: Flow, motif: Motif, run: Run) -> list[Match]:
         # Of several that stand side by side, the last finds the others.
         roots = _roots(flow, form, motif)[:: -1 if motif.beside else 1]
         memo = Memo({}, {})
-        if motif.distinctive:  # what no guess can complete need not be tried at each number of guesses
-            widest = Search(flow, motif, _GUESSES[-1], taken, memo)
-            roots = [root for root in roots if widest.may_stand_at(form, root)]
         for most_guesses in (_GUESSES if motif.distinctive else _GUESSES[:1]) if roots else ():
             finder = _Finder(flow, motif, run, most_guesses, taken, memo if most_guesses else Memo({}, {}))
             for node in (node for position in roots for node in flow.nodes_at(position)):

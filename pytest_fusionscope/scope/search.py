@@ -84,10 +84,6 @@ class Search:
             if isinstance(option, Op) and self._is_possible(option, node):
                 yield from self._at(option, node, laid)
 
-    def may_stand_at(self, expr: Expr, position: int) -> bool:
-        options = [option for option in _options(expr) if isinstance(option, Op)]
-        return any(self._is_possible(op, node) for node in self._flow.nodes_at(position) for op in options)
-
     def _at(self, expr: Op, node: Node, laid: Laid) -> Iterator[Laid]:
         self._steps += 1
         known = next((each for name, each in laid.named if name == expr.name), None)

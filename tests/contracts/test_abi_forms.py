@@ -3,6 +3,8 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pytest_fusionscope import FusionscopeError
 from pytest_fusionscope.cli import abi_gate
@@ -194,3 +196,38 @@ def test_the_outside_cases(command, outside_data, monkeypatch, arguments, status
     result = command(*arguments.split(), "--json", main=abi_gate.main)
     found = [(finding["code"], finding["message"].split()[3]) for finding in result.json["findings"]]
     assert (result.status, found) == (status, [("FA001", symbol) for symbol in missing])
+
+
+PIECES = [
+    "",
+    "(",
+    ")",
+    "{",
+    "}",
+    '"',
+    "&",
+    "*",
+    ",",
+    ";",
+    "\n#if 0\n",
+    "\n#endif\n",
+    "\n#else\n",
+    'R"(',
+    "\0",
+    "=",
+]
+CPP_GRAPH = """auto size = [&](const char *n) { return g.CreateSizeVar(n); }; Symbol by("s1");
+void Build() { Arange r("r", g); r.SetStep(by); *x.y.repeats = {size("s0")}; g.CreateAxis("z", all[0]); }"""
+
+
+@given(edits=st.lists(st.tuples(st.integers(0, 500), st.sampled_from(PIECES), st.integers(0, 9)), max_size=3))
+def test_no_damaged_source_gives_a_traceback(command, tmp_path, edits):
+    sources = {"g.py": GRAPH, "g.cpp": CPP_GRAPH, "t.cpp": entry() + cache_key(FIRST, SECOND) + topn(BOTH)}
+    for name, text in sources.items():
+        for at, piece, removed in edits:
+            text = text[: at % len(text)] + piece + text[at % len(text) + removed :]
+        (tmp_path / name).write_text(text)
+    (tmp_path / "sound.py").write_text(GRAPH)
+    for graph in ("g.py", "g.cpp", "sound.py"):
+        result = command("--graph", graph, "--tiling", "t.cpp", "--json", main=abi_gate.main)
+        assert bool(result.json["errors"]) == bool(result.status)
