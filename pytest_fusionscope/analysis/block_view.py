@@ -92,6 +92,8 @@ class BlockView:
 
     def positions(self, sites: Sequence[Members]) -> Integers:
         """Capture positions, a row per occurrence. A wrapping site occurs only where a repeat follows."""
+        if len(sites) == 1 and not self.graph.ring.wraps(sites[0]):  # spares four array operations a site
+            return self.block.rows.take(self.graph.ring.in_block(sites[0]), axis=1)
         repeat, column = self.graph.ring.repeats_and_columns(sites)
         wraps = repeat[:, -1] > 0
         if not wraps.any():
@@ -101,7 +103,7 @@ class BlockView:
 
     def rows(self, sites: Sequence[Members]) -> Integers:
         """The same as 0-based data rows, in the order in which they ran."""
-        positions = self.positions(sites)
+        positions = self.capture.recorded_sites(self.positions(sites))
         return np.asarray(self.capture.table.row[positions[np.argsort(positions[:, 0], kind="stable")]])
 
     def occurrences(self, members: Members) -> int:

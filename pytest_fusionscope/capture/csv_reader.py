@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import csv
 import io
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -26,14 +27,14 @@ from pytest_fusionscope.capture.csv_dialect import (
     Dialect,
     data_rows,
     is_blank,
-    opened,
     ragged_row_error,
     sniff,
 )
+from pytest_fusionscope.capture.opening import opened
 from pytest_fusionscope.capture.table import KernelTable
 from pytest_fusionscope.capture.table_builder import TableBuilder
 
-CHUNK_BYTES = 4 * 2**20
+CHUNK_BYTES = 2 * 2**20
 # Chunks are parsed while earlier ones are converted. More threads than this only wait for that.
 _PARSERS = 2
 _TYPICAL_CELL_BYTES = 4
@@ -54,6 +55,7 @@ def read_csv(paths: Sequence[Path], progress: Progress) -> tuple[KernelTable, li
                     cells = dict(zip(batch.schema.names, batch.columns, strict=True))
                     builder.add(cells, builder.rows - before, partial(_cell_place, dialect))
         counts.append(builder.rows - before)
+    pa.default_memory_pool().release_unused()  # what the parsing threads freed stays theirs otherwise
     return builder.finish(dialects[0].path), counts
 
 
@@ -76,14 +78,14 @@ def _tables(dialect: Dialect, progress: Progress) -> Iterator[Any]:
 
 
 def _whole_lines(dialect: Dialect, content: IO[bytes]) -> Iterator[memoryview]:
-    """UTF-8 chunks that end at a line end, so that memory stays flat."""
+    """UTF-8 chunks that end where a row does, so that memory stays flat."""
     decoder = None if dialect.encoding == "utf_8" else codecs.getincrementaldecoder(dialect.encoding)()
     # Stepping back over a part line spares copying every chunk, where the file allows it.
     can_step_back = not decoder and isinstance(content, io.BufferedReader) and content.seekable()
     rest = b""
     while data := content.read(CHUNK_BYTES):
         data = rest + (decoder.decode(data).encode() if decoder else data)
-        end = max(data.rfind(b"\n"), data.rfind(b"\r", -MAX_LINE_CHARACTERS)) + 1
+        end = _last_row_end(data, dialect)
         if end:
             yield memoryview(data)[:end]
         elif len(data) > CHUNK_BYTES:
@@ -98,19 +100,54 @@ def _whole_lines(dialect: Dialect, content: IO[bytes]) -> Iterator[memoryview]:
         yield memoryview(rest + b"\n")
 
 
+def _last_row_end(data: bytes, dialect: Dialect) -> int:
+    """A line end inside a quoted cell ends no row."""
+    end = max(data.rfind(b"\n"), data.rfind(b"\r", -MAX_LINE_CHARACTERS)) + 1
+    last = data[data.rfind(b"\n", 0, max(end - 1, 0)) + 1 : end]
+    # The usual case spares counting every quote: the last line is a whole row.
+    is_wide = last.count(dialect.delimiter.encode()) >= len(dialect.header) - 1
+    if is_wide and not last.count(b'"') % 2 and b"\r" not in last.rstrip():
+        return end
+    lines = data[max(end - MAX_LINE_CHARACTERS, 0) : end].splitlines(keepends=True)
+    earlier, quotes = end, data.count(b'"', 0, end)
+    while quotes % 2 and lines:
+        quotes -= lines[-1].count(b'"')
+        earlier -= len(lines.pop())
+    return end if quotes % 2 else earlier
+
+
+def _lines_with_data(chunk: memoryview, delimiter: str) -> Iterator[bytes]:
+    quoted = False
+    for line in bytes(chunk).splitlines(keepends=True):
+        toggles = bool(line.count(b'"') % 2)
+        if quoted or toggles or not is_blank(line.decode("latin-1"), delimiter):
+            yield line
+        quoted ^= toggles
+
+
+def _require_closed_quotes(dialect: Dialect, chunk: memoryview) -> None:
+    """An open quote in a last column of free text would swallow the rows below it without a sign."""
+    if len(dialect.header) - 1 in dialect.positions.values() or not bytes(chunk).count(b'"') % 2:
+        return
+    text = io.StringIO(bytes(chunk).decode("latin-1").replace("\0", "?"), newline="")
+    try:
+        deque(csv.reader(text, delimiter=dialect.delimiter, strict=True), 0)
+    except csv.Error as error:
+        raise ragged_row_error(dialect) or FusionscopeError(
+            f"{dialect.path}: a quote is never closed; look in column {dialect.header[-1]!r}"
+        ) from error
+
+
 def _parse(dialect: Dialect, chunk: memoryview) -> Any:
+    _require_closed_quotes(dialect, chunk)
     try:
         return _parse_as(pa.float64(), dialect, chunk)
     except pa.ArrowInvalid:
         # Not as the profiler writes it. Numbers stay text for a closer look, and a line of spaces or
         # stray separators, which has the wrong width but no data, is dropped.
-        kept = [
-            line
-            for line in bytes(chunk).splitlines()
-            if not is_blank(line.decode("latin-1"), dialect.delimiter)
-        ]
+        kept = b"".join(_lines_with_data(chunk, dialect.delimiter))
         # A file whose head is all ASCII shows its encoding only here.
-        text = decode(b"\n".join(kept) + b"\n", dialect.path).text
+        text = decode(kept + b"\n", dialect.path).text
         return _parse_as(pa.string(), dialect, text.encode())
 
 

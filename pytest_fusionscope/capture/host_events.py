@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,8 +12,9 @@ from typing import Any, NamedTuple
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.progress import Progress
-from pytest_fusionscope.capture.csv_dialect import opened
-from pytest_fusionscope.capture.database import open_database
+from pytest_fusionscope.capture.database import listed, open_database
+from pytest_fusionscope.capture.json_depth import DepthLimited
+from pytest_fusionscope.capture.opening import opened
 
 _MODULE_PREFIX = "nn.Module: "
 _TORCH_OP, _PYTHON_FUNCTION = 50001, 50003
@@ -42,7 +44,7 @@ def _events(path: Path, progress: Progress) -> Iterator[dict[str, Any]]:
         prefix = "item" if content.read(64).lstrip().startswith(b"[") else "traceEvents.item"
         content.seek(0)
         try:
-            for count, event in enumerate(ijson.items(content, prefix)):
+            for count, event in enumerate(ijson.items(DepthLimited(content, path.name), prefix)):
                 if not count % 2**14:
                     progress(path.name, raw.tell(), size)
                 yield event
@@ -55,7 +57,15 @@ def _moment(event: Mapping[str, Any]) -> Moment:
 
 
 def _ns(microseconds: Any) -> int:
-    return int(Decimal(microseconds) * 1000)
+    value = Decimal(microseconds)
+    if value.adjusted() > 20:  # 1e999999 would take seconds to become an integer
+        raise ValueError(f"{value:.3} is no time")
+    return int(value * 1000)
+
+
+def _flow_id(given: Any) -> int:
+    """MindSpore gives the kernel's start in microseconds, as a decimal string."""
+    return _ns(given) if "." in str(given) else int(given)
 
 
 def from_trace(path: Path, starts: set[int], progress: Progress) -> HostEvents:
@@ -68,7 +78,7 @@ def from_trace(path: Path, starts: set[int], progress: Progress) -> HostEvents:
         for event in _events(path, progress):
             category, phase = event.get("cat"), event.get("ph")
             if category == "async_npu":
-                flow = int(event["id"])
+                flow = _flow_id(event["id"])
                 if phase == "f" and _ns(event["ts"]) in starts:
                     arrivals[_ns(event["ts"])] = flow
                 elif phase == "s" and (flow in starts or flow < _TIMESTAMP_IDS):
@@ -105,24 +115,30 @@ def from_database(path: Path, starts: set[int]) -> HostEvents:
             return events
         # One launch may start several kernels.
         kernels = defaultdict(list)
-        for start, connection in db.query("SELECT startNs, connectionId FROM TASK"):
-            if int(start) in starts:
-                kernels[connection].append(int(start))
+        for start, connection in db.query(
+            f"SELECT startNs, connectionId FROM TASK WHERE startNs IN ({listed(starts)})"
+        ):
+            kernels[connection].append(int(start))
         launched: dict[int, list[int]] = defaultdict(list)
-        for own_id, connection in db.query("SELECT id, connectionId FROM CONNECTION_IDS"):
-            if connection in kernels:
-                launched[own_id] += kernels[connection]
+        for own_id, connection in db.query(
+            f"SELECT id, connectionId FROM CONNECTION_IDS WHERE connectionId IN ({listed(kernels)})"
+        ):
+            launched[own_id] += kernels[connection]
+        modules = (key for key, text in db.strings.items() if str(text).startswith(_MODULE_PREFIX))
         chains: dict[Moment, int] = {}
         forward: dict[int, tuple[Moment, int]] = {}
         backward = []
         for begin, end, thread, own_id, name, chain, kind, sequence, forward_thread in db.query(
             "SELECT startNs, endNs, globalTid, connectionId, name, callchainId, type, sequenceNumber, "
-            "fwdThreadId FROM PYTORCH_API"
+            f"fwdThreadId FROM PYTORCH_API WHERE type = {_PYTHON_FUNCTION} AND name IN ({listed(modules)}) "
+            f"OR type = {_TORCH_OP} AND (sequenceNumber >= 0 OR connectionId IN ({listed(launched)}))"
         ):
-            moment, text = Moment(thread, int(begin)), db.strings.get(name, "")
-            if kind == _PYTHON_FUNCTION and text.startswith(_MODULE_PREFIX):
-                events.modules[thread].append((moment.ns, int(end), text.removeprefix(_MODULE_PREFIX)))
-            elif kind == _TORCH_OP:
+            moment = Moment(thread, int(begin))
+            if kind == _PYTHON_FUNCTION:
+                events.modules[thread].append(
+                    (moment.ns, int(end), db.text(name).removeprefix(_MODULE_PREFIX))
+                )
+            else:
                 for start in launched.get(own_id, ()):
                     chains[moment] = chain
                     events.launches[start] = moment
@@ -131,14 +147,17 @@ def from_database(path: Path, starts: set[int]) -> HostEvents:
                         backward.append((moment, int(end), sequence))
                     elif sequence not in forward or forward[sequence][0].ns < moment.ns:
                         forward[sequence] = (moment, chain)
+        times = sorted(moment.ns for moment in events.launches.values())
         for moment, end, sequence in backward:
-            if sequence in forward:
+            if sequence in forward and bisect_left(times, moment.ns) < bisect_right(times, end):
                 events.backward[moment.thread].append((moment.ns, end, forward[sequence][0]))
                 chains[forward[sequence][0]] = forward[sequence][1]
         frames: dict[int, list[str]] = {chain: [] for chain in chains.values() if chain is not None}
         if db.fields("PYTORCH_CALLCHAINS"):
-            for chain, frame in db.query("SELECT id, stack FROM PYTORCH_CALLCHAINS ORDER BY id, stackDepth"):
-                if chain in frames:
-                    frames[chain].append(db.strings.get(frame, ""))
+            for chain, frame in db.query(
+                f"SELECT id, stack FROM PYTORCH_CALLCHAINS WHERE id IN ({listed(frames)}) "
+                "ORDER BY id, stackDepth"
+            ):
+                frames[chain].append(db.text(frame))
         events.stacks = {moment: frames[chain] for moment, chain in chains.items() if chain in frames}
     return events

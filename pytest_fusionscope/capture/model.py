@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from pytest_fusionscope.base.tensors import Tensors, parse_tensors
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
 from pytest_fusionscope.capture.counters import Counters, counters_at
+from pytest_fusionscope.capture.discovery import as_unicode
 from pytest_fusionscope.capture.families import FAMILIES, Strangers, in_families
 from pytest_fusionscope.capture.qualification import ORDER_LOST
 from pytest_fusionscope.capture.table import Floats, Integers, KernelTable, Labels, Mask
@@ -28,6 +29,13 @@ from pytest_fusionscope.catalogue.operators import is_backward
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+class StandIns(NamedTuple):
+    recorded: Capture
+    # For each kernel of the copy: its position in `recorded`, and whether it stands in for a lost one.
+    source: Integers
+    borrowed: Mask
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +57,8 @@ class Capture:
     impossible: Mask
     findings: tuple[Finding, ...]
     strangers: Strangers
+    # Set on a copy in which rows of other steps stand in for lost ones.
+    stand_ins: StandIns | None = None
 
     def __repr__(self) -> str:
         return f"<Capture {self.id}: {self.rows} rows>"
@@ -56,6 +66,10 @@ class Capture:
     @property
     def rows(self) -> int:
         return len(self.table)
+
+    @property
+    def recorded(self) -> Capture:
+        return self.stand_ins.recorded if self.stand_ins else self
 
     @property
     def compute_us(self) -> float:
@@ -74,7 +88,7 @@ class Capture:
     @property
     def file_label(self) -> str:
         """The first file, from the run's folder down, so that reports hold no machine's path."""
-        label = self.files[0].relative_to(self.root.parent).as_posix()
+        label = as_unicode(self.files[0].relative_to(self.root.parent).as_posix())
         device = self.id.rsplit("/", 1)[-1]
         return f"{label} {device}" if device.startswith("device_") and device not in label else label
 
@@ -97,7 +111,7 @@ class Capture:
         """Each warm row's step, counted from 0. Without step ids, the capture is one step."""
         step = self.table.number("step")
         known = np.unique(step[self.warm & ~self.communication & ~np.isnan(step)])
-        return np.minimum(np.searchsorted(known, step), max(len(known) - 1, 0))
+        return np.minimum(np.searchsorted(known, step).astype(np.int32), max(len(known) - 1, 0))
 
     @cached_property
     def critical(self) -> CriticalStream:
@@ -140,6 +154,19 @@ class Capture:
     @cached_property
     def trains(self) -> bool:
         return any(is_backward(op) or op.startswith("BNTraining") for op in self.op.values)
+
+    @cached_property
+    def has_lone_cat(self) -> bool:
+        """Whether a training run calls `cat` on a single tensor, which launches a copy."""
+        names = self.table.text("name").values
+        return self.trains and any(n.startswith("aclnnCat_") and n.endswith("TensorMove") for n in names)
+
+    def recorded_sites(self, positions: Integers) -> Integers:
+        """A site that lost a kernel has no row to cite for it. Negative positions are padding."""
+        if self.stand_ins is None:
+            return positions
+        whole = ~(self.stand_ins.borrowed[positions] & (positions >= 0)).any(axis=1)
+        return positions[whole] if whole.any() else positions
 
     def family_at(self, row: int) -> OpFamily:
         return FAMILIES[int(self.family.codes[row])]

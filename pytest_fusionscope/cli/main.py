@@ -12,14 +12,21 @@ from pytest_fusionscope.api.options import OPTIONS, PEAK_OPTIONS, PRICING_OPTION
 from pytest_fusionscope.cli.running import add_json_flag, run
 
 _PATH_HELP = "a capture's CSV or database, or any folder above one"
+_LEAN_LIBRARIES = {
+    # NumPy's BLAS is never used here, but its idle threads would spin on the cores that parse.
+    "OPENBLAS_NUM_THREADS": "1",
+    # Each column is written once. Huge pages and Arrow's own pool only hold and clear more memory.
+    "NUMPY_MADVISE_HUGEPAGE": "0",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     module, function = args.handler.split(":")
     if function != "measure_peaks":
-        # NumPy's BLAS is never used here, but its idle threads would spin on the cores that parse.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        for name, value in _LEAN_LIBRARIES.items():
+            os.environ.setdefault(name, value)
     return run(getattr(import_module(f"pytest_fusionscope.cli.{module}"), function), args)
 
 
@@ -44,6 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("path", type=Path, help=_PATH_HELP)
     add_options(sub.add_argument, OPTIONS)
     sub.add_argument("--out", type=Path, metavar="DIR", help="write fusion_scope.md, .json and .html here")
+    sub.add_argument(
+        "--jobs", type=int, metavar="N", help="analyse N runs at once (default: by cores and size)"
+    )
 
     sub = command(
         "init", "planning:init", "write a test file with a claim per unit and a guard per fused kernel"
@@ -94,7 +104,10 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     sub = command("theory", "hardware:theory", "add each kernel's theoretical time to its CSV")
-    sub.add_argument("path", type=Path, help=_PATH_HELP)
+    given = sub.add_mutually_exclusive_group(required=True)
+    given.add_argument("path", nargs="?", type=Path, help=_PATH_HELP)
+    given.add_argument("--csv", type=Path, metavar="PATH", help="the same as giving the path")
+    given.add_argument("--selftest", action="store_true", help="check the formulas on known kernels")
     add_options(sub.add_argument, PEAK_OPTIONS)
     sub.add_argument("-o", "--out", type=Path, metavar="CSV", help="without it, only the summary is printed")
 
@@ -102,5 +115,8 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--device", help="npu, cuda or cpu, with an optional :index (default: the first accelerator)"
     )
-    sub.add_argument("--out", type=Path, required=True, metavar="FILE")
+    sub.add_argument("--out", type=Path, metavar="FILE", help="the peak file to write")
+    sub.add_argument("--selftest", action="store_true", help="check the arithmetic on a simulated device")
+    sub.add_argument("--max-bw-gbps", type=float, metavar="N", help="a higher bandwidth is implausible")
+    sub.add_argument("--max-tflops", type=float, metavar="N", help="a higher matrix peak is implausible")
     return parser
