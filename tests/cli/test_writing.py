@@ -119,7 +119,7 @@ def test_an_edited_table_is_copied_and_our_own_is_not(command):
     table = Path("out/fusion_scope.md")
     command("analyze", BASELINE, "--out", "out")
     table.write_bytes(table.read_bytes().replace(b"\n", b"\r\n"))
-    assert (command("analyze", FUSED, "--out", "out").err, len(contents())) == ("", 3)
+    assert (command("analyze", FUSED, "--out", "out").err, len(contents())) == ("", 4)
     assert command(table, main=scope_gate.main).status == 0
     for number in (1, 2):
         edited = table.read_bytes() + b"note %d\n" % number
