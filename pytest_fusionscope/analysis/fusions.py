@@ -99,7 +99,9 @@ def _with_its_collective(view: BlockView, offer: Offer) -> Offer:
         return offer
     estimate = estimates.overlapped(*np.median(capture.duration_us[pairs], axis=0).tolist())
     members = tuple(capture.op[row] for row in pairs[0].tolist())
-    return replace(offer, members=members, positions=pairs, estimate=estimate, gone=(0, 1), calls_gone=(1,))
+    results = (None, *offer.results) if gathers else (*offer.results, None)
+    offer = replace(offer, members=members, positions=pairs, links=((0, 1),), results=results)
+    return replace(offer, estimate=estimate, gone=(0, 1), calls_gone=(1,))
 
 
 def builds(plan: BlockPlan, lost: set[int]) -> Iterator[Offer]:

@@ -40,6 +40,12 @@ class Item(Total):
     estimated_by: str
     evidence: tuple[Evidence, ...]
     function: str | None
+    module: str | None
+    file: str | None
+    line: int | None
+    # Pairs of indices into `members`, the writer first, and each member's result as text ("" if unknown).
+    links: tuple[tuple[int, int], ...]
+    member_shapes: tuple[str, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
 

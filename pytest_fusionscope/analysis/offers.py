@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_fusionscope.analysis.block_view import BlockView
-from pytest_fusionscope.base.origins import shared_function
+from pytest_fusionscope.base.origins import Place, shared_function, shared_place
 from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import Evidence, ItemKind
 from pytest_fusionscope.benefit.estimates import Estimate
@@ -46,6 +46,10 @@ class Offer:
     outputs: tuple[Tensor, ...] = ()
     # Its sites are a backward pass, which goes away only if the forward pass is changed.
     follows: bool = field(default=False)
+    place: Place = field(default=Place())
+    # Pairs of indices into `members`, the writer first.
+    links: tuple[tuple[int, int], ...] = ()
+    results: tuple[Tensor | None, ...] = ()
 
 
 def offer_at(
@@ -80,6 +84,9 @@ def offer_at(
         shared_function([graph.origins[member] for member in site]),
         *_boundary(graph, site),
         follows=follows,
+        place=shared_place([graph.origins[member] for member in site]),
+        links=tuple(sorted({(site.index(link.producer), site.index(link.consumer)) for link in links})),
+        results=tuple(next(iter(graph.kernels[member].outputs or ()), None) for member in site),
     )
 
 

@@ -120,6 +120,7 @@ class _Board:
         rough = (
             offer.estimate.by for offer in pool if offer.estimate and offer.estimate.by == DURATIONS.name
         )
+        placed = next((offer for offer in pool if offer.function), first)
         return Item(
             **{name: getattr(first.change, name) for name in Change._fields},
             members=first.members,
@@ -133,7 +134,10 @@ class _Board:
             step_pct=self.share_pct(low, high),
             estimated_by=next(rough, first.estimate.by if first.estimate else REMOVAL),
             evidence=tuple(sorted({each for offer in pool for each in offer.evidence})),
-            function=next((offer.function for offer in pool if offer.function), None),
+            function=placed.function,
+            **placed.place._asdict(),
+            links=first.links,
+            member_shapes=tuple(str(each or "") for each in first.results) or ("",) * len(first.members),
             inputs=first.inputs,
             outputs=first.outputs,
         )

@@ -241,6 +241,8 @@ class Analysis:
     step: StepAccount | None = None
     top_kernels: tuple[TopKernel, ...] = ()
     plan: Plan | None = None
+    # The share of compute kernels that a recording explains. None without one.
+    aligned_pct: float | None = None
 
     @property
     def settings(self) -> Settings:

@@ -44,6 +44,7 @@ class Evidence(TextEnum):
     """What shows that one kernel feeds another, from the strongest to the weakest."""
 
     DECLARED = "declared"
+    RECORDED = "recorded"
     CODE = "code"
     CALL = "call"
     SHAPE = "shape"

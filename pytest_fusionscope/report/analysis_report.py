@@ -77,6 +77,7 @@ def capture_report(analysis: Analysis) -> CaptureReport:
         model=analysis.model,
         unanchored_pct=analysis.unanchored_pct,
         chip=analysis.chip,
+        aligned_pct=analysis.aligned_pct,
         **_step_and_plan(analysis),
         unknown_operators=tuple(
             filled(UnknownOperatorReport, each) for each in unknown_operators(analysis.capture)

@@ -188,6 +188,7 @@ class CaptureReport(QualificationReport, frozen=True, kw_only=True):
     model: str | None = None
     unanchored_pct: float | None = None
     chip: Chip | None = None
+    aligned_pct: float | None = None
     step: StepReport | None = None
     top_kernels: tuple[TopKernelReport, ...] = ()
     plan: tuple[ItemReport, ...] = ()

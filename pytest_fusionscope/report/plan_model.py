@@ -64,6 +64,11 @@ class ItemReport(TotalReport, frozen=True, kw_only=True):
     estimated_by: str
     evidence: tuple[Evidence, ...]
     function: str | None
+    module: str | None
+    file: str | None
+    line: int | None
+    links: NotInJson[tuple[tuple[int, int], ...]]
+    member_shapes: NotInJson[tuple[str, ...]]
     inputs: tuple[TensorReport, ...]
     outputs: tuple[TensorReport, ...]
     row_matrix: np.ndarray = field(name="rows")
