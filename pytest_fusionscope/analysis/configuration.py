@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_fusionscope.analysis.recordings import Recordings
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.peaks import PEAKS_NEEDED, Peaks, load_peaks
 from pytest_fusionscope.base.settings import Settings
@@ -24,7 +25,7 @@ class Configuration:
     # The chosen model, and the others that units show beside it.
     models: tuple[BenefitModel, ...]
     peaks: Peaks | None
-    clues: Clues
+    recordings: Recordings
     chip: Chip | None = None
 
     @staticmethod
@@ -42,6 +43,6 @@ class Configuration:
             model,
             tuple(models.values()),
             peaks,
-            clues,
+            Recordings(clues, settings.dataflow),
             None if chip is None else chip_named(chip),
         )

@@ -92,7 +92,7 @@ def offer_at(
 
 def _calls(graph: Graph, site: Members) -> list[Members]:
     """The calls that launch these kernels, each with all its kernels. One aclnn call may launch helpers."""
-    links = [k for m in site for k in (*graph.inputs[m], *graph.outputs[m]) if k.evidence is Evidence.CALL]
+    links = [k for m in site for k in (*graph.inputs[m], *graph.outputs[m]) if k.within_call]
     ends = {end for link in links for end in link[:2]}
     return sorted(connected_parts(sorted({*site, *ends}), links))
 
@@ -104,7 +104,7 @@ def _boundary(graph: Graph, site: Members) -> tuple[tuple[Tensor, ...], tuple[Te
         kernel = graph.kernels[member]
         fed = {link.input_slot for link in links if link.consumer == member}
         passed = {link.output_slot for link in links if link.producer == member}
-        passed -= {k.output_slot for k in graph.outputs[member] if k.firm and k.consumer not in site}
+        passed -= graph.needed_outside(member, site)
         inputs += [t for slot, t in data_inputs(kernel) if slot not in fed]
         outputs += [
             t

@@ -16,6 +16,7 @@ from pytest_fusionscope.analysis.merges import later_rounds
 from pytest_fusionscope.analysis.operators import recognised_operators
 from pytest_fusionscope.analysis.phases import block_labels, by_block, passes
 from pytest_fusionscope.analysis.plan import plan_of
+from pytest_fusionscope.analysis.recordings import part_of
 from pytest_fusionscope.analysis.refusals import refusals_from
 from pytest_fusionscope.analysis.results import AlreadyFused, Analysis, BlockPlan
 from pytest_fusionscope.analysis.step_account import account, top_kernels
@@ -28,7 +29,6 @@ from pytest_fusionscope.base.vocabulary import OpFamily, RefusalCode
 from pytest_fusionscope.benefit.theory import capture_theory
 from pytest_fusionscope.capture.blocks import Block, find_blocks
 from pytest_fusionscope.capture.chips import detect_chips
-from pytest_fusionscope.capture.kernels import median_kernels
 from pytest_fusionscope.capture.lost_rows import with_lost_rows_filled
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.qualification import ORDER_LOST
@@ -70,25 +70,25 @@ def analyze(capture: Capture, configuration: Configuration, progress: Progress =
     findings = [*capture.findings, *_stream_findings(capture, settings)]
     blocks = find_blocks(capture)
     origins = _origins(capture, blocks, findings, progress) if settings.stacks else {}
-    matcher, linker, names = (
-        Matcher(catalogue.patterns, catalogue.family),
-        Linker(configuration.clues),
-        Names(),
-    )
+    parts = [part_of(capture, block) for block in blocks]
+    evidenced = configuration.recordings.for_capture(capture, parts)
+    findings += evidenced.findings
+    matcher, linker, names = Matcher(catalogue.patterns, catalogue.family), Linker(evidenced.clues), Names()
     elapsed_us = float(capture.end_ns[capture.warm].max() - capture.table.start_ns[capture.warm].min()) / 1000
     plans = []
-    for block in blocks:
+    for block, part in zip(blocks, parts, strict=True):
         graph, overruled = linker.block(
-            median_kernels(capture, block.rows),
+            part.kernels,
             block.waits.tolist(),
             [origins.get(row) for row in block.rows[0].tolist()],
-            partial(best_opening, matcher=matcher, run=run) if block.continues.any() else None,
+            partial(best_opening, matcher=matcher, run=run) if part.cyclic else None,
         )
         patterns = Patterns(graph, matcher, run, _awaited(capture, block, graph))
         plans.append(_plan(BlockView(capture, block, patterns, configuration, elapsed_us), names, overruled))
     findings += linker.findings()
     unanchored_pct = capture_theory(capture, peaks).unanchored_pct if peaks and drawn else None
     analysis = Analysis(capture, configuration, _with_coverage(plans), tuple(findings), unanchored_pct, chip)
+    analysis = replace(analysis, aligned_pct=evidenced.aligned_pct)
     if blocks:
         analysis = _with_step_and_plan(analysis, blocks)
     return analysis if drawn else replace(analysis, blocks=())

@@ -11,9 +11,16 @@ if TYPE_CHECKING:
     from pytest_fusionscope.api.analyses import analyze
     from pytest_fusionscope.api.captures import load
     from pytest_fusionscope.api.combinations import combine
+    from pytest_fusionscope.api.recordings import record_dataflow
     from pytest_fusionscope.api.reviews import review
 else:
-    _MODULES = {"analyze": "analyses", "combine": "combinations", "load": "captures", "review": "reviews"}
+    _MODULES = {
+        "analyze": "analyses",
+        "combine": "combinations",
+        "load": "captures",
+        "record_dataflow": "recordings",
+        "review": "reviews",
+    }
 
     def __getattr__(name):
         if name not in _MODULES:
@@ -24,4 +31,4 @@ else:
         return __all__
 
 
-__all__ = ["analyze", "combine", "load", "review"]
+__all__ = ["analyze", "combine", "load", "record_dataflow", "review"]

@@ -22,6 +22,7 @@ PEAK_OPTIONS = (
 )
 PRICING_OPTIONS = (
     Option("model", "model", "the benefit model, such as L0+ (the default) or L1", {"metavar": "NAME"}),
+    Option("dataflow", "dataflow", "a recording from `record_dataflow`", {"metavar": "FILE"}),
     Option("source", "source", "the model's Python file; never run", {"action": "append", "metavar": "FILE"}),
     *PEAK_OPTIONS,
 )

@@ -19,6 +19,7 @@ class Settings(msgspec.Struct, frozen=True):
     chip: Text | None = None
     structure_only: Switch = False
     stacks: Switch = True
+    dataflow: Text | None = None
     source: Texts = ()
     peaks: Text | None = None
     peak_bw_gbps: Positive | None = None
@@ -56,6 +57,7 @@ def load_settings(start: Path | None = None) -> Settings:
     stored = _checked({key.replace("-", "_"): value for key, value in table.items()}, path)
     return msgspec.structs.replace(
         stored,
+        dataflow=stored.dataflow and str(path.parent / stored.dataflow),
         peaks=stored.peaks and str(path.parent / stored.peaks),
         source=tuple(str(path.parent / source) for source in stored.source),
     )

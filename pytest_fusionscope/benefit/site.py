@@ -83,7 +83,7 @@ def _traffic(graph: Graph, member: int, members: Members, links: Sequence[Link])
     fed = {link.input_slot for link in links if link.consumer == member}
     passed_on = {link.output_slot for link in links if link.producer == member}
     # A result that something outside reads must still be written.
-    needed = {k.output_slot for k in graph.outputs[member] if k.firm and k.consumer not in members}
+    needed = graph.needed_outside(member, members)
     if graph.keeps_store(member) or None in needed:
         passed_on = set()
     touched = touched_bytes(graph.kernels[member])

@@ -17,12 +17,13 @@ _HELPERS = _GATHERERS | {"cast", "@layout", "viewcopy", "memset"}
 
 
 def call_links(kernels: Sequence[Kernel]) -> Iterator[Link]:
-    for api, run in groupby(range(len(kernels)), key=lambda position: _api(kernels[position].name)):
+    for api, run in groupby(range(len(kernels)), key=lambda position: api_of(kernels[position].name)):
         if api and len(positions := list(run)) > 1:
             yield from _links_in_run(kernels, positions)
 
 
-def _api(name: str) -> str:
+def api_of(name: str) -> str:
+    """The aclnn call that launched a kernel of this name, or ""."""
     return name.partition("_")[0] if name.startswith("aclnn") and "_" in name else ""
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pytest_fusionscope.base.origins import Origin
 from pytest_fusionscope.base.vocabulary import Evidence, OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.dataflow.facts import Facts
 from pytest_fusionscope.dataflow.ring import Ring
 
 Members = tuple[int, ...]
@@ -25,6 +26,17 @@ class Link(NamedTuple):
     firm: bool
     output_slot: int | None = None
     input_slot: int | None = None
+    # A recorded link between two kernels of one call.
+    helps: bool = False
+
+    @property
+    def within_call(self) -> bool:
+        return self.helps or self.evidence is Evidence.CALL
+
+    @property
+    def proven(self) -> bool:
+        """Shown by the model's own code."""
+        return self.firm and self.evidence in (Evidence.RECORDED, Evidence.CODE)
 
     @property
     def usable(self) -> bool:
@@ -47,6 +59,8 @@ class Graph:
     opening: int = 0
     # The first kernel of each decomposed norm.
     norm_entries: frozenset[int] = frozenset()
+    # For the kernels that a recording explains, which is applied once the ring is opened.
+    facts: Mapping[int, Facts] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.kernels)
@@ -84,6 +98,19 @@ class Graph:
     def links_within(self, members: Collection[int]) -> list[Link]:
         return [link for member in members for link in self.inputs[member] if link.producer in members]
 
+    def tensor_read(self, position: int, slot: int | None) -> object:
+        """Equal for two reads of one tensor and unequal for others, or None if no recording says which."""
+        if (facts := self.facts.get(position)) is None or slot is None:
+            return None
+        links = [k for k in self.inputs[position] if k.input_slot == slot and k.evidence is Evidence.RECORDED]
+        return facts.tensors.get(slot) or ((links[-1].producer, links[-1].output_slot) if links else None)
+
+    def needed_outside(self, member: int, members: Collection[int]) -> set[int | None]:
+        """Its output slots that something else reads, the backward pass included."""
+        slots = {k.output_slot for k in self.outputs[member] if k.firm and k.consumer not in members}
+        facts = self.facts.get(member)
+        return slots | facts.saved | facts.escaping if facts else slots
+
     def keeps_store(self, member: int) -> bool:
         """An Add that feeds a norm is the residual, which the next layer reads again."""
         return "add" in self.kernels[member].words and any(
@@ -115,6 +142,7 @@ class Graph:
             inputs=[*self.inputs, *second],
             waits=[*self.waits, *self.waits],
             origins=[*self.origins, *self.origins],
+            facts={**self.facts, **{at + len(self): facts for at, facts in self.facts.items()}},
             norm_entries=self.norm_entries | {entry + len(self) for entry in self.norm_entries},
         )
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.dataflow.graph import Graph
+from pytest_fusionscope.dataflow.recording.explaining import Explainer
 from pytest_fusionscope.dataflow.source_trace import Traced
 
 
@@ -16,6 +17,8 @@ class Clues:
     """What the user gave beside the capture. `traced` is None when they gave no source file."""
 
     traced: Sequence[Traced] | None = None
+    # For a recording that fits the capture at hand.
+    explainer: Explainer | None = None
 
 
 class Overruled(NamedTuple):

@@ -10,11 +10,12 @@ from pytest_fusionscope.base.origins import Origin
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.dataflow.graph import Graph
 from pytest_fusionscope.dataflow.link_source import Clues, Linking, LinkSource, Overruled
+from pytest_fusionscope.dataflow.recorded_links import RECORDING
 from pytest_fusionscope.dataflow.shape_links import SHAPES
 from pytest_fusionscope.dataflow.source_alignment import SOURCE_FILES
 from pytest_fusionscope.dataflow.stack_links import CALL_STACKS
 
-LINK_SOURCES = [SHAPES, CALL_STACKS, SOURCE_FILES]
+LINK_SOURCES = [SHAPES, CALL_STACKS, SOURCE_FILES, RECORDING]
 
 
 class Linker:

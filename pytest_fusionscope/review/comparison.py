@@ -77,6 +77,9 @@ def compare(
     )
     stages = [_stage(arms, request, absent and arms is every[0]) for arms in every]
     findings = dict.fromkeys(finding for arms in every for finding in arms.findings)
+    findings |= dict.fromkeys(
+        f for each in before for f in configuration.recordings.for_capture(each).findings
+    )
     return Comparison(stages, tuple(findings), configuration.settings)
 
 

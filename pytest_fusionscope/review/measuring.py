@@ -253,6 +253,7 @@ def _predicted(before: Side, configuration: Configuration) -> Estimate | None:
     joinable = all(kernel.family not in (OpFamily.COMMUNICATION, OpFamily.ATTENTION) for kernel in kernels)
     if len(kernels) < 2 or not joinable or sum(kernel.is_cube for kernel in kernels) > 1:
         return None
-    graph, members = Linker(configuration.clues).chain(kernels), tuple(range(len(kernels)))
+    clues = configuration.recordings.for_capture(before.capture).clues
+    graph, members = Linker(clues).chain(kernels), tuple(range(len(kernels)))
     site = measure_site(graph, members, configuration.settings, configuration.peaks, declared=True)
     return fused(site, model)

@@ -53,6 +53,10 @@ class Side:
         alike = np.array([site for site in sites if names[site].tolist() == names[sites[0]].tolist()])
         return group.capture, group.rows[group.capture][1][:, alike].reshape(-1, alike.shape[1])
 
+    @property
+    def capture(self) -> Capture:
+        return self._example[0]
+
     @cached_property
     def kernels(self) -> list[Kernel]:
         return median_kernels(*self._example)

@@ -96,14 +96,12 @@ class Searcher:
             first, length = int(run.steps[0, 0]), spans[0][1] - spans[0][0]
             last = max(int(run.steps[-1, 0]) - length, first)
             spans = [(0, first + 2 * length), (last, len(run.rows))] if last > first else [(0, len(run.rows))]
-        lines = []
+        lines, linker = [], Linker(self._configuration.recordings.for_capture(capture).clues)
         for rows in (run.rows[low:high] for low, high in spans):
             beside = ~capture.on_critical_stream[rows] & ~capture.communication[rows]
             for own in (rows[~beside], rows[beside]):
                 if len(own):
-                    lines.append(
-                        (Linker(self._configuration.clues).chain(median_kernels(capture, own[None, :])), own)
-                    )
+                    lines.append((linker.chain(median_kernels(capture, own[None, :])), own))
         return lines
 
     def runs(self, operator: str) -> bool:

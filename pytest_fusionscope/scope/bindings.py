@@ -31,12 +31,15 @@ class _Step(NamedTuple):
 
     operand: Operand
     value: object
+    is_recorded: bool
 
 
 def value_of(flow: Flow, operand: Operand) -> object:
     link = operand.link
     if operand.inner:
         return operand.inner, 0
+    if flow.graph.facts and (recorded := flow.graph.tensor_read(operand.reader, operand.slot)):
+        return recorded
     if link is None or not link.firm:
         return None
     if link.producer < 0 or len(flow.parts_of(link.producer)) == 1:
@@ -98,7 +101,7 @@ def _trail(flow: Flow, operand: Operand, through: frozenset[str], inside: set[No
     for _ in range(_LONGEST_TRAIL):
         source = flow.source(operand)
         value = None if source in inside else value_of(flow, operand)
-        yield _Step(operand, value)
+        yield _Step(operand, value, flow.is_recorded(operand))
         if (
             value is None
             or not source
@@ -122,7 +125,7 @@ def _could_meet(first: list[_Step], later: list[_Step]) -> tuple[_Step, _Step] |
         for kept in one
         for moved in other
         if (kept.operand.key == moved.operand.key or None in (kept.operand.key, moved.operand.key))
-        and not moved.operand.inner
+        and not (moved.operand.inner or moved.is_recorded)
         and (kept.value is None or not kept.operand.link or kept.operand.link.producer < moved.operand.reader)
         and (moved.value is None or not moved.operand.link or moved.operand.link.evidence is Evidence.SHAPE)
     ]

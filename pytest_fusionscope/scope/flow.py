@@ -111,14 +111,20 @@ class Flow:
         link = operand.link
         return self.result_of(link.producer, link.output_slot) if link and link.producer >= 0 else None
 
+    def is_recorded(self, operand: Operand) -> bool:
+        return bool(self.graph.facts) and self.graph.tensor_read(operand.reader, operand.slot) is not None
+
     def other_sources(self, operand: Operand) -> Iterator[tuple[Node, int | None]]:
         """Earlier results that it could be reading instead, nearest first, each with its slot."""
         link, graph = operand.link, self.graph
         if operand.inner or (link and link.evidence is not Evidence.SHAPE):
             return
+        is_recorded = self.is_recorded(operand)
         for position in range(operand.reader - 1, max(-1, operand.reader - _GUESS_REACH), -1):
             if graph.region[position] != graph.region[operand.reader]:
                 return
+            if is_recorded and position in graph.facts:
+                continue
             outputs = graph.kernels[position].outputs
             if operand.tensor is None or outputs is None:
                 slots: Iterable[int | None] = (None,)

@@ -77,8 +77,9 @@ def _edges(
 def _edges_by_order(flow: Flow, operand: Operand, words: frozenset[str]) -> Iterator[Edge]:
     """Where the model's code has said what a kernel reads, order adds nothing."""
     links = flow.graph.inputs[operand.reader]
-    stated = {link.producer for link in links if link.evidence is Evidence.CODE}
+    stated = {link.producer for link in links if link.proven}
     is_traced = bool(stated) and all(link.producer != operand.reader - 1 for link in links)
+    is_traced |= any(link.evidence is Evidence.RECORDED for link in links)
     for node, slot in flow.other_sources(operand._replace(tensor=None)):
         if node.position < operand.reader - _ORDER_REACH:
             return

@@ -1,0 +1,67 @@
+"""The recording that goes with a capture, if there is one, and how well it fits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.findings import Finding, warning
+from pytest_fusionscope.capture.blocks import Block, find_blocks
+from pytest_fusionscope.capture.kernels import median_kernels
+from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.dataflow.link_source import Clues
+from pytest_fusionscope.dataflow.recording.explaining import Explainer, Part
+from pytest_fusionscope.dataflow.recording.file import DEFAULT_NAME, LaterSchemaError, read_recording
+from pytest_fusionscope.dataflow.recording.launches import Recording
+
+
+@dataclass(frozen=True)
+class Evidenced:
+    clues: Clues
+    # None without a recording that can be read.
+    aligned_pct: float | None = None
+    findings: tuple[Finding, ...] = ()
+
+
+class Recordings:
+    def __init__(self, clues: Clues, named: str | None) -> None:
+        """A file that the user names must be a recording. One that lies in a run's folder only warns."""
+        self._clues = clues
+        self._named = _read(Path(named).expanduser(), LaterSchemaError) if named else None
+        self._answers: WeakKeyDictionary[Capture, Evidenced] = WeakKeyDictionary()
+
+    def for_capture(self, capture: Capture, parts: Sequence[Part] | None = None) -> Evidenced:
+        """`parts` are the capture's blocks, from a caller that has them already."""
+        if capture not in self._answers:
+            self._answers[capture] = self._evidenced(capture, parts)
+        return self._answers[capture]
+
+    def _evidenced(self, capture: Capture, parts: Sequence[Part] | None) -> Evidenced:
+        beside = (folder / DEFAULT_NAME for folder in (capture.files[0].parent, capture.root))
+        recording = self._named or next(
+            (_read(path, FusionscopeError) for path in beside if path.exists()), None
+        )
+        if not isinstance(recording, Recording):
+            return Evidenced(self._clues, None, (recording,) if recording else ())
+        explainer = Explainer(recording, trains=capture.trains)
+        blocks = parts or [part_of(capture, block) for block in find_blocks(capture)]
+        beside_the_blocks = int((capture.warm & ~capture.communication & ~capture.on_critical_stream).sum())
+        fit = explainer.fit(
+            blocks, sum(len(part.kernels) * part.repeats for part in blocks) + beside_the_blocks
+        )
+        return Evidenced(replace(self._clues, explainer=explainer if fit.aligned_pct else None), *fit)
+
+
+def part_of(capture: Capture, block: Block) -> Part:
+    return Part(median_kernels(capture, block.rows), bool(block.continues.any()), len(block.rows))
+
+
+def _read(path: Path, forgiven: type[FusionscopeError]) -> Recording | Finding:
+    try:
+        return Recording(path.name, read_recording(path))
+    except forgiven as error:
+        reason = str(error).replace(str(path), path.name)  # reports hold no machine's path
+        return warning("dataflow-unreadable", f"{reason}. Until then, links are inferred from shapes")

@@ -1,0 +1,108 @@
+"""What a recording says about the kernels of one capture, and whether it fits that capture at all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from pytest_fusionscope.base.findings import Finding, warning
+from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.dataflow.recording.alignment import Aligner
+from pytest_fusionscope.dataflow.recording.calls import calls_of
+from pytest_fusionscope.dataflow.recording.launches import Recording, any_layer
+from pytest_fusionscope.dataflow.recording.reading import Reading, Said, agreed
+from pytest_fusionscope.dataflow.recording.results import constants, repetitions
+
+# It must explain this share of the capture, or the capture must hold this share of it.
+_LEAST_FIT = 0.5
+_SURE_RUN = 16
+
+
+class Part(NamedTuple):
+    """A block of a capture."""
+
+    kernels: Sequence[Kernel]
+    cyclic: bool
+    repeats: int
+
+
+class Fit(NamedTuple):
+    aligned_pct: float
+    findings: tuple[Finding, ...]
+
+
+class Explainer:
+    def __init__(self, recording: Recording, *, trains: bool) -> None:
+        self.recording, self._trains = recording, trains or recording.trains
+        self._aligners: dict[bool, Aligner] = {}
+        self._lines_seen: set[int] = set()
+
+    @cached_property
+    def _results(self) -> tuple[list[bool], list[bool | None]]:
+        return constants(self.recording, trains=self._trains), repetitions(self.recording)
+
+    def explain(self, kernels: Sequence[Kernel], *, cyclic: bool) -> dict[int, Said]:
+        """By position. Of a ring, the middle one of three repeats is read, so that it has both neighbours."""
+        start = len(kernels) if cyclic else 0
+        line = [*kernels] * (3 if cyclic else 1)
+        by_name = not any(kernel.outputs for kernel in kernels)
+        if by_name not in self._aligners:
+            self._aligners[by_name] = Aligner(self.recording, by_name=by_name)
+        best: dict[int, Said] = {}
+        for readings in self._aligners[by_name].stretches(line, cyclic=cyclic):
+            each_said = []
+            for calls in (calls_of(line, pairs, self.recording) for pairs in readings):
+                self._lines_seen.update(self.recording.lines[call.launch.operator] for call in calls)
+                each_said.append(Reading(self.recording, calls, *self._results).said())
+            for position, said in agreed(each_said).items():
+                if position not in best or _rank(said) > _rank(best[position]):
+                    best[position] = said
+        return {
+            position - start: _in_its_repeat(said, start) if cyclic else said
+            for position, said in best.items()
+            if start <= position < start + len(kernels)
+        }
+
+    def fit(self, parts: Iterable[Part], compute_kernels: int) -> Fit:
+        """A recording that does not fit explains nothing, whatever matches by chance."""
+        aligned = cubes = aligned_cubes = 0
+        has_sizes = False
+        for kernels, cyclic, repeats in parts:
+            has_sizes = has_sizes or any(kernel.outputs for kernel in kernels)
+            explained = self.explain(kernels, cyclic=cyclic)
+            aligned += repeats * len(explained)
+            cubes += repeats * sum(kernel.is_cube for kernel in kernels)
+            aligned_cubes += repeats * sum(kernels[position].is_cube for position in explained)
+        recording, share = self.recording, aligned / (compute_kernels or 1)
+        lines = {recording.lines[each.operator]: each.token.kind for each in recording.launches}
+        cube_lines = {line for line, kind in lines.items() if kind.startswith(("matmul", "conv"))}
+        # Two models may share their norms and RoPE, but seldom the sizes of their weights.
+        of_capture = min(share, aligned_cubes / cubes if cubes and cube_lines else 1)
+        of_recording = min(
+            len(self._lines_seen & each) / len(each) if each else 1 for each in (set(lines), cube_lines)
+        )
+        if aligned and max(of_capture, of_recording) >= _LEAST_FIT:
+            message = (
+                f"the capture has no shapes, so {recording.name} was aligned by operator names alone, and "
+                "another model's recording might fit too. Collect at Level1 to have the sizes checked"
+            )
+            return Fit(100 * share, () if has_sizes else (warning("dataflow-by-name", message),))
+        message = (
+            f"{recording.name} matches {share:.0%} of the kernels and {aligned_cubes} of the {cubes} Cube "
+            "kernels, so it is not used, and links are inferred from shapes. Record the model that was "
+            "profiled, with the same batch size, lengths and dtypes"
+        )
+        return Fit(0.0, (warning("dataflow-mismatch", message),))
+
+
+def _rank(said: Said) -> tuple[int, bool, int]:
+    run, in_a_layer = said.strength
+    return min(run, _SURE_RUN), in_a_layer, len(said.links)
+
+
+def _in_its_repeat(said: Said, length: int) -> Said:
+    links = [link.shifted(-length) for link in said.links]
+    origin = replace(said.origin, path=said.origin.path and any_layer(said.origin.path))
+    return replace(said, links=links, origin=origin, shift=length)

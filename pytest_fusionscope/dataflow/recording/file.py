@@ -1,0 +1,136 @@
+"""The file that `record_dataflow` writes. docs/recording.md describes it."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.files import read_text
+
+DEFAULT_NAME = "fusion_dataflow.json"
+RECORDING_SCHEMA = 1
+# About half a million operators.
+_MAX_BYTES = 256 * 2**20
+
+Index = Annotated[int, Meta(ge=0)]
+Argument = bool | int | float | str | list[int]
+# An operator's place in the file, and the place of one of its outputs.
+Result = tuple[Index, Index]
+
+
+class View(Struct, omit_defaults=True, gc=False):
+    """Strides and the offset count elements. A sparse, nested or symbolic tensor has no shape."""
+
+    dtype: str
+    shape: tuple[Index, ...] | None = None
+    strides: tuple[int, ...] = ()
+    offset: int = 0
+    # Equal for views of one allocation.
+    storage: Index = 0
+    # It covers less than that allocation.
+    partial: bool = False
+    # For an input: the results that it holds, the newest first. Without any, `source` says what it is.
+    writers: tuple[Result, ...] = ()
+    # "unseen" was allocated in the step and filled by something that is no operator, such as Triton.
+    source: Literal["input", "parameter", "buffer", "unseen", "overwritten"] | None = None
+
+    @property
+    def elements(self) -> int | None:
+        return None if self.shape is None else math.prod(self.shape)
+
+    @property
+    def distinct_elements(self) -> int:
+        """Without the repeats of a broadcast."""
+        return math.prod(size for size, stride in zip(self.shape or (), self.strides, strict=False) if stride)
+
+    @property
+    def is_contiguous(self) -> bool:
+        expected = 1
+        for size, stride in zip(reversed(self.shape or ()), reversed(self.strides), strict=False):
+            if size != 1 and stride != expected:
+                return False
+            expected *= size
+        return True
+
+
+class Place(Struct, omit_defaults=True, frozen=True):
+    # Function, file and line, the outermost first.
+    frames: tuple[tuple[str, str, int], ...] = ()
+    module: str | None = None
+    module_class: str | None = None
+
+
+class Operator(Struct, omit_defaults=True, gc=False):
+    name: str
+    # An index into `places`. A backward operator has the place of its forward call.
+    place: Index
+    inputs: tuple[View, ...]
+    outputs: tuple[View | None, ...]
+    # Those that are numbers, axes or words, by the name that the operator's schema gives them.
+    arguments: dict[str, Argument] = {}
+    backward: bool = False
+    random: bool = False
+
+    @property
+    def short_name(self) -> str:
+        """`aten.add_.Tensor` gives `add`."""
+        return self.name.split(".")[min(1, self.name.count("."))].strip("_")
+
+
+class RecordingFile(Struct):
+    schema: int
+    places: list[Place]
+    operators: list[Operator]
+
+
+class _Header(Struct):
+    schema: int
+
+
+class LaterSchemaError(FusionscopeError):
+    """The file is sound, but a later release wrote it."""
+
+
+def as_bytes(recording: RecordingFile) -> bytes:
+    """One place or operator on each line, so that a change to the model makes a small diff."""
+    places, operators = (
+        b",\n".join(map(msgspec.json.encode, each)) for each in (recording.places, recording.operators)
+    )
+    return b'{"schema": %d,\n"places": [\n%s\n],\n"operators": [\n%s\n]}\n' % (
+        recording.schema,
+        places,
+        operators,
+    )
+
+
+def read_recording(path: Path) -> RecordingFile:
+    text = read_text(path, _MAX_BYTES)
+    try:
+        if (schema := msgspec.json.decode(text, type=_Header).schema) > RECORDING_SCHEMA:
+            raise LaterSchemaError(
+                f"{path.name} has schema {schema}, and this release reads schema {RECORDING_SCHEMA}; "
+                "upgrade pytest-fusionscope, or record again with this release"
+            )
+        recording = msgspec.json.decode(text, type=RecordingFile)
+        _check(recording)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise FusionscopeError(
+            f"{path} is not a recording that record_dataflow wrote ({error}); record the step again"
+        ) from None
+    return recording
+
+
+def _check(recording: RecordingFile) -> None:
+    if recording.schema != RECORDING_SCHEMA:
+        raise ValueError(f"there is no schema {recording.schema}")
+    for index, operator in enumerate(recording.operators):
+        if operator.place >= len(recording.places):
+            raise ValueError(f"operator {index} names a place that is not listed")
+        for writer, slot in (each for view in operator.inputs for each in view.writers):
+            if writer >= index or slot >= len(recording.operators[writer].outputs):
+                raise ValueError(f"operator {index} reads a result that no earlier operator gives")

@@ -1,0 +1,122 @@
+"""A recording as the kernels that its operators would launch, with what is known of each result."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from pytest_fusionscope.base.origins import Frame, Origin
+from pytest_fusionscope.dataflow.recording.file import Operator, RecordingFile, Result, View
+from pytest_fusionscope.dataflow.recording.tokens import ARITHMETIC, Token, dtype_of, kind_of
+
+# They make a number on the host.
+_NO_KERNEL = frozenset({"scalar_tensor", "lift_fresh_copy"})
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+
+
+class Launch(NamedTuple):
+    """One main kernel. `inputs` and `outputs` index the operator's, in the order that the kernel has them."""
+
+    operator: int
+    token: Token
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    # It writes into what the launch before it made.
+    continues: bool = False
+
+
+class Recording:
+    def __init__(self, name: str, file: RecordingFile) -> None:
+        self.name, self.operators, self._places = name, file.operators, file.places
+        self.launches = [launch for index in range(len(file.operators)) for launch in self._launches(index)]
+        self.trains = any(operator.backward for operator in file.operators)
+        self._origins: dict[int, Origin] = {}
+
+    @cached_property
+    def readers(self) -> dict[Result, list[int]]:
+        readers = defaultdict(list)
+        for index, operator in enumerate(self.operators):
+            for result in (result for view in operator.inputs for result in view.writers):
+                readers[result].append(index)
+        return dict(readers)
+
+    def origin(self, operator: int) -> Origin:
+        number = self.operators[operator].place
+        if number not in self._origins:
+            place = self._places[number]
+            frames = tuple(Frame(*frame) for frame in place.frames)
+            self._origins[number] = Origin(frames, place.module_class, path=place.module)
+        return self._origins[number]
+
+    @cached_property
+    def lines(self) -> list[int]:
+        """For each operator, a number that it shares with the same call in every other layer."""
+        numbers: dict[object, int] = {}
+        places = [
+            numbers.setdefault((place.frames, place.module and any_layer(place.module)), len(numbers))
+            for place in self._places
+        ]
+        keys = (
+            (places[each.place], each.name, each.backward, str(each.arguments)) for each in self.operators
+        )
+        return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+    def is_in_a_layer(self, operator: int) -> bool:
+        return bool(_LAYER_NUMBER.search(self._places[self.operators[operator].place].module or ""))
+
+    def _launches(self, index: int) -> Iterator[Launch]:
+        operator = self.operators[index]
+        name, outputs = operator.short_name, operator.outputs
+        made = tuple(slot for slot, view in enumerate(outputs) if view)
+        taken = tuple(range(len(operator.inputs)))
+
+        def launch(
+            kind: str, inputs: Sequence[int], slots: tuple[int, ...], sized: View | None = None
+        ) -> Launch:
+            result = outputs[slots[0]]
+            assert result
+            tensors = sum(
+                (view.elements or 0) > 1 for view in operator.inputs if view.source != "overwritten"
+            )
+            token = Token(kind, dtype_of(result), (sized or result).elements, tensors * (kind in ARITHMETIC))
+            return Launch(index, token, tuple(slot for slot in inputs if slot in taken), slots)
+
+        if not made or name in _NO_KERNEL or operator.name.startswith(("c10d.", "_c10d")):
+            return
+        if name == "convolution_backward":  # it takes the gradient, the input and the weight
+            parts = (("convgrad", (2, 0)), ("convgradweight", (1, 0)), ("sum", (0,)))
+            yield from (launch(*part, (slot,)) for slot, part in enumerate(parts) if slot in made)
+        elif name in ("slice_backward", "select_backward") and taken:
+            yield launch("zeros", (), made)
+            yield launch("viewcopy", taken, made, operator.inputs[0])._replace(continues=True)
+        elif name in ("addmm", "baddbmm"):
+            yield launch("matmul", (1, 2, 0), made)
+        elif (kind := kind_of(name)) == "copy" and taken:
+            result = outputs[made[0]]
+            assert result
+            if name == "copy" and not result.is_contiguous:
+                yield launch("viewcopy", taken, made)
+            else:
+                yield launch(
+                    "copy" if operator.inputs[-1].dtype == result.dtype else "cast", taken[-1:], made
+                )
+        elif kind == "mul" and any(map(self._is_dropout_mask, operator.inputs)):
+            yield launch("dropout", taken, made)
+        elif not (kind == "bernoulli" or self._scales_a_mask(operator)):
+            yield launch(kind, taken, made)
+
+    def _is_dropout_mask(self, view: View) -> bool:
+        """On a CPU, dropout is three operators: draw a mask, scale it and multiply. An NPU has one kernel."""
+        return any(self._scales_a_mask(self.operators[writer]) for writer, _ in view.writers)
+
+    def _scales_a_mask(self, operator: Operator) -> bool:
+        writers = (self.operators[writer] for view in operator.inputs for writer, _ in view.writers)
+        return operator.name.startswith("aten.div_.") and any(w.short_name == "bernoulli" for w in writers)
+
+
+def any_layer(path: str) -> str:
+    """`model.layers.3.mlp` gives `model.layers.*.mlp`."""
+    return _LAYER_NUMBER.sub("*", path)

@@ -1,0 +1,108 @@
+"""Where in the model's code the running operator is."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import CodeType, FrameType
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from pytest_fusionscope.dataflow.recording.file import Place
+
+_TORCH, _OURS = (os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
+_INSTALLED = ("site-packages", "dist-packages")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+# The frames outside these belong to whoever called backward().
+_STARTS_BACKWARD = frozenset({"_engine_run_backward", "backward", "grad"})
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.modules: list[tuple[str, str]] = []
+
+
+class Places:
+    def __init__(self, outermost: FrameType | None, on_buffer: Callable[[torch.Tensor], None]) -> None:
+        """Frames outside `outermost` are no part of the model."""
+        self._outermost, self._on_buffer = outermost, on_buffer
+        self._numbers: dict[Place, int] = {}
+        self._functions: dict[CodeType, tuple[str, str] | None] = {}
+        self._paths = WeakIdKeyDictionary()
+        self._running = _Running()
+
+    @property
+    def listed(self) -> list[Place]:
+        return list(self._numbers)
+
+    @property
+    def in_a_module(self) -> bool:
+        return bool(self._running.modules)
+
+    @contextmanager
+    def following_modules(self) -> Iterator[None]:
+        with (
+            register_module_forward_pre_hook(self._entered),
+            register_module_forward_hook(self._left, always_call=True),
+        ):
+            try:
+                yield
+            finally:
+                self._outermost = None
+
+    def _entered(self, module: torch.nn.Module, inputs: object) -> None:
+        name = type(module).__name__
+        if module not in self._paths:
+            for path, inner in module.named_modules(prefix=name):
+                self._paths[inner] = path
+            for buffer in module.buffers():
+                if not torch.nn.parameter.is_lazy(buffer):
+                    self._on_buffer(buffer)
+        self._running.modules.append((self._paths[module], name))
+
+    def _left(self, module: torch.nn.Module, inputs: object, output: object) -> None:
+        del self._running.modules[-1:]
+
+    def here(self) -> Place:
+        frames = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame:
+            code = frame.f_code
+            if code not in self._functions:
+                self._functions[code] = _function_and_file(code)
+            if function := self._functions[code]:
+                frames.append((*function, frame.f_lineno or 0))
+            elif code.co_name in _STARTS_BACKWARD and code.co_filename.startswith(_TORCH + "autograd"):
+                break
+            frame = None if frame is self._outermost else frame.f_back
+        return Place(tuple(reversed(frames)), *(self._running.modules[-1] if self.in_a_module else ()))
+
+    def number(self, place: Place) -> int:
+        return self._numbers.setdefault(place, len(self._numbers))
+
+
+def _function_and_file(code: CodeType) -> tuple[str, str] | None:
+    """None for what is not the model's: torch, the recorder and the standard library."""
+    file = code.co_filename
+    is_standard = file.startswith(_STANDARD_LIBRARY) and not any(name in file for name in _INSTALLED)
+    if is_standard or file.startswith((_TORCH, _OURS)):
+        return None
+    return getattr(code, "co_qualname", code.co_name), relative_name(file)
+
+
+def relative_name(file: str) -> str:
+    """From the folder of installed packages, the working folder or an import root. Otherwise its name."""
+    path = Path(file)
+    if installed := [at for at, part in enumerate(path.parts) if part in _INSTALLED]:
+        return "/".join(path.parts[installed[-1] + 1 :])
+    for root in map(Path, map(os.path.abspath, (".", *sorted(map(str, sys.path), key=len, reverse=True)))):
+        if path.is_relative_to(root) and root != root.parent:
+            return path.relative_to(root).as_posix()
+    return path.name if path.is_absolute() else path.as_posix()

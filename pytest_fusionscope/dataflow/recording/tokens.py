@@ -1,0 +1,169 @@
+"""The common language of recorded operators and kernels: what is computed, in which dtype, at what size."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import NamedTuple
+
+from pytest_fusionscope.base.tensors import Tensor
+from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.catalogue.operators import family_of, stem
+from pytest_fusionscope.dataflow.call_links import api_of
+from pytest_fusionscope.dataflow.likeness import data_inputs
+from pytest_fusionscope.dataflow.recording.file import View
+
+# The first word of each line stands for the others, which are ATen's, torch_npu's and CANN's names for it.
+_SYNONYMS = """
+    add adds axpy assignadd
+    sub subs rsub rsubs
+    mul muls
+    div divs realdiv truedivide
+    pow pows power square
+    mean reducemean
+    sum reducesum
+    max amax reducemax argmaxwithvalue maxdim
+    min amin reducemin argminwithvalue mindim
+    var reducevar varmean varcorrection reducestdwithmean std reducestd
+    norm lpnorm linalgvectornorm
+    any reduceany
+    all reduceall
+    cat concat stack pack
+    silu swish
+    relugrad thresholdgrad
+    softmax safesoftmax
+    softmaxgrad softmaxgraddata
+    logsoftmaxgrad logsoftmaxgraddata
+    layernormgrad layernormxgrad
+    batchnorm batchnormlegit batchnormlegitnotraining bninfer bninference bntrainingupdate
+    where select swhere
+    clamp clampmin clampmax clipbyvalue hardtanh
+    eq equal
+    ne notequal
+    le lessequal
+    lt less
+    ge greaterequal
+    gt greater
+    and bitwiseand logicaland
+    or bitwiseor logicalor
+    not bitwisenot logicalnot invert
+    zeros zero zeroslike newzeros
+    fill full fulllike newfull fills one ones oneslike newones
+    arange range
+    gather embedding indexselect gatherelements
+    scatter scatterelements scatteradd scatterupdate indexcopy
+    indexput indexputimpl
+    pad constantpadnd
+    repeat tile
+    flip reverse
+    nllloss nlllossforward
+    dropout dropoutdomask dropoutgrad
+    rope rotarymul rotarypositionembedding
+    ropegrad rotarymulgrad rotarypositionembeddinggrad
+    copy contiguous clone tocopy
+    cast dtypecast dtypecastgrad
+"""
+_CANONICAL = {name: line.split()[0] for line in _SYNONYMS.splitlines() for name in line.split()}
+_BY_FAMILY = {
+    OpFamily.MATMUL: "matmul",
+    OpFamily.ATTENTION: "attention",
+    OpFamily.CONV: "conv",
+    OpFamily.POOL: "pool",
+}
+ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
+COPIES = frozenset({"copy", "cast", "viewcopy"})
+# What the device launches round a call, to bring its tensors into shape.
+_HELPER_WORDS = frozenset({"@layout", "@slice", "cast", "broadcastto", "viewcopy", "memset"})
+_DTYPES = {"float32": "FLOAT", "float64": "DOUBLE", "bfloat16": "BF16"}
+_MOST_HELPERS_AFTER = 3
+# The names of the conversions that CANN's compiler puts round an operator.
+_INSERTED = ("trans_", "TransData")
+
+
+class Token(NamedTuple):
+    kind: str
+    # Of the result. None where the capture has no shapes.
+    dtype: str | None = None
+    elements: int | None = None
+    # For arithmetic, how many operands hold more than one element.
+    tensors: int = 0
+
+
+def dtype_of(view: View) -> str:
+    """As a capture spells it."""
+    return _DTYPES.get(view.dtype, view.dtype.upper())
+
+
+@lru_cache(maxsize=2**14)
+def kind_of(name: str) -> str:
+    """`native_layer_norm_backward`, `aclnnLayerNormBackward` and `LayerNormGradV3` are one kind."""
+    bare = re.sub(r"^(aclnn|_*native_|_*npu_)", "", name)
+    plain = re.sub("backward|backprop", "grad", stem(bare).replace("_", ""))
+    plain = re.sub(r"(?<=.)(tensor|scalar)+$", "", plain)
+    if kind := _BY_FAMILY.get(family_of(plain)):
+        if kind == "conv" and "grad" in plain:
+            return "convgradweight" if "filter" in plain else "convgrad"
+        return kind + "grad" * ("grad" in plain)
+    return _CANONICAL.get(plain, plain)
+
+
+def is_helper(kernel: Kernel) -> bool:
+    return not kernel.words.isdisjoint(_HELPER_WORDS) or "genbitmask" in stem(kernel.op)
+
+
+def kernel_tokens(kernels: Sequence[Kernel], known: Container[Token]) -> Iterator[tuple[int, Token]]:
+    """The position and token of each kernel that is no helper. Of several readings, a known one wins."""
+    for api, group in groupby(range(len(kernels)), key=lambda position: api_of(kernels[position].name)):
+        run, called = list(group), kind_of(api) if api else ""
+        has_main = any(not is_helper(kernels[position]) for position in run)
+        has_namesake = any(kind_of(kernels[position].op) == called for position in run)
+        for position in run:
+            kernel = kernels[position]
+            if not is_helper(kernel):
+                own = kind_of(kernel.op)
+                kinds = [own] if own == called or not api else [] if has_namesake else [own, called]
+                if has_namesake and called.endswith("grad") and own in ("convgradweight", "sum"):
+                    kinds = [own]
+            elif called in ("", "copy", "cast") and not kernel.name.startswith(_INSERTED):
+                kinds = _copy_kinds(kernel)
+            else:
+                kinds = [] if has_main or not api else [called]
+            readings = [token for kind in kinds for token in _readings(kernels, position, kind)]
+            token = next((each for each in readings if each in known), None)
+            if token or (readings and not is_helper(kernel)):
+                yield position, token or readings[0]
+
+
+def _copy_kinds(kernel: Kernel) -> list[str]:
+    if not kernel.words.isdisjoint({"transdata", "memset"}) or kernel.family is OpFamily.OTHER:
+        return []
+    return [next((word for word in ("cast", "viewcopy") if word in kernel.words), "copy")]
+
+
+def _readings(kernels: Sequence[Kernel], position: int, kind: str) -> Iterator[Token]:
+    kernel = kernels[position]
+    if not kernel.outputs:
+        yield Token(kind)
+        return
+    operands = [tensor for _, tensor in data_inputs(kernel)]
+    if kind == "viewcopy":  # its result is the whole allocation that it writes into
+        sources = [tensor for tensor in operands if tensor.dtype != "INT64"] or operands
+        yield from (Token(kind, kernel.outputs[0].dtype, tensor.elements) for tensor in sources[-1:])
+        return
+    tensors = sum((each.elements or 0) > 1 for each in operands) if kind in ARITHMETIC else 0
+    for result in sorted(kernel.outputs, key=lambda tensor: -(tensor.elements or 0)):
+        yield Token(kind, result.dtype, result.elements, tensors)
+        # A padded or converted result has its true size only after its helpers.
+        for helper in () if kind in COPIES else kernels[position + 1 : position + 1 + _MOST_HELPERS_AFTER]:
+            same_call = helper.name.startswith(_INSERTED) or api_of(helper.name) == api_of(kernel.name) != ""
+            if not (same_call and is_helper(helper) and helper.outputs and reads(helper, result)):
+                break
+            result = helper.outputs[0]
+            yield Token(kind, result.dtype, result.elements, tensors)
+
+
+def reads(kernel: Kernel, tensor: Tensor) -> bool:
+    return any((each.dtype, each.elements) == (tensor.dtype, tensor.elements) for each in kernel.inputs or ())
