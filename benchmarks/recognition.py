@@ -56,16 +56,17 @@ class Truth:
         return not touched
 
 
-def items_of(folder: Path) -> list[dict]:
-    [capture] = analyze(folder / "kernel_details.csv").to_json()["captures"]
+def items_of(folder: Path, recording: Path | None = None) -> list[dict]:
+    """With a recording, the plan's items are scored too."""
+    [capture] = analyze(folder / "kernel_details.csv", dataflow=recording).to_json()["captures"]
     units = [unit for block in capture["blocks"] for unit in block["units"]]
     operators = [each for block in capture["blocks"] for each in block["operators"] if each["operator"]]
-    return units + [each for each in operators if not each["unit"]]
+    return units + [each for each in operators if not each["unit"]] + (capture["plan"] if recording else [])
 
 
-def score(folder: Path) -> tuple[list[dict], list[dict], dict[str, float]]:
+def score(folder: Path, recording: Path | None = None) -> tuple[list[dict], list[dict], dict[str, float]]:
     """All items, the false ones with only their false sites, and each operator's share."""
-    truth, items = Truth(folder), items_of(folder)
+    truth, items = Truth(folder), items_of(folder, recording)
     checked = (item | {"rows": [site for site in item["rows"] if not truth.is_real(site)]} for item in items)
     shares = {}
     for name, (function, operator) in OPERATORS.items():

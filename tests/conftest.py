@@ -39,6 +39,11 @@ def captures(outside_data):
     return outside_data("captures")
 
 
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 class Result(NamedTuple):
     status: int
     out: str

@@ -75,6 +75,11 @@ class BlockView:
         """The graph, followed by a second repeat where one follows. Sites index into this."""
         return self.graph.twice() if self.graph.cyclic else self.graph
 
+    @cached_property
+    def held(self) -> frozenset[int]:
+        """The kernels of ready-made operators that fit."""
+        return frozenset(m for each in self.patterns.found if each.holds and each.fits for m in each.members)
+
     def price(self, candidate: Candidate) -> Price:
         members, models = candidate.members, self.configuration.models
         if candidate.rule is Rule.DECLARED:

@@ -15,16 +15,21 @@ from pytest_fusionscope.analysis.loops import FOREACH_NORM
 from pytest_fusionscope.analysis.offers import Change, Offer, offer_at
 from pytest_fusionscope.analysis.refusals import site_objection
 from pytest_fusionscope.analysis.results import BlockPlan, RecognisedOperator
-from pytest_fusionscope.base.vocabulary import ItemKind, OpFamily, Rule
+from pytest_fusionscope.base.vocabulary import Evidence, ItemKind, OpFamily, Rule
 from pytest_fusionscope.benefit import estimates
 from pytest_fusionscope.benefit.models import DURATIONS, BenefitModel
 from pytest_fusionscope.benefit.site import Site, measure_site
 from pytest_fusionscope.benefit.thresholds import CANNOT_PAY
 from pytest_fusionscope.catalogue.operators import is_backward
+from pytest_fusionscope.catalogue.ready_made import ReadyMade
 from pytest_fusionscope.dataflow.graph import Graph, Link, Members, connected_parts
 from pytest_fusionscope.scope.objections import objection_to
 
 _OPERATORS_IN_A_TITLE = 5
+_GUESSES = (Evidence.SHAPE, Evidence.ORDER)
+_INFERRED = (
+    "confirm in the code that these kernels feed each other, or give a recording: the links are inferred"
+)
 # By call, where "call this for that" would not say what to do.
 _TITLES = {
     "linear": "Pack the weights of MatMuls that read one input",
@@ -46,11 +51,7 @@ def calls(plan: BlockPlan, *, exclusive: bool) -> Iterator[Offer]:
     view = plan.view
     for found in (each for each in plan.operators if each.fits and each.exclusive == exclusive):
         ready = found.ready_made
-        title = f"Call {(ready.call or ready.kernel).removeprefix('torch_npu.')} for the {ready.motif.name}"
-        title = _TITLES.get((ready.call or "").rsplit(".", 1)[-1], title)
-        change = Change(ItemKind.CALL, title, ready.snippet, ready.kernel, ready.call)
-        if ready.call == FOREACH_NORM.call:
-            change = FOREACH_NORM
+        change = _calling(ready, found.snippet)
         for site in found.sites:
             still_run = tuple(site[index] for index in found.still_run)
             offer = offer_at(
@@ -79,6 +80,22 @@ def calls(plan: BlockPlan, *, exclusive: bool) -> Iterator[Offer]:
                 yield offer_at(
                     view, change, site, estimates.fused(_site(view, site), _model(view)), unit.hazards
                 )
+
+
+def _calling(ready: ReadyMade, snippet: str, what: str = "") -> Change:
+    if ready.call == FOREACH_NORM.call:
+        return FOREACH_NORM
+    title = f"Call {(ready.call or ready.kernel).removeprefix('torch_npu.')} for the {ready.motif.name}{what}"
+    title = _TITLES.get((ready.call or "").rsplit(".", 1)[-1], title)
+    return Change(ItemKind.CALL, title, snippet, ready.kernel, ready.call)
+
+
+def backward_of(view: BlockView, ready: ReadyMade, site: Members) -> Offer:
+    change, estimate = (
+        _calling(ready, ready.snippet, " backward"),
+        estimates.fused(_site(view, site), _model(view)),
+    )
+    return offer_at(view, change, site, estimate, follows=True)
 
 
 def _saving(found: RecognisedOperator, site: Members, still_run: Members) -> estimates.Estimate:
@@ -124,6 +141,7 @@ def builds(plan: BlockPlan, lost: set[int]) -> Iterator[Offer]:
             continue
         miss = candidate.found.nearest_miss if candidate.found and candidate.whole else None
         conditions = [*([miss] if miss else []), *notes.hazards(view, candidate)]
+        conditions += [_INFERRED] * any(k.evidence in _GUESSES for k in view.graph.links_within(site))
         yield offer_at(
             view,
             _building(view.graph.ops(site)),

@@ -36,6 +36,8 @@ class Item(Total):
     # 0-based data rows, a line for each site. Shorter sites are filled up with -1.
     row_matrix: np.ndarray = field(repr=False)
     conditions: tuple[str, ...]
+    # Most of it runs under a collective that outlasts it, so its device time may gain the step nothing.
+    is_hidden: bool
     members_us: float
     estimated_by: str
     evidence: tuple[Evidence, ...]

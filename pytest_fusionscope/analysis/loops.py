@@ -17,6 +17,7 @@ from pytest_fusionscope.catalogue.operators import CUBE_FAMILIES, HARD_ANCHORS, 
 
 _LONGEST_BODY = 24
 _LEAST_TURNS = 4
+_MOSTLY_A_LAUNCH_US = 20.0
 # Their result's size is data, so the host must wait for it before it can go on.
 _SYNCS = frozenset({"nonzero", "maskedselect", "unique", "uniqueconsecutive", "uniquewithcountsandsorting"})
 # An operator's stem, and its torch._foreach function.
@@ -100,9 +101,9 @@ def _sync(capture: Capture, turns: Integers, body: list[str]) -> Offer | None:
         return None
     everything = tuple(range(len(body)))
     condition = "confirm that no turn needs the answer of the one before; one turn's work stays"
-    return Offer(
-        _SYNC, _ops(capture, turns), turns, None, everything, everything, (condition,), (Evidence.ORDER,)
-    )
+    # Work on a large tensor is still to be done, in one call for the whole loop.
+    gone = tuple(np.flatnonzero(np.median(capture.duration_us[turns], axis=0) < _MOSTLY_A_LAUNCH_US).tolist())
+    return Offer(_SYNC, _ops(capture, turns), turns, None, gone, everything, (condition,), (Evidence.ORDER,))
 
 
 def _over_tensors(capture: Capture, turns: Integers, body: list[str]) -> Offer | None:

@@ -39,7 +39,11 @@ def hazards(view: BlockView, candidate: Candidate) -> Iterator[str]:
         yield _ROUNDING_CAST
     if any(kernel.family == OpFamily.REDUCTION for kernel in kernels[:-1]):
         yield _WHOLE_ROW
-    if view.capture.trains and any(
+    facts = [view.unrolled.facts.get(member) for member in candidate.members[:-1]]
+    if all(facts):
+        for kernel in (kernel for kernel, each in zip(kernels, facts, strict=False) if each and each.saved):
+            yield f"the backward pass reads the result of {kernel.op}, so the price keeps its store"
+    elif view.capture.trains and any(
         kernel.family in (OpFamily.ACTIVATION, OpFamily.SOFTMAX) for kernel in kernels[1:]
     ):
         yield _SAVED_FOR_BACKWARD

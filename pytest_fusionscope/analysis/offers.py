@@ -28,6 +28,10 @@ class Change(NamedTuple):
     edit: str | None = None
 
 
+def removal(title: str, snippet: str, edit: str | None = None) -> Change:
+    return Change(ItemKind.REMOVE, title, snippet, edit=edit)
+
+
 @dataclass(frozen=True, eq=False)
 class Offer:
     change: Change
@@ -72,6 +76,9 @@ def offer_at(
     else:  # one call takes the place of all
         dropped = [call for call in calls[1:] if set(call) <= set(site) and set(call).isdisjoint(still_run)]
     links = graph.links_within(site)
+    is_recorded = all(member in graph.facts for member in site)
+    # A recording and the profiler's call stacks name files differently, so they are not mixed.
+    origins = [graph.origins[member] for member in [m for m in site if m in graph.facts] or site]
     return Offer(
         change,
         graph.ops(site),
@@ -80,11 +87,11 @@ def offer_at(
         tuple(map(site.index, gone)),
         tuple(site.index(member) for call in dropped for member in call),
         tuple(conditions),
-        tuple(dict.fromkeys(link.evidence for link in links)),
-        shared_function([graph.origins[member] for member in site]),
+        tuple(dict.fromkeys(link.evidence for link in links)) or (Evidence.RECORDED,) * is_recorded,
+        shared_function(origins),
         *_boundary(graph, site),
         follows=follows,
-        place=shared_place([graph.origins[member] for member in site]),
+        place=shared_place(origins),
         links=tuple(sorted({(site.index(link.producer), site.index(link.consumer)) for link in links})),
         results=tuple(next(iter(graph.kernels[member].outputs or ()), None) for member in site),
     )

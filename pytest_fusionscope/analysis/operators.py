@@ -25,7 +25,8 @@ def recognised_operators(view: BlockView, units: Sequence[Unit]) -> Iterator[Rec
     for found in sorted(view.patterns.found, key=lambda each: view.graph.ring.in_block(each.members)):
         if found.ready_made and not found.is_inside_another:
             ops = view.graph.ops(found.members)
-            groups[found.ready_made, ops, found.conditions, found.misses, is_exclusive(found)].append(found)
+            fit = found.conditions, found.misses, found.snippet
+            groups[found.ready_made, ops, fit, is_exclusive(found)].append(found)
     for sites in groups.values():
         first = sites[0]
         assert first.ready_made
@@ -37,6 +38,7 @@ def recognised_operators(view: BlockView, units: Sequence[Unit]) -> Iterator[Rec
             sites=tuple(each.members for each in sites),
             evidence=weakest(each.evidence for each in sites),
             conditions=first.conditions if first.fits else (),
+            snippet=first.snippet,
             nearest_miss=first.nearest_miss,
             exclusive=is_exclusive(first),
             still_run=tuple(map(first.members.index, first.still_run)),

@@ -11,12 +11,16 @@ from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.blocks import Block
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import MIN_REPEATS
-from pytest_fusionscope.capture.table import Labels
-from pytest_fusionscope.catalogue.operators import is_backward, stem
+from pytest_fusionscope.capture.table import Labels, Mask
+from pytest_fusionscope.catalogue.operators import CUBE_FAMILIES, is_backward, stem
 
 FORWARD, BACKWARD, OPTIMISER = _PASSES = ("forward", "backward", "optimiser")
-_UPDATES = re.compile(r"^apply(adam|momentum|gradient|rms|lamb|ada)|adam|^foreach|^lpnorm|addcdiv|^lerp|^sgd")
+_UPDATES = re.compile(
+    r"^apply(adam|momentum|gradient|rms|lamb|ada)|adam|^foreach|^lpnorm|addcdiv|^lerp|^sgd|^axpy"
+)
 _BLOCKS_NAMED = 6
+# With this many forward kernels for each of their gradients, the forward pass runs twice.
+_RECOMPUTED = 1.7
 
 
 def passes(capture: Capture) -> Labels | None:
@@ -28,20 +32,42 @@ def passes(capture: Capture) -> Labels | None:
     forwards = {stem(re.split("Grad|Backprop|Backward", name)[0]) for name in op.values if is_backward(name)}
     backward = op.where(map(is_backward, op.values))[rows]
     forward = op.where(stem(name) in forwards and not is_backward(name) for name in op.values)[rows]
-    if not (backward.any() and forward.any()):
+    if not (capture.trains and backward.any() and forward.any()):
         return None
     updates = op.where(bool(_UPDATES.search(stem(name))) for name in op.values)[rows]
+    heavy = capture.in_families(*CUBE_FAMILIES)[rows] | backward
     codes = np.zeros(len(rows), np.int8)
     starts = np.flatnonzero(np.diff(capture.step_numbers[rows], prepend=-1))
     for low, high in zip(starts.tolist(), [*starts[1:].tolist(), len(rows)], strict=True):
-        sure = np.flatnonzero(backward[low:high] | forward[low:high])
-        if len(sure):
-            nearest = np.searchsorted((sure[:-1] + sure[1:]) / 2, np.arange(high - low))
-            codes[low:high] = backward[low:high][sure[nearest]]
-            last = low + int(sure[-1])
-            if backward[last] and updates[last:high].any():
-                codes[last + int(updates[last:high].argmax()) : high] = _PASSES.index(OPTIMISER)
+        sure = low + np.flatnonzero(backward[low:high] | forward[low:high])
+        if not len(sure):
+            continue
+        in_backward = _with_recomputation(backward[sure])
+        codes[low:high] = in_backward[np.searchsorted((sure[:-1] + sure[1:]) / 2, np.arange(low, high))]
+        # Without step ids, one "step" holds several iterations, each with its optimiser.
+        for end in np.flatnonzero(in_backward & ~np.append(in_backward[1:], False)).tolist():
+            last, following = int(sure[end]), int(sure[end + 1]) if end + 1 < len(sure) else high
+            if len(found := last + np.flatnonzero(updates[last:following])):
+                first = int(found[0])
+                if stem(op[rows[first]]) == "axpy":  # plain SGD: its momentum comes before, in common kernels
+                    first = last + int(np.flatnonzero(heavy[last:first])[-1:].sum()) + 1
+                stop = high if following == high else int(found[-1]) + 1
+                codes[last:first], codes[first:stop], codes[stop:following] = 1, 2, 0
     return Labels(codes, _PASSES)
+
+
+def _with_recomputation(backward: Mask) -> Mask:
+    """Checkpointing runs each layer's forward pass again just before its backward pass, as part of that."""
+    edges = np.flatnonzero(np.diff(backward, prepend=True, append=True))
+    runs = edges.reshape(-1, 2)
+    lengths = runs[:, 1] - runs[:, 0]
+    short = lengths < lengths.max(initial=0) / 2
+    if lengths.sum() < _RECOMPUTED * backward.sum() or not short.any():
+        return backward
+    layer, marked = int(np.median(lengths[short])), backward.copy()
+    for (start, end), is_short in zip(runs.tolist(), short.tolist(), strict=True):
+        marked[start if is_short else end - layer : end] = end < len(backward)
+    return marked
 
 
 def block_labels(capture: Capture, blocks: Sequence[Block], by_pass: Labels | None) -> list[str]:

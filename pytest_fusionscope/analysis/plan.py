@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from pytest_fusionscope.analysis.backward import tied_backward
+from pytest_fusionscope.analysis.cacheable import TABLE, is_built_in_each_layer, recorded_constants
 from pytest_fusionscope.analysis.fusions import builds, calls
 from pytest_fusionscope.analysis.items import Item, Plan, Total
 from pytest_fusionscope.analysis.loops import FOREACH_NORM, loop_offers
 from pytest_fusionscope.analysis.offers import Change, Offer
-from pytest_fusionscope.analysis.removals import TABLE, removals
+from pytest_fusionscope.analysis.removals import removals
 from pytest_fusionscope.analysis.results import BlockPlan
-from pytest_fusionscope.analysis.step_account import StepAccount, idle_before_us
+from pytest_fusionscope.analysis.step_account import StepAccount, launch_gaps_us, under_awaited_collectives
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.vocabulary import ItemKind
 from pytest_fusionscope.benefit.estimates import REMOVAL
 from pytest_fusionscope.benefit.models import DURATIONS
 from pytest_fusionscope.capture.model import Capture
+
+_PLACES_NAMED = 3
+_HIDDEN = "it runs under a collective that the step then waits for, so the period may not fall at all"
 
 
 def plan_of(capture: Capture, blocks: Sequence[BlockPlan], step: StepAccount, settings: Settings) -> Plan:
@@ -30,7 +35,10 @@ def plan_of(capture: Capture, blocks: Sequence[BlockPlan], step: StepAccount, se
         [offer for offer in loops if offer.change.kind is ItemKind.REMOVE or offer.change is FOREACH_NORM]
     )
     board.take([offer for block in blocks for offer in removals(block.view)])
-    board.take([offer for block in blocks for offer in calls(block, exclusive=True)])
+    recorded = [block for block in blocks if block.view.graph.facts]
+    board.take([offer for block in recorded for offer in recorded_constants(block.view, board.lost(block))])
+    exclusive = [offer for block in blocks for offer in calls(block, exclusive=True)]
+    board.take([*exclusive, *tied_backward([block.view for block in recorded])])
     board.take(loops)
     rivals = [
         offer
@@ -64,7 +72,8 @@ class _Board:
 
     def __post_init__(self) -> None:
         self._taken = np.zeros(self.capture.rows, bool)
-        self._idle_us = idle_before_us(self.capture)
+        self._hidden = under_awaited_collectives(self.capture)
+        self._idle_us = launch_gaps_us(self.capture)
 
     def lost(self, block: BlockPlan) -> set[int]:
         """The block's graph positions that items hold in most repeats."""
@@ -93,9 +102,10 @@ class _Board:
                     self._taken[offer.positions] = False
 
     def _is_worth_listing(self, item: Item, pool: Sequence[Offer]) -> bool:
-        sites = sum(len(offer.positions) for offer in pool)
-        if pool[0].change is TABLE and sites < 2 * self.step.count:  # built once a step already
-            return False
+        if pool[0].change is TABLE:
+            starts = np.concatenate([offer.positions[:, 0] for offer in pool])
+            if not is_built_in_each_layer(self.capture, starts):
+                return False
         share = self.settings.min_step_pct / 100
         on_device = item.likely_us > 0 and item.likely_us >= share * self.step.compute_us
         return on_device or (item.host_us > 0 and item.host_us >= share * self.step.own_period_us)
@@ -121,12 +131,15 @@ class _Board:
             offer.estimate.by for offer in pool if offer.estimate and offer.estimate.by == DURATIONS.name
         )
         placed = next((offer for offer in pool if offer.function), first)
+        hidden_us = sum(duration[offer.positions[self._hidden[offer.positions]]].sum() for offer in pool)
+        is_hidden = bool(hidden_us > members_us * steps / 2)
         return Item(
             **{name: getattr(first.change, name) for name in Change._fields},
             members=first.members,
             chains=tuple(dict.fromkeys("+".join(offer.members) for offer in pool)),
             row_matrix=self._rows(pool),
-            conditions=tuple(dict.fromkeys(text for offer in pool for text in offer.conditions)),
+            conditions=(*self._conditions(pool), *[_HIDDEN] * is_hidden),
+            is_hidden=is_hidden,
             members_us=members_us,
             saved_us=(low, high),
             likely_us=likely,
@@ -134,13 +147,25 @@ class _Board:
             step_pct=self.share_pct(low, high),
             estimated_by=next(rough, first.estimate.by if first.estimate else REMOVAL),
             evidence=tuple(sorted({each for offer in pool for each in offer.evidence})),
-            function=placed.function,
+            function=_functions(pool),
             **placed.place._asdict(),
             links=first.links,
             member_shapes=tuple(str(each or "") for each in first.results) or ("",) * len(first.members),
             inputs=first.inputs,
             outputs=first.outputs,
         )
+
+    def _conditions(self, pool: Sequence[Offer]) -> Iterator[str]:
+        """One that changes the call says which sites it is for, since it would spoil the others."""
+        leading = [offer for offer in pool if not offer.follows]
+        for text in dict.fromkeys(text for offer in pool for text in offer.conditions):
+            own = [offer for offer in leading if text in offer.conditions]
+            snippets = {offer.change.snippet for offer in own}
+            if own and any(offer.change.snippet not in snippets for offer in leading):
+                row = self.capture.table.row[min(offer.positions[0, 0] for offer in own)]
+                sites, of = (sum(len(offer.positions) for offer in each) for each in (own, leading))
+                text = f"{text} (at {sites} of {of} sites, the first from row {row})"
+            yield text
 
     def _rows(self, pool: Sequence[Offer]) -> np.ndarray:
         """Sites in the order in which they ran."""
@@ -158,7 +183,17 @@ class _Board:
 def _pool(offer: Offer) -> object:
     """An operator's backward pass goes with its forward, since one call replaces both."""
     change = offer.change
-    return (change.call, change.snippet) if change.kind is ItemKind.CALL and change.call else change
+    return (change.call, change.operator) if change.kind is ItemKind.CALL and change.call else change
+
+
+def _functions(pool: Sequence[Offer]) -> str | None:
+    """The same change may be due in several places."""
+    leading = [offer for offer in pool if not offer.follows] or pool
+    places = list({offer.place[1:]: offer.function for offer in leading[::-1] if offer.function}.values())
+    first = next((offer.function for offer in pool if offer.function), None)
+    others = [text for text in places[::-1] if text != first]
+    more = [f"{len(others) - _PLACES_NAMED} more"] * (len(others) > _PLACES_NAMED)
+    return first and "; also ".join([first, *others[:_PLACES_NAMED], *more])
 
 
 def _with_shared_edits(items: Sequence[Item]) -> list[Item]:

@@ -5,61 +5,53 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pytest_fusionscope.analysis.block_view import BlockView
-from pytest_fusionscope.analysis.offers import Change, Offer, offer_at
-from pytest_fusionscope.base.vocabulary import Evidence, ItemKind, OpFamily
+from pytest_fusionscope.analysis.cacheable import tables_and_masks
+from pytest_fusionscope.analysis.offers import Offer, offer_at, removal
+from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.catalogue.operators import is_backward
-from pytest_fusionscope.dataflow.graph import Graph, Link, Members, connected_parts
-from pytest_fusionscope.dataflow.likeness import data_inputs
+from pytest_fusionscope.dataflow.graph import Graph, Link, Members
 
 _EMPTY_CAT = "cat"
 
 
-def _removal(title: str, snippet: str, edit: str | None = None) -> Change:
-    return Change(ItemKind.REMOVE, title, snippet, edit=edit)
-
-
-TABLE = _removal(
-    "Compute the Cos and Sin tables once, not in every layer",
-    "cos, sin = freqs.cos().to(dtype), freqs.sin().to(dtype)  # once, before the layers\n"
-    "for layer in layers:\n    x = layer(x, cos, sin)",
-)
-_MASK = _removal(
-    "Build the mask once, and keep it",
-    'self.register_buffer("mask", torch.ones(length, length, dtype=torch.bool).triu(1), persistent=False)',
-)
-_ZEROS = _removal("Stop adding a tensor of zeros", "y = x  # not torch.zeros_like(x) + x")
-_ZEROS_OF_A_CAT = _removal(
+_ZEROS = removal("Stop adding a tensor of zeros", "y = x  # not torch.zeros_like(x) + x")
+_ZEROS_OF_A_CAT = removal(
     "Stop adding zeros in the backward pass of an empty slice",
     "if rotary_dim == x.shape[-1]:  # slice only when something is left over\n    return rotate(x)",
     _EMPTY_CAT,
 )
-_CAT = _removal(
+_CAT = removal(
     "Skip the cat that has only one part",
     "y = torch.cat((rotated, rest), dim=-1) if rest.numel() else rotated",
     _EMPTY_CAT,
 )
-_IN_PLACE = _removal(
+_IN_PLACE = removal(
     "Update in place, with no copy back",
     "x.mul_(scale)  # not x.copy_(x * scale); for a list, torch._foreach_mul_(xs, scale)",
 )
-_LAYOUT = _removal(
+_LAYOUT = removal(
     "Keep the tensor in one layout, and drop the conversion there and back",
     "y = act(x)  # on x as it is; for convolutions, try torch.npu.config.allow_internal_format = True",
 )
-_CASTS = _removal("Drop the Cast there and back", "y = x  # not x.to(other).to(x.dtype)")
-_AGAIN = _removal(
-    "Convert the tensor once, and reuse the result", "x32 = x.float()  # once, for both readers"
-)
-_ATTENTION_LAYOUT = _removal(
+_CASTS = removal("Drop the Cast there and back", "y = x  # not x.to(other).to(x.dtype)")
+_AGAIN = removal("Convert the tensor once, and reuse the result", "x32 = x.float()  # once, for both readers")
+_ATTENTION_LAYOUT = removal(
     "Give attention the layout that its tensors already have",
     "# q, k and v stay [batch, sequence, heads, dim], and so does the result\n"
     'y = torch_npu.npu_fusion_attention(q, k, v, heads, input_layout="BSND")[0]',
 )
-_FOLD = _removal(
+_FOLD = removal(
     "Fold BatchNorm into the convolution's weights",
     "conv = torch.nn.utils.fuse_conv_bn_eval(conv.eval(), batch_norm.eval())",
 )
+_FOLD_TRANSPOSED = removal(
+    "Fold BatchNorm into the transposed convolution's weights",
+    "conv = torch.nn.utils.fuse_conv_bn_eval(conv.eval(), batch_norm.eval(), transpose=True)",
+)
+_BY_ONE = removal("Skip the scaling by 1", "y = x if scale == 1 else x * scale")
+_PLUS_ZERO = removal("Skip the addition of 0", "y = x + offset if offset else x")
+_NEUTRAL = {"mul": 1, "div": 1, "pow": 1, "add": 0, "sub": 0}
 _SAME_TENSOR = "confirm that {}: a capture has no tensor ids"
 
 
@@ -67,7 +59,8 @@ def removals(view: BlockView) -> Iterator[Offer]:
     """Where two share a kernel, the earlier one wins."""
     for find in (
         _folds,
-        _constants,
+        tables_and_masks,
+        _identities,
         _zeros,
         _copies,
         _round_trips,
@@ -80,7 +73,7 @@ def removals(view: BlockView) -> Iterator[Offer]:
 def _unless_proven(graph: Graph, site: Members, what: str) -> list[str]:
     """Only the model's code proves a link. Any other must be confirmed before a kernel goes."""
     links = graph.links_within(site)
-    proven = links and all(link.firm and link.evidence is Evidence.CODE for link in links)
+    proven = links and all(link.proven for link in links)
     return [] if proven else [_SAME_TENSOR.format(what)]
 
 
@@ -89,7 +82,34 @@ def _feeding(graph: Graph, position: int) -> list[Link]:
 
 
 def _read_elsewhere(graph: Graph, position: int, site: Members) -> bool:
-    return any(link.firm and link.consumer not in site for link in graph.outputs[position])
+    return bool(graph.needed_outside(position, site))
+
+
+def _identities(view: BlockView) -> Iterator[Offer]:
+    """Only a recording has the scalar. Inside a recognised operator, the kernel goes with the call."""
+    graph = view.graph
+    for position, facts in graph.facts.items():
+        is_identity = facts.operator in _NEUTRAL and facts.scalar == _NEUTRAL[facts.operator]
+        # Autograd raises to the power of 1 of its own accord.
+        if (
+            not is_identity
+            or facts.constant
+            or position in view.held
+            or (facts.backward and facts.operator == "pow")
+        ):
+            continue
+        inputs, outputs = graph.kernels[position].inputs, graph.kernels[position].outputs
+        if (
+            inputs
+            and outputs
+            and inputs[0].dtype == outputs[0].dtype
+            and "rounding_mode" not in facts.arguments
+        ):
+            condition = (
+                "the number must be the same at every step, and nothing may change the result in place"
+            )
+            change = _BY_ONE if facts.scalar else _PLUS_ZERO
+            yield offer_at(view, change, (position,), None, [condition], follows=facts.backward)
 
 
 def _folds(view: BlockView) -> Iterator[Offer]:
@@ -100,35 +120,9 @@ def _folds(view: BlockView) -> Iterator[Offer]:
             conditions = [
                 "the model must be in eval mode, and nothing else may read the convolution's result"
             ]
-            yield offer_at(view, _FOLD, site, None, conditions)
-
-
-def _constants(view: BlockView) -> Iterator[Offer]:
-    """Chains that start from a fill or from angles, and read nothing else."""
-    graph, constant = view.graph, set[int]()
-    for position, kernel in enumerate(graph.kernels):
-        fed = {
-            link.input_slot for link in graph.inputs[position] if link.producer in constant and link.usable
-        }
-        wanted = fed and {slot for slot, tensor in data_inputs(kernel) if (tensor.elements or 0) > 1}
-        follows = wanted and fed >= wanted and kernel.is_vector
-        if follows or kernel.family is OpFamily.FILL or kernel.words & {"cos", "sin"}:
-            constant.add(position)
-    links = [link for position in constant for link in _feeding(graph, position)]
-    parts = connected_parts(sorted(constant), links)
-
-    def holding(word: str) -> list[Members]:
-        return [part for part in parts if any(word in graph.kernels[member].words for member in part)]
-
-    sines = holding("sin")
-    for cosine in holding("cos"):
-        # The two are launched one after the other, on angles of one shape.
-        beside = (s for s in sines if s == cosine or (s[0] - cosine[-1] <= 1 and cosine[0] - s[-1] <= 1))
-        if sine := next(beside, None):
-            condition = "the angles must be the same in every layer, as positions are"
-            yield offer_at(view, TABLE, tuple(sorted({*cosine, *sine})), None, [condition])
-    for part in dict.fromkeys(holding("triu") + holding("tril")):
-        yield offer_at(view, _MASK, part, None, ["nothing may write to the mask; keep one for each size"])
+            convolution = view.graph.kernels[found.members[0]].op
+            is_transposed = "Transpose" in convolution or is_backward(convolution)
+            yield offer_at(view, _FOLD_TRANSPOSED if is_transposed else _FOLD, site, None, conditions)
 
 
 def _is_lone_cat(kernel: Kernel) -> bool:
@@ -179,8 +173,21 @@ def _copies(view: BlockView) -> Iterator[Offer]:
                     and overwrites
                     and link.producer == position - 1
                 ):
+                    goes_back = _copies_back(graph, link)
                     condition = _SAME_TENSOR.format("the copy goes back to the tensor that was read")
-                    yield offer_at(view, _IN_PLACE, site, None, [condition], gone=(position,))
+                    if goes_back is not False:
+                        conditions = [] if goes_back else [condition]
+                        yield offer_at(view, _IN_PLACE, site, None, conditions, gone=(position,))
+
+
+def _copies_back(graph: Graph, link: Link) -> bool | None:
+    """None unless a recording shows both kernels."""
+    source, copy = graph.facts.get(link.producer), graph.facts.get(link.consumer)
+    if not (source and copy and source.operands and copy.operands):
+        return None
+    read, target = source.operands[0], copy.operands[0]
+    is_same = (read.storage, read.offset, read.shape) == (target.storage, target.offset, target.shape)
+    return copy.operator == "copy" and is_same and not graph.needed_outside(link.producer, link[:2])
 
 
 def _round_trips(view: BlockView) -> Iterator[Offer]:
@@ -194,7 +201,10 @@ def _round_trips(view: BlockView) -> Iterator[Offer]:
             and is_firm
             and not any(_read_elsewhere(graph, m, site) for m in site[:-1])
         ):
-            yield offer_at(view, _LAYOUT, site, None, [_SAME_TENSOR.format(undone)], gone=gone)
+            # Equal shapes prove that a format is restored, but not that a permutation is.
+            is_format = all("transdata" in graph.kernels[member].words for member in gone)
+            conditions = _unless_proven(graph, site, undone) if is_format else [_SAME_TENSOR.format(undone)]
+            yield offer_at(view, _LAYOUT, site, None, conditions, gone=gone)
     for position, kernel in enumerate(graph.kernels):
         for link in _feeding(graph, position) if "cast" in kernel.words and kernel.outputs else ():
             first, site = graph.kernels[link.producer], (link.producer, position)
@@ -211,7 +221,10 @@ def _round_trips(view: BlockView) -> Iterator[Offer]:
                 and first.outputs
                 and not _read_elsewhere(graph, link.producer, site)
             ):
-                rounds = (first.outputs[0].bytes or 0) <= (first.inputs[0].bytes or 0)
+                before, between = first.inputs[0], first.outputs[0]
+                rounds = (between.bytes or 0) <= (before.bytes or 0) or ("INT" in between.dtype) != (
+                    "INT" in before.dtype
+                )
                 conditions = ["the first Cast rounds, so the values change without it"] * rounds
                 yield offer_at(view, _CASTS, site, None, [*_unless_proven(graph, site, undone), *conditions])
 
@@ -220,14 +233,14 @@ def _repeated_conversions(view: BlockView) -> Iterator[Offer]:
     graph, seen = view.graph, set[object]()
     for position, kernel in enumerate(graph.kernels):
         for link in _feeding(graph, position) if kernel.words & {"cast", "transdata"} else ():
-            conversion = link.producer, link.output_slot, kernel.op, kernel.outputs
+            tensor = graph.tensor_read(position, link.input_slot) or (link.producer, link.output_slot)
+            views = facts.operands[-1:] if (facts := graph.facts.get(position)) else ()
+            conversion = tensor, *((each.offset, each.strides) for each in views), kernel.op, kernel.outputs
             # A helper's conversion is made inside its call, where nobody can reuse it.
-            is_helper = any(each.evidence is Evidence.CALL for each in graph.outputs[position])
-            if link.firm and conversion in seen and not is_helper:
+            is_helper = any(each.within_call for each in (*graph.outputs[position], link))
+            if link.firm and conversion in seen and not is_helper and not (facts and position in view.held):
                 condition = _SAME_TENSOR.format("both conversions read one tensor, unchanged between them")
-                yield offer_at(
-                    view, _AGAIN, (position,), None, [] if link.evidence is Evidence.CODE else [condition]
-                )
+                yield offer_at(view, _AGAIN, (position,), None, [] if link.proven else [condition])
             seen.add(conversion)
 
 
@@ -236,17 +249,18 @@ def _attention_layouts(view: BlockView) -> Iterator[Offer]:
     for position, kernel in enumerate(graph.kernels):
         if kernel.family is OpFamily.ATTENTION and not is_backward(kernel.op):
             ends = (end for link in (*graph.inputs[position], *graph.outputs[position]) for end in link[:2])
-            site = tuple(
-                sorted({end for end in ends if 0 <= end < len(graph) and _swaps_heads(graph.kernels[end])})
-            )
-            if site:
+            for end in sorted(
+                {end for end in ends if 0 <= end < len(graph) and _swaps_heads(graph.kernels[end])}
+            ):
+                pair = tuple(sorted((end, position)))
+                only_swap = "these Transposes only swap the heads with the sequence, for attention alone"
+                if end < position and end in graph.facts and _read_elsewhere(graph, end, pair):
+                    continue
                 conditions = [
-                    _SAME_TENSOR.format(
-                        "these Transposes only swap the heads with the sequence, for attention alone"
-                    ),
+                    *_unless_proven(graph, pair, only_swap),
                     f"{kernel.op} must take that layout, and may run at another speed in it",
                 ]
-                yield offer_at(view, _ATTENTION_LAYOUT, site, None, conditions)
+                yield offer_at(view, _ATTENTION_LAYOUT, (end,), None, conditions)
 
 
 def _swaps_heads(kernel: Kernel) -> bool:

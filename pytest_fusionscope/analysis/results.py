@@ -157,6 +157,7 @@ class RecognisedOperator:
     # Of its weakest link.
     evidence: Evidence
     conditions: tuple[str, ...]
+    snippet: str
     # Set if the operator does not fit, and so must not be named as a replacement.
     nearest_miss: str | None
     # Whether it fits, and shares no kernel with another such operator or another unit of table 1.

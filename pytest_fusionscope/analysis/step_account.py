@@ -16,6 +16,9 @@ from pytest_fusionscope.capture.timeline import Cover
 _POINT_TO_POINT = re.compile(r"send|recv|receive|barrier", re.IGNORECASE)
 # A kernel that also communicates is mostly waiting if it takes this many times as long as any like it.
 _WAITING_FACTOR = 10
+# A longer gap is a dataloader, a compile or other work on the host, which no fusion removes.
+_LONGEST_LAUNCH_US = 1000.0
+_WAIT_NS = 20_000
 _TOP_KERNELS = 10
 # Under this, a kernel's pipes are idle because it is mostly a launch.
 _LARGE_US = 20.0
@@ -130,14 +133,35 @@ def _pause_between_steps_ns(capture: Capture, busy: Cover) -> int:
     return int(np.median(np.maximum(end - begin - busy.overlap_ns(begin, end), 0))) if len(firsts) else 0
 
 
-def idle_before_us(capture: Capture) -> np.ndarray:
-    """How long nothing at all ran just before each kernel. The pause between two steps is no launch gap."""
+def launch_gaps_us(capture: Capture) -> np.ndarray:
+    """How long nothing at all ran just before each kernel, as far as a launch could explain that."""
     first, idle = int(capture.warm.argmax()), np.zeros(capture.rows)  # only the earliest rows are warm-up
     gaps = np.maximum.accumulate(capture.end_ns[first:-1])
     np.subtract(capture.table.start_ns[first + 1 :], gaps, out=gaps)
     same_step = capture.step_numbers[first + 1 :] == capture.step_numbers[first:-1]
     np.divide(gaps, 1000, out=idle[first + 1 :], where=same_step & (gaps > 0))
+    if (stalls := idle > _LONGEST_LAUNCH_US).any():
+        launches = idle[(idle > 0) & ~stalls]
+        idle[stalls] = np.median(launches) if len(launches) else 0.0
     return idle
+
+
+def under_awaited_collectives(capture: Capture) -> Mask:
+    """Kernels that run wholly within a collective for which compute waits afterwards."""
+    start, end, rows = capture.table.start_ns, capture.end_ns, capture.critical.rows
+    collectives = np.flatnonzero(capture.communication & ~capture.repeated)
+    following = np.searchsorted(start[rows], end[collectives])
+    inside = (following > 0) & (following < len(rows))
+    collectives, following = collectives[inside], following[inside]
+    # Compute has stood still for a while when it ends, and goes on at once.
+    waited, resumed = end[collectives] - end[rows[following - 1]], start[rows[following]] - end[collectives]
+    awaited = collectives[
+        (waited > _WAIT_NS) & (resumed < _WAIT_NS) & (start[collectives] < start[rows[following - 1]])
+    ]
+    if not len(awaited):
+        return np.zeros(capture.rows, bool)
+    covered = Cover(start[awaited], end[awaited]).overlap_ns(start, end)
+    return np.asarray((covered >= np.maximum(end - start, 1)) & ~capture.communication)
 
 
 def top_kernels(capture: Capture, steps: int) -> list[TopKernel]:

@@ -153,7 +153,9 @@ class Capture:
 
     @cached_property
     def trains(self) -> bool:
-        return any(is_backward(op) or op.startswith("BNTraining") for op in self.op.values)
+        # A transposed convolution runs as the gradient of a convolution's input, in inference too.
+        ops = (op for op in self.op.values if "BackpropInput" not in op)
+        return any(is_backward(op) or op.startswith("BNTraining") for op in ops)
 
     @cached_property
     def has_lone_cat(self) -> bool:

@@ -12,10 +12,38 @@ from pytest_fusionscope.base.vocabulary import Chip
 
 HALVES = frozenset({"FLOAT16", "BF16"})
 FLOATS = HALVES | {"FLOAT"}
+# Where a recorded chain is compared with a function, and how closely: constants are often cut to five digits.
+_PROBES, _CLOSE = (0.75, 2.5, -1.25), 2e-3
 
 
 class UnrecordedError(Exception):
     """The capture does not hold what a check asked for. The check then becomes a condition."""
+
+
+class Strided(NamedTuple):
+    """Where a recorded input lies in its allocation, in elements."""
+
+    offset: int
+    # The length and the stride of its last axis.
+    width: int
+    step: int
+
+    @property
+    def is_second_half(self) -> bool:
+        return bool(self.offset % 2 if self.step == 2 else self.offset // self.width % 2)
+
+
+class Recorded(NamedTuple):
+    """What a recording says of an operator."""
+
+    arguments: Mapping[str, object]
+    inputs: tuple[Strided, ...]
+    rank: int
+
+    @property
+    def is_over_last_axis(self) -> bool:
+        axes = self.arguments.get("dim")
+        return axes in (-1, [-1], self.rank - 1, [self.rank - 1])
 
 
 class Bound(NamedTuple):
@@ -27,6 +55,9 @@ class Bound(NamedTuple):
     inputs: Tensors | None = None
     # Equal for two values that are known to be one tensor.
     source: object = None
+    # For a value, the words of the operator that firmly gives it.
+    made_by: frozenset[str] = frozenset()
+    recorded: Recorded | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +69,23 @@ class Operands:
     outer: Mapping[str, Tensor | None]
     chips: tuple[Chip, ...]
     trains: bool
+    # The words of all its operators, those inside smaller ones included.
+    words: frozenset[str] = frozenset()
+    # Its result where every input holds one number. None without a recording, which has the scalars.
+    value_at: Callable[[float], float | None] = lambda number: None
+
+    def recorded(self, name: str) -> Recorded | None:
+        return self.bound[name].recorded if name in self.bound else None
+
+    def computes(self, *functions: Callable[[float], float]) -> bool:
+        """Whether its recorded scalars make it one of these. Raises where they are not known."""
+        values = {number: self.value_at(number) for number in _PROBES}
+        if None in values.values():
+            raise UnrecordedError
+        return any(
+            all(math.isclose(value or 0, function(at), rel_tol=_CLOSE) for at, value in values.items())
+            for function in functions
+        )
 
     def has(self, name: str, word: str = "") -> bool:
         return name in self.bound and (not word or word in self.bound[name].words)
@@ -91,10 +139,28 @@ class Need(NamedTuple):
     condition: str
     # Why it does not fit. Without one, a failed check asks for the condition instead.
     miss: str | None = None
+    # What a failed check changes in the snippet: this text for that.
+    edit: tuple[str, str] | None = None
 
 
-def caveat(condition: str, when: Callable[[Operands], bool] = lambda m: True) -> Need:
-    return Need(lambda m: not when(m), condition)
+def caveat(
+    condition: str, when: Callable[[Operands], bool] = lambda m: True, edit: tuple[str, str] | None = None
+) -> Need:
+    return Need(lambda m: not when(m), condition, edit=edit)
+
+
+def spelt(old: str, new: str, when: Callable[[Operands], bool]) -> Need:
+    """A change to the snippet that needs no word."""
+    return caveat("", when, (old, new))
+
+
+def over_last_axis(name: str, what: str) -> Need:
+    """Only a recording shows the axis of an operator that keeps its shape."""
+    return Need(
+        lambda m: not (recorded := m.recorded(name)) or recorded.is_over_last_axis,
+        "",
+        f"{what} is not over the last axis",
+    )
 
 
 def dtype_in(name: str, allowed: frozenset[str], said: str) -> Need:

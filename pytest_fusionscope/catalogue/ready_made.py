@@ -56,6 +56,7 @@ class Fit(NamedTuple):
 
     misses: tuple[str, ...]
     conditions: tuple[str, ...]
+    snippet: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +76,8 @@ class ReadyMade:
     snippet: str
     # Which of several operators for one motif this is. If it does not hold, this one is not even a near miss.
     variant: Callable[[Operands], bool] = lambda m: True
+    # Whether an Add that scales one operand, as `torch.add(a, b, alpha=2)` does, is within its mathematics.
+    takes_alpha: bool = False
 
     @property
     def label(self) -> str:
@@ -83,13 +86,15 @@ class ReadyMade:
     def fit(self, operands: Operands) -> Fit:
         misses: list[str] = []
         conditions: list[str] = []
-        for need in (*self.needs, *self._needs_of_the_run(operands.chips)):
+        snippet, plain_adds = self.snippet, () if self.takes_alpha else (_PLAIN_ADDS,)
+        for need in (*self.needs, *plain_adds, *self._needs_of_the_run(operands.chips)):
             try:
                 if not need.holds(operands):
                     (misses if need.miss else conditions).append(need.miss or need.condition)
+                    snippet = snippet.replace(*need.edit) if need.edit else snippet
             except UnrecordedError:
                 conditions.append(need.condition)
-        return Fit(tuple(misses), tuple(conditions))
+        return Fit(tuple(misses), tuple(filter(None, conditions)), snippet)
 
     def _needs_of_the_run(self, possible: tuple[Chip, ...]) -> list[Need]:
         needs = []
@@ -109,6 +114,7 @@ class ReadyMade:
         return needs
 
 
+_PLAIN_ADDS = Need(lambda m: "axpy" not in m.words, "", "an Add also scales one operand (alpha)")
 # With the chip unknown, an operator that all of these have needs no word about chips.
 _USUAL_CHIPS = (Chip.A2, Chip.A3, Chip.ASCEND_950)
 

@@ -12,8 +12,8 @@ _ARITHMETIC = {
     "add": ("sum", "shift"),
     "axpy": ("sum", "shift"),
     "assignadd": ("sum", "shift"),
-    "sub": ("difference", "shift"),
-    "rsub": ("difference", "shift"),
+    "sub": ("difference", "offset"),
+    "rsub": ("difference", "offset"),
     "mul": ("product", "scale"),
     "div": ("quotient", "scale"),
 }

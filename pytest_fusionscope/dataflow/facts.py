@@ -18,8 +18,8 @@ class Facts:
     # By input slot: a name for a tensor that no link identifies, and the operator's view of each input.
     tensors: Mapping[int | None, object] = field(default_factory=dict)
     views: Mapping[int | None, View] = field(default_factory=dict, compare=False)
-    # The tensor that it writes over.
-    target: View | None = field(default=None, compare=False)
+    # All of its operator's inputs.
+    operands: tuple[View, ...] = field(default=(), compare=False)
     # Output slots that the backward pass reads, and those that a kernel outside the graph reads.
     saved: frozenset[int | None] = frozenset()
     escaping: frozenset[int | None] = frozenset()
@@ -27,6 +27,16 @@ class Facts:
     constant: bool = False
     # Its line gives one and the same result each time that it runs. None if it ran only once.
     repeats_itself: bool | None = None
+
+    @property
+    def words(self) -> frozenset[str]:
+        """What its arguments add to the kernel's own."""
+        if self.is_helper:
+            return frozenset()
+        if self.operator == "gelu":
+            return frozenset({"tanh_form" if self.arguments.get("approximate") == "tanh" else "erf_form"})
+        has_alpha = self.operator in ("add", "sub") and self.arguments.get("alpha", 1) != 1
+        return frozenset({"axpy"} if has_alpha else ())
 
     @property
     def scalar(self) -> float | None:

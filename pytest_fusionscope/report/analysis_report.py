@@ -153,7 +153,7 @@ def _operator_report(found: RecognisedOperator) -> OperatorReport:
         pattern=found.ready_made.motif.name,
         operator=named and named.kernel,
         call=named and named.call,
-        snippet=named and named.snippet,
+        snippet=named and found.snippet,
     )
 
 

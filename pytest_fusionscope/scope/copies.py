@@ -27,7 +27,9 @@ def take_copies(
             widens = "cast" in copy.words and is_vector and _is_wider(copy.result, narrow)
             undone = after and after.result and narrow and after.result.dtype == narrow.dtype
             is_firm = not operand.link or operand.link.firm or first - copy.position <= 2
-            if not is_firm or not (copy.position > first or (widens and (motif.becomes or undone))):
+            # Each gradient of a backward pass gathers the incoming one for itself.
+            is_own = copy.position > first or (motif.is_backward and operand.link and operand.link.helps)
+            if not is_firm or not (is_own or (widens and (motif.becomes or undone))):
                 break
             if len(flow.parts_of(copy.position)) > 1 and copy.position not in held:
                 break

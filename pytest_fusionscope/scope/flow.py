@@ -154,6 +154,10 @@ class Flow:
         words = pattern_words(kernel.words, None if operands is None else len(operands))
         if operands is None and "aclnnAdds_" in kernel.name:
             words -= {"sum"}
+        if "div" in words and "scale" in words and operands and operands[0].slot:  # the scalar is divided
+            words = words - {"scale"} | {"reciprocal"}
+        if facts := self.graph.facts.get(position):
+            words |= facts.words
         return (Node((position,), words.union(self._further.get(position, ())), operands, result),)
 
     def _operands(self, position: int, kernel: Kernel) -> tuple[Operand, ...] | None:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import Chip, Evidence
-from pytest_fusionscope.catalogue.operands import Bound, Operands, UnrecordedError
+from pytest_fusionscope.catalogue.operands import Bound, Operands, Recorded, Strided, UnrecordedError
 from pytest_fusionscope.catalogue.ready_made import Motif
 from pytest_fusionscope.dataflow.graph import Link, Members
 from pytest_fusionscope.scope.bindings import Agreement, agreement, value_of
 from pytest_fusionscope.scope.copies import take_copies, take_neighbours, takes_whole_kernels
 from pytest_fusionscope.scope.flow import Flow, Node, Operand
+from pytest_fusionscope.scope.pointwise import value_at
 from pytest_fusionscope.scope.search import Laid
 
 # So many operators in the right order are no chance, even where shapes allow other links.
@@ -80,9 +82,16 @@ def as_match(flow: Flow, motif: Motif, laid: Laid, most_guesses: int, run: Run) 
         _operands(flow, laid, {name: operand.tensor for name, operand in inputs.items()}, run),
         (*links, *agreed.implied),
         agreed.overruled,
-        Evidence.ORDER if by_order and not links else weakest(link.evidence for link in links),
+        weakest(link.evidence for link in links) if links else _without_links(flow, laid, by_order),
         tuple(dict.fromkeys(doubts)),
     )
+
+
+def _without_links(flow: Flow, laid: Laid, by_order: bool) -> Evidence:
+    """Its kernels only share an input."""
+    if all(flow.is_recorded(operand) for _, operand in laid.inputs) and laid.inputs:
+        return Evidence.RECORDED
+    return Evidence.ORDER if by_order else Evidence.SHAPE
 
 
 def _holds(motif: Motif, operands: Operands) -> bool:
@@ -94,11 +103,28 @@ def _holds(motif: Motif, operands: Operands) -> bool:
 
 def _operands(flow: Flow, laid: Laid, outer: dict[str, Tensor | None], run: Run) -> Operands:
     bound = {
-        name: Bound(each.tensor, source=value_of(flow, each)) for name, each in laid.inputs[::-1] if name
+        name: Bound(each.tensor, source=value_of(flow, each), made_by=_made_by(flow, each, laid))
+        for name, each in laid.inputs[::-1]
+        if name
     }
     for name, node in (*laid.named, ("result", laid.nodes[0])):
-        bound[name] = Bound(node.result, node.words, node.inputs)
-    return Operands(bound, outer, *run)
+        bound[name] = Bound(node.result, node.words, node.inputs, recorded=_recorded(flow, node))
+    words = frozenset().union(*(node.words for node in laid.nodes))
+    members = tuple(sorted({member for node in (*laid.nodes, *laid.copies) for member in node.members}))
+    return Operands(bound, outer, *run, words, partial(value_at, flow.graph, members))
+
+
+def _made_by(flow: Flow, operand: Operand, laid: Laid) -> frozenset[str]:
+    source = flow.source(operand) if operand.link and operand.link.firm else None
+    return source.words if source and source not in laid.nodes else frozenset()
+
+
+def _recorded(flow: Flow, node: Node) -> Recorded | None:
+    if node.parts or not (facts := flow.graph.facts.get(node.position)):
+        return None
+    views = [(view, view.shape) for view in facts.operands if view.shape and view.shape[-1] and view.strides]
+    inputs = tuple(Strided(view.offset, shape[-1], view.strides[-1]) for view, shape in views)
+    return Recorded(facts.arguments, inputs, len(views[0][1])) if views else None
 
 
 def _links(flow: Flow, laid: Laid) -> Iterator[Link]:

@@ -10,11 +10,11 @@ from pytest_fusionscope.base.vocabulary import Evidence
 from pytest_fusionscope.catalogue.operands import Operands, UnrecordedError
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade
 from pytest_fusionscope.catalogue.words import pattern_words, words_of
-from pytest_fusionscope.dataflow.graph import Graph, Members
+from pytest_fusionscope.dataflow.graph import Graph, Link, Members
 from pytest_fusionscope.dataflow.likeness import backward_from
 from pytest_fusionscope.scope.collectives import collective_words
 from pytest_fusionscope.scope.finding import find
-from pytest_fusionscope.scope.flow import Flow, Node
+from pytest_fusionscope.scope.flow import SPAN, Flow, Node
 from pytest_fusionscope.scope.matches import Match, Run, weakest
 
 Entries = tuple[ReadyMade | Motif, ...]
@@ -38,6 +38,7 @@ class Found:
     # Whether its kernels are its own, and are offered in no other form.
     holds: bool = False
     is_inside_another: bool = False
+    snippet: str = ""
 
     @property
     def fits(self) -> bool:
@@ -66,6 +67,8 @@ class Recogniser:
         self.flow = Flow(graph, further)
         self.found: list[Found] = []
         self._matches: list[Match] = []
+        # The intermediates of operators that bring their own backward pass, which needs none of them.
+        self._unsaved: set[int] = set()
         # For each rejoined operator, its place in `found`.
         self._rejoined: dict[Node, int] = {}
         # The Cubes that lead a motif already.
@@ -100,6 +103,8 @@ class Recogniser:
             self._led |= {first} if leads else set()
             return
         self._matches.append(match)
+        if found.fits and found.ready_made and found.ready_made.backward:
+            self._unsaved.update(member for member in match.members if member != match.last.position)
         for at in (self._rejoined[node] for node in match.nodes if node in self._rejoined):
             self.found[at] = replace(self.found[at], holds=False, is_inside_another=True)
         if motif.becomes:
@@ -128,9 +133,10 @@ class Recogniser:
         operator, fit = min(fits, key=lambda each: len(each[1].misses))
         doubts = (*match.doubts, *self._outside_readers(match), *(d for each in inner for d in each.doubts))
         conditions = tuple(dict.fromkeys((*fit.conditions, *doubts)))
-        return Found(
+        found = Found(
             match.motif, match.members, evidence, operator, conditions, fit.misses, doubts, still_run
         )
+        return replace(found, snippet=fit.snippet)
 
     def _outside_readers(self, match: Match) -> Iterator[str]:
         """The operator returns only its results. The backward pass goes away with the forward's kernels."""
@@ -141,11 +147,38 @@ class Recogniser:
         for node in match.nodes:
             if node.position in (*returned, match.last.position) or "topk" in node.words:
                 continue
+            source, facts = graph.kernels[node.position].op, graph.facts.get(node.position)
+            if facts and facts.escaping:
+                yield f"the model reads the result of {source} later, which the call does not return"
             for link in graph.outputs[node.position]:
-                is_outside = link.firm and link.consumer not in match.members
-                if is_outside and link.consumer < min(len(graph), self._backward_from):
-                    reader, source = graph.ops((link.consumer, node.position))
-                    yield f"{reader} seems to read the result of {source}, which the call does not return"
+                if link.consumer in match.members or link.consumer >= len(graph) or self._is_backward(link):
+                    continue
+                # Label smoothing reads the log-probabilities, which look just like the logits.
+                smooths = "logsoftmax" in node.words and "@reduction" in graph.kernels[link.consumer].words
+                if link.firm or smooths or self._only_it_makes(match, link):
+                    reader, verb = (
+                        graph.kernels[link.consumer].op,
+                        "reads" if link.proven else "seems to read",
+                    )
+                    yield f"{reader} {verb} the result of {source}, which the call does not return"
+
+    def _is_backward(self, link: Link) -> bool:
+        graph = self.flow.graph
+        facts = graph.facts.get(graph.ring.fold(link.consumer))
+        return facts.backward if facts else link.consumer >= self._backward_from
+
+    def _only_it_makes(self, match: Match, link: Link) -> bool:
+        """Then the reader takes one of its intermediates, though the shapes do not say which."""
+        graph = self.flow.graph
+        if link.evidence is not Evidence.SHAPE or link.consumer > match.members[-1] + SPAN:
+            return False
+        made = (graph.kernels[link.producer].outputs or ())[link.output_slot or 0]
+        others = (at for at in range(max(0, link.producer - SPAN), link.consumer) if at not in match.members)
+        outside = [
+            tensor for at in (*others, match.last.position) for tensor in graph.kernels[at].outputs or ()
+        ]
+        outside += [operand.tensor for operand in match.inputs.values() if operand.tensor]
+        return all((each.dtype, each.elements) != (made.dtype, made.elements) for each in outside)
 
     def corrected(self) -> Graph:
         graph = self.flow.graph
@@ -174,7 +207,13 @@ class Recogniser:
             ):
                 if not link.usable and link.consumer < len(graph) and link.consumer not in match.members:
                     inputs[link.consumer] = tuple(each for each in inputs[link.consumer] if each != link)
-        return replace(graph, inputs=inputs)
+        facts = dict(graph.facts)
+        for member in self._unsaved & facts.keys():
+            facts[member] = replace(facts[member], saved=frozenset())
+            for link in graph.outputs[member] if not facts[member].backward else ():
+                if link.consumer < len(graph) and self._is_backward(link):
+                    inputs[link.consumer] = tuple(each for each in inputs[link.consumer] if each != link)
+        return replace(graph, inputs=inputs, facts=facts)
 
 
 @cache

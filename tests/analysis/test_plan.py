@@ -117,3 +117,50 @@ def test_a_host_sync_in_a_loop(turns, found):
 def test_a_loop_over_parameters_but_not_a_chain_on_one_tensor(sizes, found):
     loop = [vec("Sqrt", 3, str(size), str(size)) for size in sizes]
     assert ("torch._foreach_sqrt" in [item.call for item in items([vec("GeluGrad"), *loop])]) == found
+
+
+COS_SIN = [vec("Cos", 10, "64,32", "64,32"), vec("Sin", 10, "64,32", "64,32")]
+
+
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        [*COS_SIN, WALL, WALL, WALL] * 4,
+        [*COS_SIN, vec("Relu"), *COS_SIN, WALL],
+        [cube("MatMulV2", 50, "64,128;128,32", "64,32"), *COS_SIN, WALL] * 3,
+    ],
+    ids=["once for each token", "two tables before the layers", "of a projection"],
+)
+def test_tables_of_other_angles_are_not_cached(kernels):
+    assert not removed(kernels)
+
+
+def test_a_mask_stops_before_what_may_read_live_data():
+    assert list(removed([vec("OnesLike"), vec("Tril"), vec("Exp"), WALL])) == ["OnesLike+Tril"]
+    assert not removed([vec("ZerosLike"), vec("Tril"), WALL])
+
+
+@pytest.mark.parametrize(("gap_us", "host_us"), [(900, 900), (5000, 0)])
+def test_a_stall_is_no_launch_gap(gap_us, host_us):
+    [item] = items([vec("Relu"), vec("Neg"), WALL], gap_us=gap_us)
+    assert item.host_us == approx(host_us)
+
+
+@pytest.mark.parametrize(("us", "saved_us"), [(10, 80), (500, 0)])
+def test_a_sync_loop_keeps_its_work_on_large_tensors(us, saved_us):
+    loop = [vec("Greater", us), vec("NonZero", us, outputs="9,2")] * 4
+    assert removed([*loop, WALL])["Greater+NonZero"].likely_us == approx(saved_us)
+
+
+@pytest.mark.parametrize(("collective_us", "hidden"), [(500, True), (5, False)])
+def test_an_item_under_an_awaited_collective_says_so(collective_us, hidden):
+    under = [vec("Relu", alongside=True), vec("Neg", alongside=True)]
+    [item] = items([WALL, collective(collective_us), *under, WALL])
+    assert any("under a collective" in text for text in item.conditions) == item.is_hidden == hidden
+
+
+def test_a_transposed_convolution_is_inference_and_folds_its_own_way():
+    [item] = removed([cube("Conv2DBackpropInput", 50, BOTH, X), vec("BNInfer"), WALL]).values()
+    assert "transpose=True" in item.snippet
+    [item] = removed([cube("Conv2D", 50, BOTH, X), vec("BNInfer"), WALL]).values()
+    assert "transpose" not in item.snippet

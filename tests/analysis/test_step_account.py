@@ -64,3 +64,20 @@ def test_top_kernels_and_one_on_which_no_pipe_is_busy():
         ("Neg", 1, 60, 60, True),
         ("Relu", 2, 40, 40, False),
     ]
+
+
+FORWARD, BACKWARD = [vec("Gelu")], [vec("GeluGrad", 20)]
+
+
+@pytest.mark.parametrize(
+    ("kernels", "expected"),
+    [
+        ((FORWARD * 4 + BACKWARD * 4 + [vec("ApplyAdamW", 50)]) * 3, [120, 240, 150]),
+        (FORWARD * 4 + (FORWARD + BACKWARD) * 4, [40, 120]),
+        (FORWARD * 3 + (FORWARD + BACKWARD) * 4 + BACKWARD * 3, [70, 140]),
+        (FORWARD * 4 + BACKWARD * 4 + [vec("Mul"), vec("Add"), vec("Axpy")] * 2, [40, 80, 60]),
+    ],
+    ids=["iterations without step ids", "recomputation", "a pipeline's microbatches", "plain SGD"],
+)
+def test_each_kernel_goes_to_its_pass(kernels, expected):
+    assert [phase.compute_us for phase in step_of([kernels], step_ids=False).phases] == approx(expected)

@@ -91,7 +91,8 @@ def test_what_cannot_be_checked_is_a_condition(name, condition):
 
 def test_the_chip_settles_a_condition_either_way():
     [fits], [misses] = named("FusedMatMul", chip="950"), named("FusedMatMul", chip="A2")
-    assert (fits.fits, fits.conditions) == (True, ())
+    assert fits.fits
+    assert not [text for text in fits.conditions if "950" in text]
     assert misses.nearest_miss == "FusedMatMul, but it is listed for Ascend 950 only, and the chip is A2"
     assert [named("Gelu", chip=chip)[0].ready_made.call for chip in ("A2", "A3")] == [
         "torch_npu.npu_gelu",

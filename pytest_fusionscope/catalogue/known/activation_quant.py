@@ -5,10 +5,12 @@ from __future__ import annotations
 from functools import partial
 
 from pytest_fusionscope.base.vocabulary import Chip
+from pytest_fusionscope.catalogue.known.gelu import gelu_forms
 from pytest_fusionscope.catalogue.known.quantiser import (
     TO_INTEGERS,
     is_dynamic,
     is_mx,
+    is_static,
     is_static_or_dynamic,
     quantised,
     quantises,
@@ -99,6 +101,11 @@ ENTRIES = (
             _PACKED,
             caveat("pass activate_left=True, which is not the default"),
             caveat("pass quant_mode=1 for dynamic scales, which is not the default", is_dynamic),
+            caveat(
+                "the quantiser is static: pass quant_mode=0, with your scales and offsets",
+                is_static,
+                ("quant_mode=1", "smooth_scales=scales, offsets=offsets, quant_mode=0"),
+            ),
         ),
         "torch_npu.npu_swiglu_quant",
         chips("950 A3 A2"),
@@ -119,7 +126,12 @@ ENTRIES = (
         Motif("activation+quantise", (quantised(op("gelu").named("gelu")),), quantises),
         (
             Need(lambda m: not m.has("gelu", "fastgelu"), "", "it has no sigmoid form of GELU"),
-            caveat("pass the GELU form that the model uses"),
+            *gelu_forms('approximate="none"', 'approximate="tanh"', ('"none"', '"tanh"')),
+            caveat(
+                "pass your scale and offset",
+                is_static,
+                ('quant_mode="dynamic"', 'input_scale=scale, quant_mode="static"'),
+            ),
         ),
         "torch_npu.npu_gelu_quant",
         chips("950 A3 A2"),

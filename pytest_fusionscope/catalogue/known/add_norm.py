@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pytest_fusionscope.catalogue.known.layer_norm import VARIANCE
+from pytest_fusionscope.catalogue.known.rms_norm import EPSILON_INSIDE, ONE_PLUS, ONES
 from pytest_fusionscope.catalogue.operands import (
     HALVES,
     Need,
@@ -27,7 +28,14 @@ ADD_RMS_NORM = op("rmsnorm", SUM).named("norm")
 ADD_LAYER_NORM = op("layernorm", SUM).named("norm")
 
 ONE_PLUS_WEIGHT = caveat(
-    "pass 1 + weight", lambda m: m.has("norm", "gemmarmsnorm") or m.has("norm", "one_plus")
+    "pass 1 + weight", lambda m: m.has("norm", "gemmarmsnorm") or m.has("norm", "one_plus"), ONE_PLUS
+)
+NORM_NEEDS = (
+    ONE_PLUS_WEIGHT,
+    caveat(
+        "pass a weight of ones", lambda m: m.has("norm", "rejoined") and not m.has("norm", "weight"), ONES
+    ),
+    EPSILON_INSIDE,
 )
 
 
@@ -48,7 +56,7 @@ RESIDUAL_NEEDS = (
         "both operands of the Add must have one dtype",
         "the Add takes mixed dtypes",
     ),
-    ONE_PLUS_WEIGHT,
+    *NORM_NEEDS,
     no_bf16_on_310p("norm"),
 )
 

@@ -10,6 +10,7 @@ from pytest_fusionscope.catalogue.operands import (
     Operands,
     caveat,
     floating,
+    over_last_axis,
 )
 from pytest_fusionscope.catalogue.ready_made import VIEWS, Motif, ReadyMade, chips
 from pytest_fusionscope.catalogue.structure import (
@@ -18,10 +19,12 @@ from pytest_fusionscope.catalogue.structure import (
     Value,
     add,
     among,
+    div,
     either,
     maybe,
     op,
     scale,
+    sub,
 )
 
 _MATMULS = "plain_matmul batch_matmul"
@@ -56,7 +59,21 @@ def _head_size(m: Operands) -> int:
     return (m.inputs("scores")[0].elements or 0) * m.width("scores") // m.size("scores")
 
 
-_SOFTMAX = op("softmax scaledmaskedsoftmax", logits(op(_MATMULS).named("scores")))
+def _weighs_rows(m: Operands) -> bool:
+    """The probabilities are the second product's left operand, as they lie."""
+    left = m.inputs("mixed")[0]
+    return left.elements == m.size("scores") and (
+        "NZ" in left.layout or (left.shape or ())[-1:] == m.shape("scores")[-1:]
+    )
+
+
+_LOGITS = logits(op(_MATMULS).named("scores"))
+_LESS_THEIR_MAX = either(sub(_LOGITS, op("reducemax argmaxwithvalue", _LOGITS)), _LOGITS)
+_EXP = op("exp", _LESS_THEIR_MAX).named("exp")
+_SOFTMAX = either(
+    op("softmax scaledmaskedsoftmax", _LESS_THEIR_MAX).named("softmax"),
+    div(_EXP, op("reducesum", _EXP).named("softmax")),
+)
 _ATTENTION = Motif(
     "attention",
     (among(_MATMULS, _dropped(_SOFTMAX), Value("v")).named("mixed"),),
@@ -83,15 +100,31 @@ _FLASH = ReadyMade(
     _ATTENTION,
     (
         Need(lambda m: not m.has("cap"), "", "the logits are soft-capped with a Tanh"),
+        Need(
+            _weighs_rows,
+            "",
+            "the probabilities are transposed, or are the right operand of the second MatMul",
+        ),
+        over_last_axis("softmax", "the softmax"),
         floating("scores"),
+        caveat(
+            "it cannot clamp: confirm that the clamp only keeps masked logits finite",
+            lambda m: "clip" in m.words,
+        ),
+        caveat(
+            "no kernel scales the scores: pass scale=1.0, or the alpha of a baddbmm",
+            lambda m: m.words.isdisjoint({"scale", "scaledmaskedsoftmax"}),
+            ("scale=scale", "scale=1.0"),
+        ),
         caveat("check that your CANN version takes this head size", lambda m: _head_size(m) > 256),
         caveat("pass a mask as atten_mask, where True hides a position, and any additive bias as pse"),
     ),
     "torch_npu.npu_fusion_attention",
     chips("950 A2"),
     backward=True,
-    snippet="out = torch_npu.npu_fusion_attention(\n"
-    '    q, k, v, heads, "BNSD", atten_mask=mask, scale=head_size**-0.5, keep_prob=1 - dropout\n)[0]',
+    snippet="# scale is the model's own factor, most often head_size**-0.5\n"
+    "out = torch_npu.npu_fusion_attention(\n"
+    '    q, k, v, heads, "BNSD", atten_mask=mask, scale=scale, keep_prob=1 - dropout\n)[0]',
 )
 
 
@@ -109,6 +142,7 @@ MASKED_SOFTMAX = ReadyMade(
             "x must be 4-D, with its last two axes multiples of 32, up to 4,096",
             "x is not 4-D with its last two axes multiples of 32, up to 4,096",
         ),
+        over_last_axis("result", "the softmax"),
     ),
     "torch_npu.npu_scaled_masked_softmax",
     chips("950 A3 A2 310P 910A"),

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pytest_fusionscope.base.vocabulary import Chip
 from pytest_fusionscope.catalogue.known.attention import RUNNING_MAX, logits
-from pytest_fusionscope.catalogue.known.gelu import GELU_CONSTANTS
+from pytest_fusionscope.catalogue.known.gelu import GELU_CONSTANTS, gelu_forms
 from pytest_fusionscope.catalogue.known.layer_norm import VARIANCE
 from pytest_fusionscope.catalogue.operands import (
     HALVES,
@@ -52,6 +52,7 @@ def _gelu_motif(name: str, inner: Expr) -> Motif:
 
 _PLAIN = Need(_is_plain, "the MatMul must be a plain 2-D one", "the MatMul is not a plain 2-D one")
 _NO_SIGMOID_FORM = Need(lambda m: not m.has("gelu", "fastgelu"), "", "it has no sigmoid form of GELU")
+_FORMS = gelu_forms('"gelu_erf"', '"gelu_tanh"', ("gelu_erf", "gelu_tanh"))
 _GELU = _gelu_motif("MatMul+GELU", _MATMUL)
 _FUSED_MATMUL = ReadyMade(
     "FusedMatMul",
@@ -65,11 +66,12 @@ _FUSED_MATMUL = ReadyMade(
         _PLAIN,
         half_precision("matmul"),
         _NO_SIGMOID_FORM,
+        *_FORMS,
     ),
     "torch_npu.npu_fused_matmul",
     chips("950"),
     backward=False,
-    snippet='y = torch_npu.npu_fused_matmul(x, weight, fused_op_type="gelu_erf")  # or "gelu_tanh"',
+    snippet='y = torch_npu.npu_fused_matmul(x, weight, fused_op_type="gelu_erf")',
     variant=lambda m: not m.has("matmul", "quantbatchmatmul"),
 )
 _ADDED = Motif("MatMul+Add", (add(either(scale(_MATMUL).named("alpha"), _MATMUL), _ADDEND),))
@@ -105,6 +107,7 @@ ENTRIES = (
         (
             INFERENCE_ONLY,
             _NO_SIGMOID_FORM,
+            *_FORMS,
             at_most_wide("matmul", 65535),
             Need(
                 lambda m: any(
@@ -162,6 +165,11 @@ ENTRIES = (
                 "all operands must have one dtype",
                 "the Add takes another dtype",
             ),
+            caveat(
+                "the Add scales one operand: pass that factor as beta (bias) or in alpha (product)",
+                lambda m: "axpy" in m.words,
+                ("alpha=scale", "beta=beta, alpha=scale"),
+            ),
         ),
         "torch.addmm",
         tuple(Chip),
@@ -169,5 +177,6 @@ ENTRIES = (
         snippet="y = torch.addmm(bias, x, weight.t(), alpha=scale)  # x is 2-D; without a scale, alpha is 1",
         # A residual Add alone is better left to the norm that follows it.
         variant=lambda m: not m.has("matmul", "quantbatchmatmul") and (m.has("alpha") or _adds_a_bias(m)),
+        takes_alpha=True,
     ),
 )

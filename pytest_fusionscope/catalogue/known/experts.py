@@ -6,9 +6,11 @@ from functools import partial
 
 from pytest_fusionscope.catalogue.operands import (
     FLOATS,
+    Need,
     caveat,
     dtype_in,
     floating,
+    over_last_axis,
 )
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
 from pytest_fusionscope.catalogue.structure import (
@@ -47,9 +49,19 @@ ENTRIES = (
     ),
     ReadyMade(
         "MoeGatingTopKSoftmax",
-        Motif("softmax router", (op("topk", op("softmax", _X)),), lambda m: m.width("x") <= _MOST_EXPERTS),
+        Motif(
+            "softmax router",
+            (op("topk", op("softmax", _X).named("softmax")),),
+            lambda m: m.width("x") <= _MOST_EXPERTS,
+        ),
         (
             floating("x"),
+            over_last_axis("softmax", "the softmax"),
+            Need(
+                lambda m: m.size("result") // m.width("result") == m.size("x") // m.width("x"),
+                "",
+                "the top-k is not over the last axis",
+            ),
             caveat("it does not return the whole softmax, which a balancing loss reads", lambda m: m.trains),
         ),
         "torch_npu.npu_moe_gating_top_k_softmax",

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from pytest_fusionscope.base.vocabulary import Chip
 from pytest_fusionscope.catalogue.operands import (
+    Need,
+    Operands,
     caveat,
     floating,
 )
@@ -25,6 +28,7 @@ from pytest_fusionscope.catalogue.structure import (
 )
 
 GELU_CONSTANTS = "GELU constants stay fp32"
+_DOUBLED = "the factor of a half is not in these kernels, so the result is twice a GELU"
 _X = Value("x")
 _SQUARE = either(op("square pow", _X), mul(scaled(_X), _X))
 _CUBE = either(op("pow", _X), mul(scaled(_SQUARE), scaled(_X)))
@@ -37,11 +41,11 @@ _QUICK = mul(_X, op("sigmoid", scale(_X)).named("fastgelu"))
 
 GELU = Motif(
     "GELU",
-    (_HALVED, mul(_X, _GATE), _QUICK),
+    (_HALVED, mul(_X, _GATE).named("doubled"), _QUICK),
     lambda m: m.size("x") == m.size("result"),
     distinctive=True,
     becomes="Gelu",
-    tells=("fastgelu",),
+    tells=("fastgelu", "tanh", "doubled"),
     hazards=(GELU_CONSTANTS, "the erf, tanh and sigmoid forms give different values"),
 )
 
@@ -58,15 +62,51 @@ _BACKWARD = Motif(
     is_backward=True,
 )
 
+
+def _gelu(x: float) -> float:
+    return x * (1 + math.erf(x / math.sqrt(2))) / 2
+
+
+def _gelu_by_tanh(x: float) -> float:
+    return x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+
+
+def _has_its_constants(m: Operands) -> bool:
+    factor, form = 1 + m.has("doubled"), _gelu_by_tanh if m.has("tanh") else _gelu
+    return m.computes(lambda x: factor * form(x))
+
+
+def gelu_forms(erf: str, tanh: str, edit: tuple[str, str]) -> tuple[Need, ...]:
+    """For an operator that holds a GELU: its arguments for each form, and the edit from erf to tanh."""
+    return (
+        caveat(f"the model uses the tanh form: pass {tanh}", lambda m: _form(m) == "tanh", edit),
+        caveat(f"pass {erf} or {tanh}, for the GELU form that the model uses", lambda m: _form(m) is None),
+        caveat(_DOUBLED, lambda m: "doubled" in m.words),
+    )
+
+
+def _form(m: Operands) -> str | None:
+    if m.words & {"tanh", "tanh_form"}:
+        return "tanh"
+    return "erf" if m.words & {"rejoined", "erf_form"} else None
+
+
+_TANH = ('approximate="none"', 'approximate="tanh"')
 _GELU = ReadyMade(
     "Gelu",
     GELU,
-    (floating("x"), caveat('pass approximate="tanh"', lambda m: m.has("tanh"))),
+    (
+        floating("x"),
+        caveat('pass approximate="tanh"', lambda m: m.has("tanh"), _TANH),
+        caveat(_DOUBLED, lambda m: m.has("doubled")),
+        Need(_has_its_constants, "", "its constants are not GELU's"),
+    ),
     "torch.nn.functional.gelu",
     tuple(Chip),
     backward=True,
-    snippet='y = torch.nn.functional.gelu(x, approximate="none")  # "tanh" for the tanh form',
+    snippet='y = torch.nn.functional.gelu(x, approximate="none")',
     variant=lambda m: not m.has("fastgelu"),
+    takes_alpha=True,
 )
 
 ENTRIES = (
@@ -75,14 +115,21 @@ ENTRIES = (
         _GELU,
         call="torch_npu.npu_gelu",
         chips=chips("A2 310P 910A"),
-        snippet='y = torch_npu.npu_gelu(x, approximate="none")  # "tanh" for the tanh form',
+        snippet='y = torch_npu.npu_gelu(x, approximate="none")',
     ),
     _GELU,
-    replace(_GELU, motif=_BACKWARD),
+    replace(_GELU, motif=_BACKWARD, needs=_GELU.needs[:2]),
     ReadyMade(
         "FastGelu",
         GELU,
-        (floating("x"), caveat("the factor inside the Sigmoid must be 1.702")),
+        (
+            floating("x"),
+            Need(
+                lambda m: m.computes(lambda x: x / (1 + math.exp(-1.702 * x))),
+                "the factor inside the Sigmoid must be 1.702",
+                "the factor inside the Sigmoid is not 1.702",
+            ),
+        ),
         "torch_npu.npu_fast_gelu",
         chips("A2 310P 910A"),
         backward=True,

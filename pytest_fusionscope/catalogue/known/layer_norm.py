@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
-from pytest_fusionscope.catalogue.known.rms_norm import OVER_THE_LAST_AXIS, is_weight, mean, over_root
+from pytest_fusionscope.catalogue.known.rms_norm import (
+    EPSILON_INSIDE,
+    OVER_THE_LAST_AXIS,
+    is_weight,
+    mean,
+    over_root,
+)
 from pytest_fusionscope.catalogue.operands import (
+    caveat,
     floating,
 )
 from pytest_fusionscope.catalogue.ready_made import LAYOUTS, Motif, ReadyMade, chips
@@ -31,7 +38,9 @@ _VARIANCE = either(
 )
 # x - mean may be computed once or twice.
 _NUMERATOR = either(_CENTRED, sub(_X, _MEAN))
-_NORMED = either(over_root(_NUMERATOR, _VARIANCE), div(_NUMERATOR, shift(op("reducestd", _X))))
+_NORMED = either(
+    over_root(_NUMERATOR, _VARIANCE), div(_NUMERATOR, shift(op("reducestd", _X)).named("late_eps"))
+)
 
 LAYER_NORM = Motif(
     "LayerNorm",
@@ -44,6 +53,7 @@ LAYER_NORM = Motif(
     distinctive=True,
     becomes="LayerNorm",
     takes=("x", "weight", "bias"),
+    tells=("weight", "late_eps"),
     hazards=(VARIANCE,),
 )
 
@@ -69,7 +79,15 @@ ENTRIES = (
     ReadyMade(
         "LayerNormV3",
         LAYER_NORM,
-        (OVER_THE_LAST_AXIS, floating("x")),
+        (
+            OVER_THE_LAST_AXIS,
+            floating("x"),
+            EPSILON_INSIDE,
+            caveat(
+                "the call divides the variance by n, and torch's var and std by n - 1 unless told otherwise",
+                lambda m: bool(m.words & {"reducevar", "reducestd"}),
+            ),
+        ),
         "torch.nn.functional.layer_norm",
         chips("950 A3 A2 310P"),
         backward=True,

@@ -12,6 +12,7 @@ from pytest_fusionscope.catalogue.operands import (
     caveat,
     floating,
     half_precision,
+    spelt,
 )
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
 from pytest_fusionscope.catalogue.structure import (
@@ -56,6 +57,13 @@ _UP = op("projection", _X).named("up")
 _HIDDEN = op("gelu relu silu swiglu geglu", maybe(lambda inner: add(inner, Value("bias")), _UP)).named(
     "hidden"
 )
+_FFN_ACTIVATIONS = ("fastgelu", "relu", "silu", "swiglu", "geglu")
+
+
+def _activates_with(name: str, m: Operands) -> bool:
+    return m.has("hidden", name)
+
+
 _operator = partial(ReadyMade, backward=False)
 
 ENTRIES = (
@@ -71,7 +79,22 @@ ENTRIES = (
         ),
         (
             caveat(
-                "they must read one input: concatenate their weights once, and expect a split to cost a copy"
+                "they must read one input: concatenate their weights once, and expect a split to cost a copy",
+                lambda m: not m.recorded("last"),
+            ),
+            caveat("expect the split to cost a copy", lambda m: bool(m.recorded("last"))),
+            caveat(
+                "concatenate their biases too, with zeros for one that has none",
+                lambda m: any(len(m.inputs(name)) > 2 for name in ("last", "other")),
+                ("linear(x, packed)", "linear(x, packed, packed_bias)"),
+            ),
+            caveat(
+                "in training, the packed weight must be one Parameter in place of the others",
+                lambda m: m.trains,
+                (
+                    "torch.cat([q_weight, k_weight, v_weight])",
+                    "nn.Parameter(torch.cat([q_weight, k_weight, v_weight]))",
+                ),
             ),
         ),
         "torch.nn.functional.linear",
@@ -122,6 +145,12 @@ ENTRIES = (
             at_most_wide("x", 65535),
             at_most_wide("hidden", 65535),
             caveat("it is for inference, and may be no faster than its MatMuls: measure it"),
+            *(spelt('"gelu"', f'"{name}"', partial(_activates_with, name)) for name in _FFN_ACTIVATIONS),
+            caveat(
+                "pass the biases, as bias1 and bias2",
+                lambda m: m.has("bias") or any(len(m.inputs(name)) > 2 for name in ("up", "result")),
+                ('")  #', '", bias1=up_bias, bias2=down_bias)  #'),
+            ),
         ),
         "torch_npu.npu_ffn",
         chips("A3 A2"),
@@ -130,7 +159,14 @@ ENTRIES = (
     _operator(
         "MatmulAllReduce",
         _with_collective("before_allreduce", "MatMul+AllReduce"),
-        _COLLECTIVE_NEEDS[1:],
+        (
+            *_COLLECTIVE_NEEDS[1:],
+            caveat(
+                "the MatMul is quantised: pass its scales too",
+                lambda m: any("quant" in word for word in m.words),
+                ("hccl_comm_name)", "hccl_comm_name, dequant_scale=scale)"),
+            ),
+        ),
         "torch_npu.npu_mm_all_reduce_base",
         chips("A2"),
         snippet="y = torch_npu.npu_mm_all_reduce_base(x, weight.t(), hccl_comm_name)",

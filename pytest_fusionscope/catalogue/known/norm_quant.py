@@ -7,7 +7,7 @@ from functools import partial
 from pytest_fusionscope.catalogue.known.add_norm import (
     ADD_LAYER_NORM,
     ADD_RMS_NORM,
-    ONE_PLUS_WEIGHT,
+    NORM_NEEDS,
     RESIDUAL_NEEDS,
     keeps_its_rows,
 )
@@ -40,8 +40,13 @@ def _motif(name: str, norm: Expr) -> Motif:
 
 _ADD_RMS = _motif("Add+norm+quantise", either(ADD_RMS_NORM, op("addrmsnorm").named("norm")))
 _RMS = _motif("norm+quantise", op("rmsnorm").named("norm"))
-_ADD_NEEDS = (*RESIDUAL_NEEDS, half_precision("norm"))
-_RMS_NEEDS = (half_precision("norm"), ONE_PLUS_WEIGHT)
+_SAME_ROWS = Need(
+    lambda m: not is_dynamic(m) or m.width("norm") == m.width("quantiser") or m.dtype("quantiser") == "INT32",
+    "",
+    "the norm and the quantiser take rows of different widths",
+)
+_ADD_NEEDS = (*RESIDUAL_NEEDS, half_precision("norm"), _SAME_ROWS)
+_RMS_NEEDS = (half_precision("norm"), *NORM_NEEDS, _SAME_ROWS)
 _ONE_SCALE = Need(
     lambda m: all(tensor.elements == 1 for tensor in m.inputs("quantiser")[1:]),
     "the scale must be one scalar",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from pytest_fusionscope.catalogue.operands import (
@@ -39,11 +40,19 @@ def over_root(numerator: Expr, variance: Expr) -> Expr:
     padded = either(shift(variance), add(variance, Value("eps")))
     root = op("sqrt", padded)
     inverse = either(op("rsqrt pow", padded), op("reciprocal", root))
-    return either(mul(numerator, inverse), div(numerator, either(root, shift(op("sqrt", variance)))))
+    return either(
+        mul(numerator, inverse), div(numerator, either(root, shift(op("sqrt", variance)).named("late_eps")))
+    )
 
 
+EPSILON_INSIDE = caveat(
+    "the code adds epsilon after the root and the call adds it before, so very small inputs change",
+    lambda m: m.has("late_eps") or "late_eps" in m.words,
+)
 _MEAN_SQUARE = mean(squared(_X), "statistic")
 _NORMED = over_root(_X, _MEAN_SQUARE)
+# F.normalize(x) * sqrt(width)
+_NORMALISED = scale(div(_X, op("clip", op("lpnorm", _X).named("statistic")))).named("by_length")
 _GAIN = either(shift(_WEIGHT).named("one_plus"), _WEIGHT)
 
 
@@ -63,27 +72,43 @@ def _is_rms_norm(m: Operands) -> bool:
 
 RMS_NORM = Motif(
     "RMSNorm",
-    (either(mul(_NORMED, _GAIN), over_root(mul(_X, _GAIN), _MEAN_SQUARE)), _NORMED),
+    (either(mul(_NORMED, _GAIN), over_root(mul(_X, _GAIN), _MEAN_SQUARE), mul(_NORMALISED, _GAIN)), _NORMED),
     _is_rms_norm,
     distinctive=True,
     becomes="RmsNorm",
     takes=("x", "weight"),
-    tells=("one_plus",),
+    tells=("one_plus", "weight", "late_eps"),
     hazards=("accumulate the mean square in fp32",),
 )
 OVER_THE_LAST_AXIS = Need(
-    lambda m: m.is_row_statistic("statistic", "x"),
+    lambda m: (
+        recorded.is_over_last_axis
+        if (recorded := m.recorded("statistic"))
+        else m.is_row_statistic("statistic", "x")
+    ),
     "the mean must be over the last axis",
     "the mean is not over the last axis",
 )
+
+
+def _has_its_constants(m: Operands) -> bool:
+    """A row of equal numbers is normalised to their sign. The weight holds the same number."""
+    return m.computes(lambda x: math.copysign(1, x) * (x + m.has("one_plus") if m.has("weight") else 1))
+
+
+ONE_PLUS = ("weight,", "1 + weight,")
+ONES = ("weight,", "x.new_ones(x.shape[-1]),")
 _RMS_NORM = ReadyMade(
     "RmsNorm",
     RMS_NORM,
     (
         OVER_THE_LAST_AXIS,
         floating("x"),
-        caveat("pass 1 + weight", lambda m: m.has("one_plus")),
-        caveat("pass a weight of ones", lambda m: not m.has("weight")),
+        Need(_has_its_constants, "", "its exponents or constants are not RMSNorm's"),
+        caveat("pass 1 + weight", lambda m: m.has("one_plus"), ONE_PLUS),
+        caveat("pass a weight of ones", lambda m: not m.has("weight"), ONES),
+        caveat("the norm must be L2, and its factor the root of the width", lambda m: m.has("by_length")),
+        EPSILON_INSIDE,
     ),
     "torch_npu.npu_rms_norm",
     chips("950 A3 A2 310P 910A"),

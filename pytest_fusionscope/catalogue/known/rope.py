@@ -7,6 +7,7 @@ from dataclasses import replace
 from pytest_fusionscope.catalogue.operands import (
     Need,
     Operands,
+    Strided,
     caveat,
 )
 from pytest_fusionscope.catalogue.ready_made import LAYOUTS, VIEWS, Motif, ReadyMade, chips
@@ -33,7 +34,9 @@ _HALF = part_of(_X).named("half")
 
 def _rotation(half: Expr, other_half: Expr) -> Expr:
     """x * cos + rotate_half(x) * sin"""
-    turned = among("concat", either(op("neg", half), scale(half)), other_half).named("turned")
+    turned = among("concat", either(op("neg", half).named("negated"), scale(half)), other_half).named(
+        "turned"
+    )
     return add(mul(_X, _COS).named("straight"), mul(turned, _SIN))
 
 
@@ -42,7 +45,11 @@ def _term(half: str, table: str) -> Op:
 
 
 # (x1 * cos - x2 * sin, x1 * sin + x2 * cos), joined or written into every other element of the result.
-_REAL = sub(_term("x", "cos").named("term"), _term("x2", "sin"))
+_FIRST_TERM = _term("x", "cos").named("term")
+_REAL = either(
+    sub(_FIRST_TERM, _term("x2", "sin")),
+    add(_FIRST_TERM, mul(maybe(part_of, Value("x2")), op("neg", maybe(part_of, _SIN)))),
+)
 _IMAGINARY = add(_term("x", "sin"), _term("x2", "cos"))
 _PAIRWISE = either(
     among("concat", _REAL, _IMAGINARY).named("joined"),
@@ -65,7 +72,21 @@ def _head_size(m: Operands) -> int:
     return 2 * m.width("term") if m.has("term") else m.width("result")
 
 
+def _recorded_half(m: Operands) -> Strided | None:
+    """How the code takes one half of x."""
+    recorded = m.recorded("term") or m.recorded("negated")
+    return max(recorded.inputs, key=lambda each: each.step) if recorded else None
+
+
+def _turns_backwards(m: Operands) -> bool | None:
+    """cat(x2, -x1). Only a recording tells the halves apart."""
+    half = _recorded_half(m) if m.has("negated") else None
+    return None if half is None else not half.is_second_half
+
+
 def _is_interleaved(m: Operands) -> bool:
+    if (half := _recorded_half(m)) and (half.step == 2 or half.width > 1):
+        return half.step == 2
     joined = next((name for name in ("turned", "joined") if m.has(name)), None)
     return joined is not None and m.width(joined) == 2
 
@@ -100,16 +121,26 @@ ROPE = Motif(
 _SMALL_HEAD = Need(
     lambda m: _head_size(m) < 896, "the head size must be even and under 896", "the head size is 896 or more"
 )
+_INTERLEAVE = ('"half"', '"interleave"')
 _ROPE = ReadyMade(
     "RotaryPositionEmbedding",
     ROPE,
     (
         _SMALL_HEAD,
         Need(_few_broadcast_rows, "the batch and the number of heads must each be under 1,000"),
-        caveat('the pairs are interleaved: pass rotary_mode="interleave"', _is_interleaved),
+        caveat('the pairs are interleaved: pass rotary_mode="interleave"', _is_interleaved, _INTERLEAVE),
         caveat(
             'pass rotary_mode="interleave" if the code pairs neighbours (x[..., 0::2]), and "half" if halves',
-            lambda m: m.has("term") and not m.has("joined"),
+            lambda m: m.has("term") and not m.has("joined") and not _recorded_half(m),
+        ),
+        caveat(
+            "the code turns the other way: pass -sin",
+            lambda m: bool(_turns_backwards(m)),
+            ("cos, sin,", "cos, -sin,"),
+        ),
+        caveat(
+            "the call gives x1 * cos - x2 * sin first: if the code turns the other way, pass -sin",
+            lambda m: _turns_backwards(m) is None,
         ),
         caveat("repeat cos and sin to the full head size", lambda m: m.has("term")),
         caveat("x is part of a larger tensor: pass that part alone, and keep the rest as it is", _is_partial),
@@ -119,7 +150,7 @@ _ROPE = ReadyMade(
     chips("A3 A2 310P 910A"),
     backward=True,
     snippet="# x is 4-D, and cos and sin broadcast over its heads\n"
-    'y = torch_npu.npu_rotary_mul(x, cos, sin, rotary_mode="half")  # or "interleave"',
+    'y = torch_npu.npu_rotary_mul(x, cos, sin, rotary_mode="half")',
 )
 
 # The gradient of a slice is that slice written into zeros.

@@ -9,6 +9,7 @@ from pytest_fusionscope.catalogue.operands import (
     Need,
     caveat,
     floating,
+    over_last_axis,
 )
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
 from pytest_fusionscope.catalogue.structure import (
@@ -39,10 +40,11 @@ _TOP_P = _masked(_KEPT, among("compare", op("cumsum", op("softmax", _KEPT))))
 
 _CROSS_ENTROPY = ReadyMade(
     "CrossEntropyLoss",
-    Motif("cross entropy", (op("nllloss", op("logsoftmax", _X)),)),
+    Motif("cross entropy", (op("nllloss", op("logsoftmax", _X).named("softmax")),)),
     (
         floating("x"),
         Need(lambda m: len(m.shape("x")) == 2, "the logits must be 2-D", "the logits are not 2-D"),
+        over_last_axis("softmax", "the softmax"),
     ),
     "torch_npu.npu_cross_entropy_loss",
     chips("950 A3 A2"),
@@ -78,14 +80,25 @@ ENTRIES = (
         "ApplyAdamW",
         Motif(
             "AdamW",
-            tuple(op("addcdiv", weight, _FIRST_MOMENT, _DENOMINATOR) for weight in (scale(_X), _X)),
+            tuple(
+                op("addcdiv", weight, _FIRST_MOMENT, _DENOMINATOR)
+                for weight in (scale(_X).named("decay"), _X)
+            ),
             distinctive=True,
         ),
-        (floating("x"),),
+        (
+            floating("x"),
+            caveat(
+                "no kernel decays the weights: pass weight_decay=0. Adam's own weight_decay is not AdamW's",
+                lambda m: not m.has("decay"),
+                ("weight_decay=decay", "weight_decay=0"),
+            ),
+        ),
         "torch_npu.npu_apply_adam_w",
         chips("950 A3 A2 310P 910A"),
         backward=None,
-        snippet="optimizer = torch_npu.optim.NpuFusedAdamW(model.parameters(), lr=lr)",
+        snippet="optimizer = torch_npu.optim.NpuFusedAdamW(params, lr, betas, eps, weight_decay=decay)",
+        takes_alpha=True,
     ),
     ReadyMade(
         "ForeachNorm",

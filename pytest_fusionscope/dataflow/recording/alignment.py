@@ -56,17 +56,18 @@ class Aligner:
     def stretches(self, kernels: Sequence[Kernel], *, cyclic: bool) -> Iterator[Readings]:
         found = list(kernel_tokens(kernels, self._letters))
         text = "".join(self._letters.get(token, _UNKNOWN) for _, token in found)
-        # A whole chain of two, such as a review is about, is specific enough where sizes are known.
-        anchor = 2 if len(text) == 2 and not self._by_name else self._anchor
+        # Where sizes are known, the whole of a short chain or of a short recording is specific enough.
+        whole = min(len(text), len(self._text))
+        anchor = 2 if whole == 2 and not self._by_name else self._anchor
         runs, at = [0] * len(text), 0
         while at < len(text):
-            could_start = runs[at] < _SURE and (len(text) == 2 or text[at : at + anchor] in self._anchors)
+            could_start = runs[at] < _SURE and (whole == 2 or text[at : at + anchor] in self._anchors)
             length = self._longest_run(text, at) if could_start else 0
             if length < anchor or length <= runs[at]:
                 at += 1
                 continue
             readings = self._readings(text, at, length, cyclic)
-            if readings and len(readings[0]) >= min(anchor + 1, len(text)):
+            if readings and len(readings[0]) >= min(anchor + 1, whole):
                 for pair in readings[0]:
                     runs[pair.position] = max(runs[pair.position], pair.run)
                 yield [
@@ -149,12 +150,19 @@ def _extended(text: str, at: int, recorded: str, place: int) -> list[Pair]:
         at, place = at + run, place + run
         ahead, recorded_ahead = text[at : at + _WINDOW], recorded[place : place + _WINDOW]
         blocks = SequenceMatcher(None, ahead, recorded_ahead, autojunk=False).get_matching_blocks()[:-1]
-        # A lone match may be chance, unless it comes next and more follow, or the kernels end there.
+        # A lone match may be chance, unless it comes soon, and more follow or either side ends there.
         credible = (
             block
             for block in blocks
             if block.size > 2
-            or (max(block[:2]) <= 4 and (len(blocks) > 1 or at + block.a + block.size == len(text)))
+            or (
+                max(block[:2]) <= 4
+                and (
+                    len(blocks) > 1
+                    or at + block.a + block.size == len(text)
+                    or place + block.b + block.size == len(recorded)
+                )
+            )
         )
         gap = next(credible, None)
         before, skipped = skipped, ahead[: gap.a] + recorded_ahead[: gap.b] if gap else ""

@@ -79,7 +79,7 @@ class Recording:
             result = outputs[slots[0]]
             assert result
             tensors = sum(
-                (view.elements or 0) > 1 for view in operator.inputs if view.source != "overwritten"
+                view.shape not in ((), (1,)) for view in operator.inputs if view.source != "overwritten"
             )
             token = Token(kind, dtype_of(result), (sized or result).elements, tensors * (kind in ARITHMETIC))
             return Launch(index, token, tuple(slot for slot in inputs if slot in taken), slots)

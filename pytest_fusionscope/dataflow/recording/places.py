@@ -60,8 +60,10 @@ class Places:
     def _entered(self, module: torch.nn.Module, inputs: object) -> None:
         name = type(module).__name__
         if module not in self._paths:
-            for path, inner in module.named_modules(prefix=name):
-                self._paths[inner] = path
+            # One that the model calls without holding it has no name there, and goes by its caller's.
+            caller = self._running.modules[-1][0] if self.in_a_module else name
+            for path, inner in module.named_modules(prefix=caller):
+                self._paths.setdefault(inner, path)
             for buffer in module.buffers():
                 if not torch.nn.parameter.is_lazy(buffer):
                     self._on_buffer(buffer)

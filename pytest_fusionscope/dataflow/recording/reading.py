@@ -51,7 +51,6 @@ class Reading:
     def _of_call(self, call: Call, aligned: frozenset[int]) -> Iterator[tuple[int, Said]]:
         recording, index = self._recording, call.launch.operator
         operator, strength = recording.operators[index], (call.pair.run, recording.is_in_a_layer(index))
-        target = next((view for view in operator.inputs[:1] if view.source == "overwritten"), None)
         for member in call.members:
             links = [link for link in call.links if link.consumer == member]
             tensors: dict[int | None, object] = {}
@@ -83,7 +82,7 @@ class Reading:
                 operator.backward,
                 tensors,
                 {port.slot: view for port, view in reads},
-                target,
+                operator.inputs,
                 frozenset(s for s, each in readers.items() if any(b > operator.backward for _, b in each)),
                 frozenset(
                     slot

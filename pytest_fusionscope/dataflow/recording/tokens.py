@@ -88,7 +88,7 @@ class Token(NamedTuple):
     # Of the result. None where the capture has no shapes.
     dtype: str | None = None
     elements: int | None = None
-    # For arithmetic, how many operands hold more than one element.
+    # For arithmetic, how many operands are no scalars.
     tensors: int = 0
 
 
@@ -153,7 +153,7 @@ def _readings(kernels: Sequence[Kernel], position: int, kind: str) -> Iterator[T
         sources = [tensor for tensor in operands if tensor.dtype != "INT64"] or operands
         yield from (Token(kind, kernel.outputs[0].dtype, tensor.elements) for tensor in sources[-1:])
         return
-    tensors = sum((each.elements or 0) > 1 for each in operands) if kind in ARITHMETIC else 0
+    tensors = sum(each.shape != (1,) for each in operands) if kind in ARITHMETIC else 0
     for result in sorted(kernel.outputs, key=lambda tensor: -(tensor.elements or 0)):
         yield Token(kind, result.dtype, result.elements, tensors)
         # A padded or converted result has its true size only after its helpers.
