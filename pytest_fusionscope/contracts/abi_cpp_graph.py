@@ -3,192 +3,211 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from enum import Enum, auto
 
 from tree_sitter import Node
 
+from pytest_fusionscope.contracts.abi_cpp_bindings import (
+    ADDING_METHODS,
+    ELEMENT_METHODS,
+    Bindings,
+    arguments_of,
+    container_of,
+)
 from pytest_fusionscope.contracts.abi_symbols import (
     ARANGE_FIELD,
+    CONSTANT,
     INDEX_OPERATORS,
     SIZE_FIELD,
     NotStatic,
+    Reading,
     is_node_name,
-    names_in,
 )
-from pytest_fusionscope.contracts.cpp_source import (
-    CppSource,
-    is_integer_type,
-    last_name,
-    parts,
-    text_of,
-    walk,
-)
+from pytest_fusionscope.contracts.cpp_source import CppSource, last_name, parts, text_of, walk
 
+_CREATING = ("CreateSizeVar", "CreateAxis")
 # Their first argument is a symbol's name, or a constant.
 _NAMING = ("Symbol", "CreateSizeVar", "Parse")
+_MAKING_MACRO = re.compile(r"\b(CreateSizeVar|CreateAxis|Symbol)\b")
 _PASSING = re.compile(r"\w+_cast|move|string|vector|Expression|u?int\d*(_t)?|size_t")
 _ARITHMETIC = re.compile(
     r"(?i:max|min|pow|mod|abs|log|ceil\w*|floor\w*|align\w*|rational|add|sub|mul|div|neg)"
 )
-_CONSTANT = re.compile(r"(k(Symbol)?)?(One|Zero)", re.IGNORECASE)
+_ROOM = re.compile(r"\(\s*\w*\s*\)|\{\s*\}")
 _STRINGS = ("string_literal", "raw_string_literal", "concatenated_string")
 
 
-def cpp_symbols(text: str) -> set[str] | None:
+class _Use(Enum):
+    SIZE = auto()
+    # A symbol's name, which must then be spelled out somewhere.
+    NAME = auto()
+    DECLARED_NAME = auto()
+
+
+def cpp_symbols(text: str) -> Reading | None:
     graph = _Graph(CppSource(text))
-    return graph.symbols() if graph.owners else None
+    return graph.read() if graph.owners else None
 
 
 def _string(node: Node) -> str:
-    return "".join(text_of(each) for each in walk(node) if each.type.endswith("string_content"))
-
-
-def _arguments(call: Node) -> list[Node]:
-    return parts(call.child_by_field_name("arguments"))
+    pieces = (each for each in walk(node) if each.type.endswith(("string_content", "escape_sequence")))
+    return "".join(map(text_of, pieces))
 
 
 class _Graph:
     def __init__(self, source: CppSource) -> None:
-        self._source = source
-        # Every value that a name is given anywhere in the file. A function's are what it returns.
-        self._bound: dict[str, list[Node]] = defaultdict(list)
-        self._types: dict[str, str] = {}
-        self._integers = set(source.integer_macros)
-        self._parameters: dict[str, list[str]] = {}
-        # Each with whether its value is a symbol's name, which must then be spelled out somewhere.
-        self._sizes: list[tuple[Node, bool]] = []
-        self._axes: set[str] = set()
+        self._source, self._reading = source, Reading()
+        self._bindings = Bindings(source.root, (*_NAMING, *_CREATING))
+        self._sizes: list[tuple[Node, _Use]] = []
+        functions = (node.child_by_field_name("function") for node in self._bindings.nodes)
         # The graph objects, as the file spells them.
-        self.owners: set[str] = set()
-        calls = []
-        for node in walk(source.root):
-            if node.type == "call_expression":
-                calls.append(node)
-            else:
-                self._note(node)
-        for call in calls:
-            self._note_call(call)
+        self.owners = {
+            text_of(each.child_by_field_name("argument"))
+            for each in functions
+            if each and last_name(each) in _CREATING
+        }
 
-    def symbols(self) -> set[str]:
-        symbols: set[str] = set()
-        followed: set[tuple[int, bool]] = set()
+    def read(self) -> Reading:
+        self._note_directives()
+        for node in self._bindings.nodes:
+            self._note(node)
+        followed: set[tuple[int, _Use]] = set()
         while self._sizes:
-            node, naming = self._sizes.pop()
+            node, use = self._sizes.pop()
             if node.type in _STRINGS:
-                symbols |= names_in(_string(node))
-            elif (node.id, naming) not in followed:
-                followed.add((node.id, naming))
-                self._sizes += self._sources(node, naming)
-        return symbols - self._axes
+                found = self._reading.declared if use is _Use.DECLARED_NAME else self._reading.used
+                found |= self._reading.names(_string(node), self._source.line(node))
+            elif (node.id, use) not in followed:
+                followed.add((node.id, use))
+                self._sizes += self._sources(node, use)
+        return self._reading
+
+    def _note_directives(self) -> None:
+        used = {text_of(node) for node in self._bindings.nodes if node.type.endswith("identifier")}
+        for _, line, text in self._source.directives("define"):
+            if _MAKING_MACRO.search(text) and re.findall(r"\w+", text.partition("define")[2])[0] in used:
+                raise NotStatic(line, text)
+        for offset, line, text in self._source.directives("include"):
+            around = self._source.root.descendant_for_byte_range(offset, offset + 1)
+            if around and around.type == "compound_statement":
+                self._reading.unread(line, text)
 
     def _note(self, node: Node) -> None:
         field = node.child_by_field_name
-        if node.type in ("declaration", "parameter_declaration", "for_range_loop"):
+        if node.type in _STRINGS:
+            self._reading.saw(_string(node), self._source.line(node))
+        elif node.type == "call_expression":
+            self._note_call(node)
+        elif node.type == "declaration" and last_name(field("type")) in INDEX_OPERATORS:
             for declarator in node.children_by_field_name("declarator"):
-                self._declare(declarator, field("type"), field("right"))
+                for given in self._bindings.variable(declarator).values[:1]:
+                    self._note_index_operator(parts(given))
         elif node.type == "assignment_expression" and (target := field("left")) and (value := field("right")):
-            name = last_name(target)
-            if any(each.type == "field_expression" for each in walk(target)):
-                self._sizes += [(value, False)] if self._holds_size(target, name) else []
-            else:  # `+=` keeps the whole assignment, since it may build a name
-                self._bound[name].append(value if text_of(field("operator")) == "=" else node)
-        elif node.type in ("function_definition", "init_declarator"):
-            function = node if node.type == "function_definition" else field("value")
-            if function and function.type in ("function_definition", "lambda_expression"):
-                self._note_function(last_name(field("declarator")), function)
+            self._note_stored(target, [value])
 
-    def _declare(self, declarator: Node, kind: Node | None, looped_over: Node | None) -> None:
-        name, value = last_name(declarator), declarator.child_by_field_name("value") or looped_over
-        self._types[name] = last_name(kind)
-        # `Symbol s(name);` parses as a function that takes a `name`.
-        value = value or declarator.child_by_field_name("parameters")
-        if is_integer_type(kind):
-            self._integers.add(name)
-        elif value and self._types[name] in INDEX_OPERATORS:
-            self._note_index_operator(parts(value))
-        elif value and value.type != "lambda_expression":
-            self._bound[name].append(value)
+    def _note_stored(self, target: Node, values: list[Node]) -> None:
+        target = container_of(target)
+        if target.type == "field_expression" and self._holds_size(target, last_name(target)):
+            self._note_sizes(values)
 
-    def _note_function(self, name: str, function: Node) -> None:
-        declared = walk(function.child_by_field_name("declarator") or function)
-        listed = next((each for each in declared if each.type == "parameter_list"), None)
-        self._parameters[name] = [last_name(each.child_by_field_name("declarator")) for each in parts(listed)]
-        body = walk(function, lambda each: each == function or each.type != "lambda_expression")
-        self._bound[f"{name}()"] += [each for each in body if each.type == "return_statement"]
+    def _note_sizes(self, sizes: list[Node]) -> None:
+        self._sizes += [(each, _Use.SIZE) for each in sizes]
 
     def _holds_size(self, owner: Node, field: str) -> bool:
         if not ARANGE_FIELD.fullmatch(field):
             return bool(SIZE_FIELD.fullmatch(field))
-        path = re.findall(r"\w+", text_of(owner))
-        return "ir_attr" in path or self._types.get(path[0]) == "Arange"
+        root = next((each for each in walk(owner) if each.type == "identifier"), owner)
+        return "ir_attr" in text_of(owner) or self._bindings.variable(root).type == "Arange"
 
     def _note_index_operator(self, given: list[Node]) -> None:
         is_label = given and given[0].type in _STRINGS and is_node_name(_string(given[0]))
-        self._sizes += [(each, False) for each in given[bool(is_label) :]]
+        self._note_sizes(given[bool(is_label) :])
 
     def _note_call(self, call: Node) -> None:
-        function, given = call.child_by_field_name("function") or call, _arguments(call)
+        function, given = call.child_by_field_name("function") or call, arguments_of(call)
         callee, owner = last_name(function), function.child_by_field_name("argument")
-        if callee in ("CreateSizeVar", "CreateAxis"):
-            self.owners.add(text_of(owner))
         if callee == "CreateAxis":
-            self._axes.update(_string(label) for label in given[:1] if label.type in _STRINGS)
+            self._reading.axes.update(_string(label) for label in given[:1] if label.type in _STRINGS)
             # The longer form also takes the axis's type, and the axes that it was made from.
-            self._sizes += [(size, False) for size in (given[2:3] if len(given) > 3 else given[1:])]
+            self._note_sizes(given[2:3] if len(given) > 3 else given[1:])
         elif callee == "CreateSizeVar":
-            self._sizes.append((call, False))
+            self._sizes += [(each, _Use.DECLARED_NAME) for each in given[:1]]
         elif callee in INDEX_OPERATORS:
             self._note_index_operator(given)
-        elif callee in ("push_back", "emplace_back", "append") and owner:
-            if owner.type != "identifier" and self._holds_size(owner, last_name(owner)):
-                self._sizes += [(each, False) for each in given]
-            self._bound[last_name(owner)] += [call] if callee == "append" else given
+        elif callee in ADDING_METHODS and owner:
+            self._note_stored(owner, given[callee in ("insert", "emplace") :])
         elif self._holds_size(function, callee):
-            self._sizes += [(each, False) for each in given]
-        for name, value in zip(self._parameters.get(callee, ()), given, strict=False):
-            if text_of(value) != name:
-                self._bound[name].append(value)
+            self._note_sizes(given)
+        elif (
+            function.type == "identifier"
+            and callee not in self._bindings.returned
+            and self.owners & {text_of(container_of(each)) for each in given}
+        ):
+            self._reading.unread(self._source.line(call), text_of(call))
 
-    def _sources(self, node: Node, naming: bool) -> list[tuple[Node, bool]]:
+    def _sources(self, node: Node, use: _Use) -> list[tuple[Node, _Use]]:
         """The expressions that `node` takes its value from."""
-        field, name = node.child_by_field_name, last_name(node)
+        field, naming = node.child_by_field_name, use is not _Use.SIZE
         sources: list[Node] | None = parts(node)
         if node.type == "call_expression":
-            return self._call_sources(node, naming)
-        if node.type in ("identifier", "qualified_identifier", "type_identifier"):
-            is_no_symbol = name in self._integers or name in self.owners or _CONSTANT.fullmatch(name)
-            sources = self._bound.get(name) or ([] if is_no_symbol else None)
-            if self._types.get(name) == "Symbol":
-                return [(each, True) for each in self._known(node, sources)]
-        elif node.type == "field_expression":  # another axis's or tensor's sizes are read where they are set
-            sources = None if naming else []
+            return self._call_sources(node, use)
+        if node.type == "field_expression" and not naming and SIZE_FIELD.fullmatch(last_name(node)):
+            sources = []  # another axis's or tensor's sizes are read where they are set
+        elif node.type in ("identifier", "qualified_identifier", "type_identifier", "field_expression"):
+            return self._variable_sources(node, use)
         elif node.type == "subscript_expression":
-            sources = parts(node)[:1]
+            sources = self._element(node) if naming else parts(node)[:1]
         elif node.type in ("compound_literal_expression", "cast_expression"):
             sources = parts(node)[-1:]
+        elif node.type == "sizeof_expression":
+            sources = []
         elif node.type == "conditional_expression":
-            sources = parts(node)[1:]
+            sources = None if naming and self._is_text(node) else parts(node)[1:]
         elif node.type in ("binary_expression", "assignment_expression"):
             sources = None if any(map(self._is_text, (field("left"), field("right")))) else sources
         elif node.type == "argument_list" and sources and sources[0].type == "number_literal":
-            sources = []  # a constant with a name
-        return [(each, naming) for each in self._known(node, None if node.is_error else sources)]
+            sources = [each for each in sources if each.type not in _STRINGS]  # a constant with a name
+        return [(each, use) for each in self._known(node, None if node.is_error else sources)]
 
-    def _call_sources(self, call: Node, naming: bool) -> list[tuple[Node, bool]]:
-        function, given = call.child_by_field_name("function") or call, _arguments(call)
+    def _variable_sources(self, node: Node, use: _Use) -> list[tuple[Node, _Use]]:
+        name, variable = last_name(node), self._bindings.variable(node)
+        if variable.is_integer or name in self._source.integer_macros or name in self.owners:
+            return []
+        if variable.type in INDEX_OPERATORS or (not variable.values and CONSTANT.fullmatch(name)):
+            return []
+        if variable.type == "Symbol":
+            use = _Use.NAME if use is _Use.SIZE else use
+        elif use is not _Use.SIZE and variable.is_changed and self._is_text(node):
+            self._known(node, None)
+        # `vector<Expression> sizes(2)` holds nothing yet.
+        given = [e for e in variable.values if variable.type != "vector" or not _ROOM.fullmatch(text_of(e))]
+        return [(each, use) for each in self._known(node, given or None)]
+
+    def _element(self, subscript: Node) -> list[Node] | None:
+        """One of a list of names. Which one must be plain to see."""
+        container, index = parts(subscript)[0], text_of(parts(subscript)[-1]).strip("[] uU")
+        if not self._is_text(container):
+            return [container]
+        variable = self._bindings.variable(container)
+        if variable.is_changed or [each.type for each in variable.values] != ["initializer_list"]:
+            return None
+        return parts(variable.values[0])[int(index) :][:1] if index.isdecimal() else None
+
+    def _call_sources(self, call: Node, use: _Use) -> list[tuple[Node, _Use]]:
+        function, given = call.child_by_field_name("function") or call, arguments_of(call)
         callee = last_name(function) or text_of(function)
         sources: list[Node] | None = None
         if callee in _NAMING:
-            sources, naming = given[:1], True
-        elif callee in self._parameters:
-            sources = self._bound[f"{callee}()"]
+            sources, use = given[:1], _Use.NAME if use is _Use.SIZE else use
+        elif callee in self._bindings.returned:
+            sources = self._bindings.returned[callee]
         elif _PASSING.fullmatch(callee) or _ARITHMETIC.fullmatch(callee):
             sources = given
-        elif callee in ("c_str", "data", "at", "front", "back", "Simplify"):
+        elif callee in ("c_str", "data", "Simplify") or (callee in ELEMENT_METHODS and use is _Use.SIZE):
             sources = parts(function)[:1]
-        elif callee == "size" or (function.type == "field_expression" and not naming and callee != "append"):
+        elif callee == "size" or text_of(function.child_by_field_name("argument")) in self.owners - {""}:
             sources = []
-        return [(each, naming) for each in self._known(call, sources)]
+        return [(each, use) for each in self._known(call, sources)]
 
     def _known(self, node: Node, sources: list[Node] | None) -> list[Node]:
         if sources is None:
@@ -196,6 +215,20 @@ class _Graph:
         return sources
 
     def _is_text(self, node: Node | None) -> bool:
-        if node and node.type == "call_expression":
-            return last_name(node.child_by_field_name("function")) == "string"
-        return bool(node and node.type in _STRINGS) or self._types.get(text_of(node)) in ("string", "char")
+        """Whether a string, as against a symbol or a number, flows into `node`."""
+        waiting, seen = [node] if node else [], set()
+        while waiting:
+            node = waiting.pop()
+            callee = last_name(node.child_by_field_name("function"))
+            if node.type in _STRINGS or callee in ("string", "to_string"):
+                return True
+            if node.type in ("identifier", "field_expression"):
+                variable = self._bindings.variable(node)
+                if variable.is_text:
+                    return True
+                if variable not in seen and variable.type not in ("Symbol", "Expression"):
+                    seen.add(variable)
+                    waiting += variable.values
+            elif node.type not in ("call_expression", "binary_expression"):  # these are judged in their turn
+                waiting += parts(node)
+        return False

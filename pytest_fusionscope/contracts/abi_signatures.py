@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator
-from itertools import takewhile
+from itertools import count, takewhile
 from typing import NamedTuple
 
 from tree_sitter import Node
@@ -21,6 +21,8 @@ from pytest_fusionscope.contracts.cpp_source import (
 
 ENTRY_POINT = "AutofuseTiling"
 # These take shapes by contract, so one that has lost them all is still checked.
+_BY_CONTRACT = re.compile(r"AutofuseTiling(WithConfig)?|CallCubeTiling|GenerateTopnSolutions")
+# So do these, unless they are a file's own helpers.
 _ALWAYS_SHAPED = re.compile(
     r"^AutofuseTiling(?!Data)|TilingSearch|Inductor|^CallCubeTiling|^GenerateTopnSolutions"
     r"|(?i:pgo_?(autofuse)?_?tiling$)"
@@ -28,6 +30,9 @@ _ALWAYS_SHAPED = re.compile(
 # These take shapes if a parameter is named like a symbol: others take a workspace size or a core count.
 _SIBLING = re.compile(r"(?!.*Launch).*(?i:pgo|topn|tiling)")
 _CACHE_KEY = re.compile(r"cache_?key", re.IGNORECASE)
+_GIVES_KEY = re.compile(r"(?!clear|reset|free|release).*cache_?key", re.IGNORECASE)
+_DECLARING_MACRO = re.compile(rf"\b({_BY_CONTRACT.pattern})\s*\([^()]{{0,2000}}TilingData")
+_PREPROCESS = "give the preprocessed source (`c++ -E`)"
 _MACRO = re.compile(r"[A-Z][A-Z0-9_]+(\(.*\))?", re.DOTALL)
 
 
@@ -47,9 +52,16 @@ class Unreadable(ValueError):
 class _Parameter(NamedTuple):
     name: str | None
     type: str
+    text: str
     is_integer: bool
+    is_by_value: bool
     # Passed by value or by const reference. Any other is an output.
     is_input: bool
+    is_symbol: bool
+
+    @property
+    def is_shape(self) -> bool:
+        return self.is_symbol or (self.is_input and self.is_integer)
 
     @property
     def is_tiling_data(self) -> bool:
@@ -57,52 +69,67 @@ class _Parameter(NamedTuple):
 
 
 def shape_signatures(source: CppSource, symbols: Collection[str]) -> Iterator[Signature]:
-    def is_symbol(name: str | None) -> bool:
-        return name in symbols or bool(USUAL_SYMBOL.fullmatch(name or ""))
-
+    for _, line, text in source.directives("define"):
+        if _DECLARING_MACRO.search(text):
+            raise Unreadable(f"{line}: a macro declares a tiling function; {_PREPROCESS}")
     for declaration, declarator in _functions(source):
         function, line = last_name(declarator), source.line(declarator)
         listed = declarator.child_by_field_name("parameters") or declarator
-        parameters = [_parameter(each) for each in parts(listed) if text_of(each) != "void"]
-        # The shapes end at the tiling data, or at the list of configurations that a search takes.
-        leading = list(
-            takewhile(lambda each: not each.is_tiling_data and "vector" not in each.type, parameters)
-        )
-        shapes = [
-            each
-            for each in leading
-            if each.is_input
-            and (each.name != "topn" if each.is_integer else _is_alias(each, is_symbol(each.name)))
-        ]
-        body = declaration.child_by_field_name("body")
+        parameters = [_parameter(each, symbols) for each in parts(listed) if text_of(each) != "void"]
+        shapes = _shapes(parameters)
+        has_symbol = any(each.is_symbol for each in shapes)
+        has_data = any(each.is_tiling_data for each in parameters)
+        is_static = any(text_of(each) == "static" for each in declaration.children)
         if _CACHE_KEY.search(function):
-            is_exported = _is_exported(declaration)
+            is_exported, body = _is_exported(declaration), declaration.child_by_field_name("body")
+            gives_key = is_exported and bool(_GIVES_KEY.fullmatch(function))
             entries = _key_entries(body, symbols) if body else None
-            if entries is not None or (body and is_exported and parameters and not shapes):
+            stores = bool(body and ((gives_key and parameters) or "MutableData" in text_of(body)))
+            if entries is not None or (stores and not shapes):
                 yield Signature(function, line, entries, None)
-            if not shapes and (parameters or not is_exported or entries is not None):
-                continue
-            if (
-                shapes
-                and not is_exported
-                and not any(is_symbol(each.name) or not each.name for each in shapes)
-            ):
-                continue
+            if shapes:
+                is_checked = has_symbol or gives_key or not all(each.name for each in shapes)
+            else:
+                is_checked = gives_key and not parameters and entries is None and not stores
+        elif _BY_CONTRACT.fullmatch(function):
+            _require_readable(source, function, listed)
+            is_checked = not all(each.is_input for each in parameters)
         elif _ALWAYS_SHAPED.search(function):
             _require_readable(source, function, listed)
-            if not any(each.is_tiling_data for each in parameters):
-                continue
-        elif not (
-            _SIBLING.match(function)
-            and not any(text_of(each) == "static" for each in declaration.children)
-            and any(each.is_tiling_data for each in parameters)
-            and any(is_symbol(each.name) for each in shapes)
-        ):
-            continue
-        if function == ENTRY_POINT:  # the front end passes shapes alone, so anything else shifts the rest
-            shapes = [each for each in leading if each in shapes or not is_symbol(each.name)]
-        kind = next((each.type for each in shapes if each.is_integer), "uint32_t")
-        yield Signature(function, line, [each.name for each in shapes], kind)
+            is_checked = has_symbol or (has_data and not is_static)
+        else:
+            is_checked = bool(_SIBLING.match(function)) and has_symbol and has_data and not is_static
+        if is_checked:
+            names = _entry_names(parameters, symbols) if function == ENTRY_POINT else [e.name for e in shapes]
+            # One that stands after the tiling data is passed nothing.
+            late = [each.name for each in parameters[len(_leading(parameters)) :] if each.is_symbol]
+            names += [name for name in late if name not in symbols or name in names]
+            yield Signature(function, line, names, next((e.type for e in shapes if e.is_integer), "uint32_t"))
+
+
+def _leading(parameters: list[_Parameter]) -> list[_Parameter]:
+    """Those before the tiling data. Where its type has another name, it is the first output."""
+    if any(each.is_tiling_data for each in parameters):
+        return list(takewhile(lambda each: not each.is_tiling_data, parameters))
+    return list(takewhile(lambda each: each.is_input or "char" in each.type, parameters))
+
+
+def _shapes(parameters: list[_Parameter]) -> list[_Parameter]:
+    # A search takes a list of configurations after its shapes, and then a count.
+    leading = takewhile(lambda each: "vector" not in each.type, _leading(parameters))
+    return [each for each in leading if each.is_shape and each.name != "topn"]
+
+
+def _entry_names(parameters: list[_Parameter], symbols: Collection[str]) -> list[str | None]:
+    """The front end passes shapes alone, and by value, so anything else shifts the rest."""
+    leading = _leading(parameters)
+    passed = [each.name for each in leading if each.is_shape and each.is_by_value]
+    return [
+        each.name if each.is_shape and each.is_by_value else each.name or f"`{each.text}`"
+        for each in leading
+        # A symbol in the wrong form is reported as missing, with the right form.
+        if (each.is_shape and each.is_by_value) or each.name not in symbols or each.name in passed
+    ]
 
 
 def _functions(source: CppSource) -> Iterator[tuple[Node, Node]]:
@@ -113,6 +140,8 @@ def _functions(source: CppSource) -> Iterator[tuple[Node, Node]]:
                 while declarator.type in ("pointer_declarator", "reference_declarator"):
                     declarator = declarator.named_children[-1]
                 if declarator.type == "function_declarator":
+                    if text_of(declarator.child_by_field_name("declarator")).startswith("(*"):
+                        continue  # a pointer to a function
                     yield node, declarator
                 elif node.is_error and declarator.type == "identifier":
                     following = declarator.next_sibling
@@ -125,23 +154,21 @@ def _require_readable(source: CppSource, function: str, listed: Node) -> None:
     if listed.has_error or is_macro or source.depends_on_a_macro(listed):
         raise Unreadable(
             f"{source.line(listed)}: the parameters of {function} hold a macro, an #if or a syntax error; "
-            "give the preprocessed source (`c++ -E`)"
+            + _PREPROCESS
         )
 
 
-def _parameter(node: Node) -> _Parameter:
+def _parameter(node: Node, symbols: Collection[str]) -> _Parameter:
     kind, declarator = node.child_by_field_name("type"), node.child_by_field_name("declarator")
     form = declarator.type.removeprefix("abstract_") if declarator else "identifier"
+    is_by_value = form in ("identifier", "attributed_declarator")
     is_const = any(text_of(each) == "const" for each in node.children)
-    is_input = form in ("identifier", "attributed_declarator") or (
-        form == "reference_declarator" and is_const
-    )
-    return _Parameter(last_name(declarator) or None, text_of(kind), is_integer_type(kind), is_input)
-
-
-def _is_alias(parameter: _Parameter, is_symbol: bool) -> bool:
-    """A type such as `dim_t` is declared in a header that is not read."""
-    return is_symbol and not re.search(r"float|double|bool|char|string", parameter.type)
+    is_input = is_by_value or (form == "reference_declarator" and is_const)
+    name, is_integer = last_name(declarator) or None, is_integer_type(kind)
+    # A type such as `dim_t` is declared in a header that is not read.
+    may_be_integer = is_integer or not re.search(r"float|double|bool|char|string", text_of(kind))
+    is_symbol = is_input and may_be_integer and (name in symbols or bool(USUAL_SYMBOL.fullmatch(name or "")))
+    return _Parameter(name, text_of(kind), text_of(node), is_integer, is_by_value, is_input, is_symbol)
 
 
 def _is_exported(declaration: Node) -> bool:
@@ -154,11 +181,13 @@ def _is_exported(declaration: Node) -> bool:
 def _key_entries(body: Node, symbols: Collection[str]) -> list[str | None] | None:
     """What `key->MutableData()[0] = s0; key->SetSize(1);` stores. None if the body has another form."""
     slots: dict[int, str | None] = {}
-    size = None
+    sizes, stores = [], 0
     for node in walk(body):
         field = node.child_by_field_name
         if node.type == "call_expression" and last_name(field("function")) == "SetSize":
-            size = _whole_number(field("arguments"))
+            sizes.append(_whole_number(field("arguments")))
+        elif node.type == "field_identifier" and text_of(node) in ("MutableData", "Append", "push_back"):
+            stores -= 1
         elif node.type == "assignment_expression" and "MutableData" in text_of(field("left")):
             slot = _whole_number(parts(field("left"))[-1])
             if slot is None:
@@ -168,9 +197,14 @@ def _key_entries(body: Node, symbols: Collection[str]) -> list[str | None] | Non
             if len(named) != 1:
                 return None
             slots[slot] = named[0]
-    if not slots and size != 0:
+            stores += 1
+    if stores or not sizes or None in sizes:
         return None
-    return [name for slot, name in sorted(slots.items()) if size is None or slot < size]
+    # A path that fails may empty the key.
+    size = max(filter(None, sizes), default=0)
+    unset = next(slot for slot in count() if slot not in slots)
+    kept = [name for slot, name in sorted(slots.items()) if slot < size]
+    return [*kept, f"the unset entry {unset}"] if unset < size and len(kept) >= len(symbols) else kept
 
 
 def _whole_number(bracketed: Node | None) -> int | None:

@@ -11,12 +11,14 @@ from tree_sitter import Language, Node, Parser
 
 # tree-sitter does not preprocess, so directives are found first. A `#` in a comment or a literal is none.
 _LEXEME = re.compile(
-    rb"""(?P<directive>^[ \t]*\#[ \t]*(?P<word>\w*)(?P<rest>(?:\\\n|/\*(?s:.*?)(?:\*/|\Z)|//.*|.)*))
+    rb"""(?P<directive>^[ \t]*(?:/\*[^*\n]*\*/[ \t]*)?\#[ \t]*(?P<word>\w*)
+        (?P<rest>(?:\\\n|"(?:\\.|[^"\\\n])*"?|/\*(?s:.*?)(?:\*/|\Z)|//.*|.)*))
     |R"(?P<fence>[^\s()\\"]{0,16})\((?s:.*?)(?:\)(?P=fence)"|\Z)
     |"(?:\\(?s:.)|[^"\\\n])*"?|(?<!\w)'(?:\\.|[^'\\\n])'|//(?:\\\n|.)*|/\*(?s:.*?)(?:\*/|\Z)""",
     re.MULTILINE | re.VERBOSE,
 )
-_LITERAL_CONDITION = re.compile(rb"[\s(]*(?:(0+|false)|[1-9]\d*|true)[\s)]*(?://.*|/\*.*)?", re.DOTALL)
+_LITERAL_CONDITION = re.compile(rb"[\s(]*(?:(0+|false)|[1-9]\d*|true)[\s)]*")
+_COMMENT = re.compile(rb"//.*|/\*(?s:.*?)(?:\*/|\Z)")
 _SWITCHED_OFF = re.compile(rb"\s*0\s*&&[^|]*")
 _INTEGER_MACRO = re.compile(rb"^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+\(?-?\d", re.MULTILINE)
 _INTEGER_TYPE = re.compile(
@@ -30,11 +32,18 @@ class CppSource:
         self._first_line = first_line
         self._line_ends = [match.start() for match in re.finditer(b"\n", data)]
         self.integer_macros = {name.decode() for name in _INTEGER_MACRO.findall(data)}
-        live, self._conditionals = _live_code(data)
+        live, self._conditionals, self._directives = _live_code(data)
         self.root = Parser(Language(tree_sitter_cpp.language())).parse(live).root_node
 
     def line(self, node: Node) -> int:
         return self._first_line + bisect_left(self._line_ends, node.start_byte)
+
+    def directives(self, word: str) -> Iterator[tuple[int, int, str]]:
+        """The offset, line and text of each `#word` that is not switched off."""
+        for match in self._directives:
+            if match["word"] == word.encode():
+                line = self._first_line + bisect_left(self._line_ends, match.start())
+                yield match.start(), line, match["directive"].decode(errors="replace")
 
     def depends_on_a_macro(self, node: Node) -> bool:
         """Whether an `#if` that only the build can decide opens inside `node`."""
@@ -43,18 +52,22 @@ class CppSource:
         )
 
 
-def _live_code(data: bytes) -> tuple[bytes, list[int]]:
-    """Blank the directives and the branches that never compile. Also returns where undecided ones open."""
-    live, undecided, dead_from = bytearray(data), [], None
+def _live_code(data: bytes) -> tuple[bytes, list[int], list[re.Match[bytes]]]:
+    """Blank the directives and the branches that never compile.
+
+    Also returns where undecided branches open, and the directives in force.
+    """
+    live, undecided, directives, dead_from = bytearray(data), [], [], None
     # For each open `#if`: whether its present branch is dead, and whether all its later ones are.
     nesting: list[tuple[bool, bool]] = []
     for match in _LEXEME.finditer(data):
         if not match["directive"]:
             continue
-        word, holds = match["word"], None
-        if word in (b"if", b"elif") and (literal := _LITERAL_CONDITION.fullmatch(match["rest"])):
+        word, holds, condition = match["word"], None, _COMMENT.sub(b" ", match["rest"])
+        directives += [match] if dead_from is None else []
+        if word in (b"if", b"elif") and (literal := _LITERAL_CONDITION.fullmatch(condition)):
             holds = not literal[1]
-        elif word in (b"if", b"elif") and _SWITCHED_OFF.fullmatch(match["rest"]):
+        elif word in (b"if", b"elif") and _SWITCHED_OFF.fullmatch(condition):
             holds = False
         if word.startswith((b"if", b"el")):
             settled = bool(nesting) and (nesting[-1][0] if word.startswith(b"if") else nesting.pop()[1])
@@ -66,7 +79,7 @@ def _live_code(data: bytes) -> tuple[bytes, list[int]]:
         start = match.start() if dead_from is None else dead_from
         live[start : match.end()] = b" " * (match.end() - start)
         dead_from = match.end() if nesting and nesting[-1][0] else None
-    return bytes(live[:dead_from]), undecided
+    return bytes(live[:dead_from]), undecided, directives
 
 
 def walk(root: Node, enter: Callable[[Node], bool] = lambda _: True) -> Iterator[Node]:

@@ -74,7 +74,28 @@ WRONG = entry("uint32_t s1, ")
         (f"namespace optiling {{ {WRONG} }}", ["FA001"]),
         (WRONG.replace("int64_t", "EXPORT int64_t"), ["FA001"]),
         (WRONG.replace("int64_t", '__attribute__((visibility("default"))) int64_t'), ["FA001"]),
-        (entry("dim_t s0, [[maybe_unused]] const int64_t &s1, "), []),
+        (entry("dim_t s0, [[maybe_unused]] const int64_t s1, "), []),
+        (entry("uint32_t s0, const int64_t &s1, "), ["FA001"]),
+        (cube("uint32_t s0, const int64_t &s1, "), []),
+        (entry("uint32_t s0, void *, "), ["FA001", "FA002"]),
+        (entry("uint32_t s0, uint32_t *s9, uint32_t s1, "), ["FA002"]),
+        (entry(BOTH + "std::vector<int> more, "), ["FA002"]),
+        (entry().replace("uint32_t* ws", "uint32_t s2"), ["FA002"]),
+        (entry().replace("AutofuseTilingData* t", "void* t"), []),
+        (WRONG.replace("AutofuseTilingData* t", "void* t"), ["FA001"]),
+        (cube("uint32_t s1, ").replace("CVAutofuseTilingData", "Cube"), ["FA001"]),
+        ("static int64_t AutofuseTilingImpl(AutofuseTilingData *data) {}", []),
+        ("static int64_t AutofuseTilingImpl(uint32_t s1, AutofuseTilingData *data) {}", ["FA001"]),
+        ("int64_t (*AutofuseTilingPointer)(AutofuseTilingData *);", []),
+        ('extern "C" void ClearCacheKey() {} extern "C" size_t GetCacheKeySize() { return 2; }', []),
+        (cache_key(FIRST, SECOND), ["FA102"]),
+        (cache_key(FIRST, SECOND, "key->SetSize(n);"), ["FA102"]),
+        (cache_key(FIRST, SECOND, "key->SetSize(3);"), ["FA002"]),
+        (cache_key(FIRST, SECOND, "key->SetSize(2); if (bad) key->SetSize(0);"), []),
+        (cache_key("key->SetSize(0); key->Append(s0); key->Append(s1);"), ["FA102"]),
+        (f"#if 0 /* off */ || A\n{WRONG}#endif\n", ["FA001"]),
+        (f"/* off */ #if 0\n{WRONG}#endif\n", []),
+        (f'#define ALL "logs/*"\n{WRONG}', ["FA001"]),
         (entry("uint32_t s0, uint32_t *s1, "), ["FA001"]),
         (entry(BOTH + "float scale, "), ["FA002"]),
     ],
@@ -129,6 +150,25 @@ def symbols(fusion_abi, tmp_path):
         ("py", 'ramp = ops.Arange("ramp", g)\nramp.step = Symbol("s1")\ntimer.step = "s9"'),
         ("py", 'for i, name in enumerate(["s0", "s1"]):\n    g.create_axis(f"z{i}", g.create_size(name))'),
         ("py", 'def size(name):\n    return g.create_size(name)\ng.create_axis("z0", size("s1"))'),
+        ("cpp", 'const char *names[] = {"s9", "s1"}; g.CreateSizeVar(names[1]);'),
+        ("cpp", '{ std::string name = "load"; } for (auto name : {"s1"}) g.CreateSizeVar(name);'),
+        ("cpp", 'config.rows = Symbol("s1"); g.CreateAxis("z0", config.rows);'),
+        ("cpp", 'std::vector<Expression> all(1); all.at(0) = Symbol("s1"); g.CreateAxis("z0", all[0]);'),
+        ("cpp", '(*x.y.repeats)[0] = Symbol("s1");'),
+        ("cpp", 'auto size = [&](const char *n = "s1") { g.CreateSizeVar(n); }; size(); size("s0");'),
+        ("cpp", 'g.CreateAxis("s1", g.CreateSizeVar("s1"));'),
+        ("py", 'g.create_axis("s1", g.create_size("s1"))'),
+        ("py", 'names = ["s9", "s1"]\ng.create_size(names[1])'),
+        ("py", 'names = {"rows": "s1"}\ng.create_size(names["rows"])'),
+        ("py", 'for axis, name in zip(["z0"], ["s1"]):\n    g.create_axis(axis, g.create_size(name))'),
+        (
+            "py",
+            'for name in ["x"]:\n    Data(name, g)\nfor name in "s0 s1".split():\n    g.create_size(name)',
+        ),
+        ("py", 'name = "load"\ndef size(name="s1"):\n    g.create_size(name)\nsize()\nsize("s0")'),
+        ("py", 'self.rows = Symbol("s1")\ng.create_axis("z0", self.rows.simplify())'),
+        ("py", 'import torch\ng.create_size("s1")\ntorch.randn(size=(rows, 3))'),
+        ("json", json.dumps({"symbols": {"s0": 4, "s1": 8}})),
         ("json", json.dumps({"symbols": ["s0"], "nodes": [{"name": "load", "offset": "2 * s1"}]})),
         ("json", json.dumps({"symbols": ["s0"], "base": "s9", "nodes": [{"type": "Arange", "step": "s1"}]})),
     ],
@@ -154,11 +194,71 @@ def test_where_symbols_are_found(symbols, suffix, text):
         ("py", "from config import NAMES\nfor name in NAMES:\n    g.create_size(name)"),
         ("py", 'def build(rows):\n    g.create_axis("z0", rows)'),
         ("py", "g.create_size(config.name)"),
+        ("py", 'size = g.create_size\nsize("s1")'),
+        ("py", 'def size(name):\n    g.create_size(name)\nsize("s1")\nlist(map(size, more))'),
+        ("py", 'names = ["s1"]\nnames.insert(0, "s2")\nfor name in names:\n    g.create_size(name)'),
+        ("py", 'names = ["s1", "s2"]\nfor i in range(rank):\n    g.create_size(names[i])'),
+        ("py", 'g.create_size("s1" if wide else "s2")'),
+        ("py", 'import config\ng.create_axis("z0", config.rows)'),
+        ("py", 'from config import rows\ng.create_axis("z0", rows())'),
+        ("py", 'g.create_axis("z0", symbols("s1:3")[0])'),
+        ("cpp", 'char name[] = "s0"; name[1] += 1; g.CreateSizeVar(name);'),
+        ("cpp", 'char name[8] = "s0"; snprintf(name, 8, "s%d", 1); g.CreateSizeVar(name);'),
+        (
+            "cpp",
+            'std::vector<std::string> names = {"s0"}; Fill(names); for (auto n : names) g.CreateSizeVar(n);',
+        ),
+        ("cpp", 'std::vector<Expression> all(2); Fill(all); g.CreateAxis("z0", all[0]);'),
+        ("cpp", 'g.CreateSizeVar(wide ? "s1" : "s2");'),
+        ("cpp", 'g.CreateAxis("z0", config.rows);'),
+        ("cpp", 'g.CreateAxis("z0", config->Rows());'),
+        ("cpp", '{ int d = 3; } Expression d = FromHeader(); g.CreateAxis("z0", d);'),
+        ("cpp", "\n#define DIM(x) g.CreateSizeVar(#x)\nDIM(s1);"),
     ],
 )
 def test_names_built_at_run_time_are_not_guessed(symbols, suffix, text):
     with pytest.raises(FusionscopeError, match=r"line \d takes a size from .* known only at run time"):
         symbols(suffix, text)
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "doubt"),
+    [
+        ("g.py", "from mine import add_sizes\nadd_sizes(g)", "line 4 leaves `add_sizes(g)` to another file"),
+        ("g.py", "from pyautofuse import ascir\nascir.utils.dump(g)", None),
+        ("g.py", 'setattr(x.y, "strides", [Symbol("s2")])', "line 3 spells s2"),
+        ("g.cpp", "AddSizes(g);", "line 1 leaves `AddSizes(g)` to another file"),
+        ("g.cpp", '\n#include "sizes.inc"\n', 'line 2 leaves `#include "sizes.inc"` to another file'),
+        ("g.cpp", 'Data x("x", g); optimizer.Optimize(g);', None),
+    ],
+)
+def test_symbols_that_may_have_gone_unseen_are_warned_of(fusion_abi, tmp_path, name, more, doubt):
+    cpp = f'void Build() {{ g.CreateSizeVar("s0"); g.CreateSizeVar("s1"); {more} }}'
+    (tmp_path / name).write_text(GRAPH + more if name == "g.py" else cpp)
+    (tmp_path / "t.cpp").write_text(entry())
+    findings = fusion_abi.check(tmp_path / name, tmp_path / "t.cpp")
+    assert [(each.code, doubt in each.message) for each in findings] == ([("FA103", True)] if doubt else [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("g.cpp", 'void Build() { g.CreateAxis("z0", 4); builder.Loops({Sym("s0")}); }'),
+        ("g.json", '{"symbols": [], "axes": [{"name": "z0", "extent": "s0"}]}'),
+        ("g.json", '{"symbols": [{"id": "rows"}]}'),
+        ("g.json", '{"symbols": 2}'),
+        ("g.json", '{"implementation": "kernel.cpp"}'),
+    ],
+)
+def test_a_graph_that_was_not_understood_is_never_static(fusion_abi, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(FusionscopeError, match="cannot read it as a graph"):
+        fusion_abi.symbols(tmp_path / name)
+
+
+def test_a_macro_that_declares_the_function_is_not_passed_over(check):
+    result = check(f"{entry()}#define DEFINE(x) {entry('uint32_t x, ')}DEFINE(s1)")
+    assert (result.status, "t.cpp:2: a macro declares a tiling function" in result.err) == (2, True)
 
 
 def test_a_torchair_dump_holds_its_tiling_in_a_string(command, tmp_path):
