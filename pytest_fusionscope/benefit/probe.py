@@ -72,8 +72,9 @@ def probe(
             "copy": _over_events(device, device.copy(COPY_BYTES[-1]), median(copies[-1])),
             "matmul": _over_events(device, device.matmul(rows[-1], width), products[-1]),
         }
-    except (RuntimeError, MemoryError) as error:
-        raise FusionscopeError(f"the probe failed on {device.name}: {error}") from error
+    except Exception as error:  # drivers fail in many ways
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise FusionscopeError(f"the probe failed on {device.name}: {cause}") from error
     copy_s = [median(times) for times in copies]
     scaling = {"copy": copy_s[-1] / copy_s[-2], "matmul": products[-1] / products[-2]}
     peaks = {

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -16,12 +18,15 @@ _MATMUL_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 def torch_device(name: str | None) -> Device:
     torch = _import_torch()
-    if name is None or name.startswith("npu"):
-        _register_npu(required=name is not None)
+    has_torch_npu = (not name or name.startswith("npu")) and _register_npu(required=bool(name))
     try:
-        return _device(torch, _chosen(torch, name))
-    except (RuntimeError, OSError) as error:
-        raise FusionscopeError(f"the probe cannot use {name or 'the accelerator'}: {error}") from error
+        return _device(torch, _chosen(torch, name, has_torch_npu=has_torch_npu))
+    except FusionscopeError:
+        raise
+    except Exception as error:  # drivers fail in many ways
+        raise FusionscopeError(
+            f"the probe cannot use {name or 'the accelerator'}: {_causes(error)}"
+        ) from error
 
 
 def _import_torch() -> Any:
@@ -41,10 +46,10 @@ def _import_torch() -> Any:
         os.environ.update({} if before is None else {_AUTOLOAD: before})
 
 
-def _register_npu(*, required: bool) -> None:
+def _register_npu(*, required: bool) -> bool:
     try:
         import_module("torch_npu")
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if not _is_absent(error, "torch_npu"):
             raise FusionscopeError(
                 f"torch_npu does not import: {_causes(error)}; source CANN's set_env.sh and check that "
@@ -52,9 +57,11 @@ def _register_npu(*, required: bool) -> None:
             ) from error
         if required:
             raise FusionscopeError("an NPU needs torch_npu, which is not installed") from error
+        return False
+    return True
 
 
-def _is_absent(error: Exception, module: str) -> bool:
+def _is_absent(error: BaseException, module: str) -> bool:
     return isinstance(error, ModuleNotFoundError) and error.name == module
 
 
@@ -63,12 +70,15 @@ def _causes(error: BaseException) -> str:
     return f"{own} ({_causes(error.__cause__)})" if error.__cause__ else own
 
 
-def _chosen(torch: Any, name: str | None) -> str:
+def _chosen(torch: Any, name: str | None, *, has_torch_npu: bool) -> str:
     present = [
         kind for kind in ("npu", "cuda") if hasattr(torch, kind) and getattr(torch, kind).is_available()
     ]
-    if name is None and not present:
-        raise FusionscopeError("no NPU or GPU is visible; give --device cpu to measure the CPU on purpose")
+    if not name and not present:
+        cause = "" if has_torch_npu else " (an NPU needs torch_npu, which is not installed)"
+        raise FusionscopeError(
+            f"no NPU or GPU is visible{cause}; give --device cpu to measure the CPU on purpose"
+        )
     name = name or present[0]
     if name.partition(":")[0] not in (*present, "cpu"):
         raise FusionscopeError(
@@ -110,7 +120,9 @@ def _device(torch: Any, name: str) -> Device:
     try:
         matmul(64, 64)()
         synchronize()  # launches are queued, so a missing operator may fail only here
-    except (RuntimeError, TypeError):
+    except Exception:  # if the cause is another, fp16 meets it too
         dtype = "fp16"
-    events = event_seconds if hasattr(backend, "Event") else None
+    events = None
+    with suppress(Exception):  # the peaks need no events, and the peak file says that there were none
+        events = event_seconds if math.isfinite(event_seconds(synchronize)) else None
     return Device(name, copy, matmul, synchronize, event_seconds=events, matmul_dtype=dtype)

@@ -9,9 +9,13 @@ import numpy as np
 from pytest_fusionscope.base.findings import warning
 from pytest_fusionscope.capture.families import Strangers
 from pytest_fusionscope.capture.model import Capture, StandIns
+from pytest_fusionscope.capture.repeats import MIN_REPEATS
 from pytest_fusionscope.capture.signatures import signatures
 from pytest_fusionscope.capture.table import Floats, Integers
-from pytest_fusionscope.capture.usual_step import aligned_steps
+from pytest_fusionscope.capture.usual_step import aligned_steps, are_ragged
+
+# A few long kernels that one step lacks are likelier a branch, such as the optimiser's, than an accident.
+_MOST_TIME_ADDED = 0.1
 
 
 def with_lost_rows_filled(capture: Capture) -> Capture:
@@ -19,15 +23,23 @@ def with_lost_rows_filled(capture: Capture) -> Capture:
     rows = capture.critical.rows
     step = np.nan_to_num(capture.table.number("step")[rows], nan=-1)
     edges = np.concatenate(([0], np.flatnonzero(np.diff(step)) + 1, [len(rows)]))
-    if not np.ptp(np.diff(edges)):
+    if len(edges) <= MIN_REPEATS:
         return capture
-    aligned = aligned_steps(signatures(capture).codes[rows], edges)
-    found = [_stand_ins(slots, capture.duration_us[rows], step) for slots in aligned]
-    if not any(len(each[0]) for each in found):
+    tokens, duration_us = signatures(capture).codes[rows], capture.duration_us[rows]
+    found = [_stand_ins(slots, duration_us, step) for slots in aligned_steps(tokens, edges)]
+    added_us = sum(duration_us[donors].sum() for _, donors, _ in found)
+    if any(len(each[0]) for each in found) and added_us <= _MOST_TIME_ADDED * duration_us.sum():
+        before, donors, steps = map(np.concatenate, zip(*found, strict=True))
+        order = np.lexsort((steps, before))
+        return _filled(capture, before[order], rows[donors[order]], steps[order], added_us)
+    if not are_ragged(tokens, edges):
         return capture
-    before, donors, steps = map(np.concatenate, zip(*found, strict=True))
-    order = np.lexsort((steps, before))
-    return _filled(capture, before[order], rows[donors[order]], steps[order])
+    message = (
+        f"the steps run the same kernels, but between {np.diff(edges).min():,} and {np.diff(edges).max():,} "
+        "of them, and are analysed as they stand. Unless the model branches, the profiler's buffer dropped "
+        "rows and the figures are too low; profile fewer steps to be sure"
+    )
+    return replace(capture, findings=(*capture.findings, warning("steps-differ", message)))
 
 
 def _stand_ins(slots: Integers, duration_us: Floats, step: Floats) -> tuple[Integers, Integers, Floats]:
@@ -45,7 +57,7 @@ def _stand_ins(slots: Integers, duration_us: Floats, step: Floats) -> tuple[Inte
     return before[lost], donors[column], step[first[which]]
 
 
-def _filled(capture: Capture, before: Integers, donors: Integers, steps: Floats) -> Capture:
+def _filled(capture: Capture, before: Integers, donors: Integers, steps: Floats, added_us: float) -> Capture:
     rows, start = capture.critical.rows, capture.table.start_ns
     following = np.append(rows, capture.rows)[before]
     previous = rows[np.maximum(before - 1, 0)]
@@ -63,8 +75,8 @@ def _filled(capture: Capture, before: Integers, donors: Integers, steps: Floats)
     message = (
         f"{len(donors):,} kernels that the other steps run are missing from {len(set(steps.tolist())):,} "
         "of the steps, as when the profiler's buffer drops rows. Each is counted with its median from the "
-        "other steps. If the model really skips them, the figures are that much too high; "
-        "profile fewer steps to be sure"
+        f"other steps, {added_us:,.0f} us in all. If the model really skips them, the figures are that much "
+        "too high; profile fewer steps to be sure"
     )
     return replace(
         capture,

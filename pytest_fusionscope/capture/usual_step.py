@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -23,14 +24,31 @@ def aligned_steps(tokens: Integers, edges: Integers) -> Iterator[Integers]:
     order = np.argsort(lengths, kind="stable")
     apart = np.diff(lengths[order]) > np.maximum(2, _MOST_LOST * lengths[order[1:]])
     for alike in map(np.sort, np.split(order, np.flatnonzero(apart) + 1)):
-        if len(alike) < MIN_REPEATS or not np.ptp(lengths[alike]):
+        if len(alike) < MIN_REPEATS or _all_equal(tokens, edges[alike], edges[alike + 1]):
             continue
         slots = _by_majority(tokens, edges[alike], edges[alike + 1])
         if slots is not None:
-            slots = slots[~_took_a_branch(slots < 0)]
+            # A loop that ends early leaves gaps that open anywhere but close at one place.
+            slots = slots[~(_took_a_branch(slots < 0) | _took_a_branch(slots[:, ::-1] < 0))]
             slots = slots[:, (slots >= 0).any(axis=0)]
             if len(slots) >= MIN_REPEATS and 0 < (slots < 0).mean() <= _MOST_LOST:
                 yield slots
+
+
+def are_ragged(tokens: Integers, edges: Integers) -> bool:
+    """Whether the steps run the same kernels, but no number of them is the usual one."""
+    lengths = np.diff(edges)
+    if len(lengths) < MIN_REPEATS or 2 * np.unique(lengths, return_counts=True)[1].max() >= len(lengths):
+        return False
+    steps_with = np.zeros(tokens.max() + 1, int)
+    for start, end in pairwise(edges.tolist()):
+        steps_with[tokens[start:end]] += 1
+    return bool((2 * steps_with[tokens] > len(lengths)).mean() >= 1 - _MOST_LOST)
+
+
+def _all_equal(tokens: Integers, starts: Integers, ends: Integers) -> bool:
+    first = tokens[starts[0] : ends[0]]
+    return all(np.array_equal(first, tokens[start:end]) for start, end in zip(starts, ends, strict=True))
 
 
 def _by_majority(tokens: Integers, starts: Integers, ends: Integers) -> Integers | None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import sys
+from contextlib import redirect_stdout
 
 from pytest_fusionscope.api import hardware, selftests
 from pytest_fusionscope.base.errors import FusionscopeError
@@ -32,7 +34,8 @@ def measure_peaks(args: argparse.Namespace) -> int:
         return _selftest(selftests.probe_checks(), args)
     if args.out is None:
         raise FusionscopeError("give --out FILE for the peak file, or --selftest")
-    peaks = hardware.measure_peaks(args.device, args.out, args.max_bw_gbps, args.max_tflops)
+    with redirect_stdout(sys.stderr):  # torch_npu prints its warnings, which would spoil the JSON
+        peaks = hardware.measure_peaks(args.device, args.out, args.max_bw_gbps, args.max_tflops)
     if args.json:
         print_json(peaks)
     else:
@@ -41,6 +44,8 @@ def measure_peaks(args: argparse.Namespace) -> int:
             f"in {peaks['matmul_dtype']}, {peaks['fixed_overhead_us']:.1f} us a launch, "
             f"noise floor {peaks['noise_floor_pct']:.1f}%; wrote {args.out}"
         )
+        if peaks["wall_over_events"]["copy"] is None and not peaks["device"].startswith("cpu"):
+            print("the device's events do not work, so the wall clock was not checked against them")
         if peaks["doubts"]:
             print(f"implausible: {'; '.join(peaks['doubts'])}. --peaks will refuse this file")
     return HOLDS if peaks["plausible"] else IMPLAUSIBLE

@@ -69,6 +69,28 @@ def test_a_broken_torch_is_one_line(stand_ins, command):
     assert (result.status, result.err.count("\n"), "libascendcl.so" in result.err) == (2, 1, True)
 
 
+@pytest.mark.parametrize(
+    ("torch_npu", "device", "cause"),
+    [
+        ("raise SystemExit('no CANN')", "npu", "torch_npu does not import: SystemExit: no CANN"),
+        ("import torch\ntorch.npu.is_available = lambda: 1 / 0", "npu", "cannot use npu: ZeroDivisionError"),
+        ("import torch\ntorch.npu.set_device = int", "npu:x", "cannot use npu:x: ValueError"),
+        ("import torch\ndel torch.npu\nraise ModuleNotFoundError(name='torch_npu')", "", "is not installed"),
+        ("import torch\ndel torch.npu\nprint('Warning: old driver')", "", "is visible; give --device cpu"),
+    ],
+)
+def test_any_failure_of_the_driver_is_named(stand_ins, command, torch_npu, device, cause):
+    stand_ins(torch=TORCH, torch_npu=torch_npu)
+    result = command("probe", "--out", "p.json", "--device", device, "--json")
+    assert (result.status, cause in result.json["error"]) == (2, True)
+
+
+@pytest.mark.parametrize("broken", ["record = None", "elapsed_time = lambda *_: float('nan')"])
+def test_events_that_do_not_work_are_left_out(stand_ins, broken):
+    stand_ins(torch=TORCH, torch_npu=f"import torch\ntorch.npu.Event.{broken}")
+    assert torch_device(None).event_seconds is None
+
+
 def test_the_arithmetic(command):
     peaks = probe(simulated_device(100, 2))
     assert (peaks["bw_gbps"], peaks["tflops_bf16"]) == pytest.approx((100, 2))

@@ -56,12 +56,33 @@ def test_reports_cite_recorded_rows_only(command, tmp_path):
         [STEP[1:], STEP, STEP, STEP],
         [STEP, STEP, STEP, [*STEP[:20], vec("Exp"), *STEP[20:]]],
         [STEP, STEP, STEP[:20] + STEP[40:], STEP],
+        [[*STEP, vec("Exp", us=5000)], STEP, [*STEP, vec("Exp", us=5000)]],
+        [STEP[:-1] + STEP[-2:-1] * turns + STEP[-1:] for turns in (3, 0, 3, 1, 3, 2, 3, 3)],
     ],
-    ids=["a branch", "cut off", "begun late", "an extra kernel", "too many"],
+    ids=[
+        "a branch",
+        "cut off",
+        "begun late",
+        "an extra kernel",
+        "too many",
+        "a long kernel",
+        "a loop that ends early",
+    ],
 )
 def test_steps_that_really_differ_are_left_alone(steps):
     analysis = analysis_of(made(steps))
     assert (warnings_of(analysis), analysis.capture.rows) == ([], sum(map(len, steps)))
+
+
+def test_steps_that_each_lost_one_kernel_are_mended():
+    analysis = analysis_of(made([STEP[:at] + STEP[at + 1 :] for at in (5, 23, 47, 60)]))
+    assert shape_of(analysis) == shape_of(analysis_of(made([STEP] * 4)))
+
+
+@pytest.mark.parametrize(("strides", "is_warned"), [((5, 7, 9, 11, 17), True), ((5, 5, 5, 7, 7), False)])
+def test_losses_too_many_to_mend_are_warned_of(strides, is_warned):
+    steps = [[kernel for at, kernel in enumerate(STEP, 1) if at % stride] for stride in strides]
+    assert [finding.code for finding in analysis_of(made(steps)).findings] == ["steps-differ"] * is_warned
 
 
 @pytest.mark.parametrize(("name", "repeats"), [("triton_poi_fused_{}", 6), ("kernel{}x", 1)])
