@@ -16,6 +16,8 @@ from pytest_fusionscope.contracts.abi_graph import MAX_BYTES, graph_symbols
 from pytest_fusionscope.contracts.abi_signatures import ENTRY_POINT, Signature, Unreadable, shape_signatures
 from pytest_fusionscope.contracts.cpp_source import CppSource
 
+NO_ENTRY_POINT = "FA005"
+
 
 def check_abi(graph: Path, tiling: Path) -> list[Finding]:
     symbols, findings = graph_symbols(graph)
@@ -28,7 +30,7 @@ def check_abi(graph: Path, tiling: Path) -> list[Finding]:
             f"no {ENTRY_POINT} with a tiling-data pointer is declared, so it was not checked; "
             "give the generated tiling source"
         )
-        findings.append(Finding("FA005", message, line=1, column=ENTRY_POINT))
+        findings.append(Finding(NO_ENTRY_POINT, message, line=1, column=ENTRY_POINT))
     return findings + [finding for signature in signatures for finding in _findings(signature, symbols)]
 
 

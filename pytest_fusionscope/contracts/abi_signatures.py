@@ -22,6 +22,8 @@ from pytest_fusionscope.contracts.cpp_source import (
 ENTRY_POINT = "AutofuseTiling"
 # These take shapes by contract, so one that has lost them all is still checked.
 _BY_CONTRACT = re.compile(r"AutofuseTiling(WithConfig)?|CallCubeTiling|GenerateTopnSolutions")
+# What marks a file as tiling source.
+TILING_FUNCTION = rf"\b({_BY_CONTRACT.pattern}|PgoTilingSearch\w*|GetSymbolTilingCacheKey)\s*\("
 # So do these, unless they are a file's own helpers.
 _ALWAYS_SHAPED = re.compile(
     r"^AutofuseTiling(?!Data)|TilingSearch|Inductor|^CallCubeTiling|^GenerateTopnSolutions"

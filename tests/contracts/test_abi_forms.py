@@ -270,6 +270,23 @@ def test_a_torchair_dump_holds_its_tiling_in_a_string(command, tmp_path):
     assert result.out.startswith("asc_kernel.py:3: FA001 AutofuseTiling: the graph's symbol s0 is missing")
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "status", "is_warned"),
+    [
+        ("search_tiling.cpp", topn("int64_t s0, int64_t s1, "), 0, False),
+        ("search_tiling.cpp", topn("int64_t s1, "), 1, False),
+        ("tiling_test.cpp", "int main() { return AutofuseTiling(1, 2, &data, &size); }", 0, False),
+        ("host.cpp", WRONG, 1, False),
+        ("tiling_notes.h", "int f();", 0, True),
+    ],
+)
+def test_no_given_file_is_passed_over_in_silence(command, tmp_path, name, text, status, is_warned):
+    for each, content in {"graph.py": GRAPH, "tiling.cpp": entry(), name: text}.items():
+        (tmp_path / each).write_text(content)
+    result = command(name, main=abi_gate.main)
+    assert (result.status, f"{name}: not checked" in result.err) == (status, is_warned)
+
+
 @pytest.mark.parametrize(("name", "text"), [("graph.py", GRAPH), ("tiling.cpp", "int f();")])
 def test_a_run_that_checked_nothing_does_not_pass(command, tmp_path, name, text):
     (tmp_path / name).write_text(text)
