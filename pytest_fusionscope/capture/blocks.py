@@ -135,8 +135,10 @@ def _least_rotation(window: Integers) -> tuple[bytes, int]:
 
 def _stretches(free: Mask, start: int, end: int, step_starts: Integers) -> list[tuple[int, int]]:
     """The free stretches of a range that lie within one step."""
-    inside = step_starts[np.searchsorted(step_starts, start, "right") : np.searchsorted(step_starts, end)]
-    edges = np.flatnonzero(free[start + 1 : end] != free[start : end - 1]) + start + 1
+    if not free[start:end].any():
+        return []
+    inside = step_starts[step_starts.searchsorted(start, "right") : step_starts.searchsorted(end)]
+    edges = (free[start + 1 : end] != free[start : end - 1]).nonzero()[0] + (start + 1)
     cuts = sorted({start, end, *edges.tolist(), *inside.tolist()})
     return [(low, high) for low, high in pairwise(cuts) if free[low]]
 

@@ -13,6 +13,7 @@ import numpy as np
 from pytest_fusionscope.base.tensors import Tensors, parse_tensors
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
+from pytest_fusionscope.capture.families import FAMILIES
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Floats, Integers, column_medians
 from pytest_fusionscope.catalogue.operators import (
@@ -37,7 +38,8 @@ class Pipes(NamedTuple):
     store: float
 
 
-@dataclass(frozen=True, slots=True)
+# Never changed, but freezing would treble the cost of making one for each row of an irregular capture.
+@dataclass(slots=True, unsafe_hash=True)
 class Kernel:
     name: str
     op: str
@@ -100,9 +102,10 @@ def median_kernels(capture: Capture, rows: Integers) -> list[Kernel]:
         *([each.values[code] for code in each.codes[typical].tolist()] for each in labels), strict=True
     )
     kernels = []
+    families = [FAMILIES[code] for code in capture.family.codes[typical].tolist()]
     flags = zip(*(mask[typical].tolist() for mask in capture.strangers), strict=True)
     for (op, name, *cells), figures, family, (uses_cube, opaque) in zip(
-        texts, medians.tolist(), map(capture.family_at, typical.tolist()), flags, strict=True
+        texts, medians.tolist(), families, flags, strict=True
     ):
         duration_us, *pipe_times = figures
         pipes = None if math.isnan(sum(pipe_times)) else Pipes(*pipe_times)

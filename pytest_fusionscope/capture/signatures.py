@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -19,10 +20,18 @@ _MAX_INTERLEAVED = 8
 # Three sizes in even steps may be layer widths (128, 256, 384). A growing length moves by little.
 _SMALL_GROWTH = 0.25
 GROWING = "*"
+# Mending lost rows and cutting blocks both need them.
+_known: WeakKeyDictionary[Capture, Labels] = WeakKeyDictionary()
 
 
 def signatures(capture: Capture) -> Labels:
     """Each row's operator, shapes and dtypes as text. A dimension that grows in even steps reads `*`."""
+    if capture not in _known:
+        _known[capture] = _signatures(capture)
+    return _known[capture]
+
+
+def _signatures(capture: Capture) -> Labels:
     ops = Labels.of((_SERIAL_NUMBER.sub("", op) for op in capture.op.values), capture.op.codes)
     parts = [ops, *(capture.table.text(column) for column in _SHAPE_COLUMNS)]
     groups, first = group_rows(*parts)
