@@ -10,6 +10,7 @@ from pytest_fusionscope.benefit.estimates import REMOVAL
 from pytest_fusionscope.report import plan_text as say
 from pytest_fusionscope.report.analysis_report import item_report, step_report
 from pytest_fusionscope.report.fields import filled
+from pytest_fusionscope.report.formatting import counted
 from pytest_fusionscope.report.plan_model import ItemReport, TotalReport
 
 __all__ = ["ItemReport", "NamedItem", "PlanView"]
@@ -31,7 +32,7 @@ class NamedItem:
 
     def __init__(self, plan: PlanView, text: str) -> None:
         self._plan, self.text = plan, text
-        found = [item for item in plan.items if _key(text) in map(_key, filter(None, _names(item)))]
+        found = [item for item in plan.items if item.is_named(text)]
         if len(found) > 1:
             titles = ", ".join(repr(item.title) for item in found)
             raise FusionscopeError(f"{text!r} names {len(found)} items of the plan; give one title: {titles}")
@@ -45,28 +46,18 @@ class NamedItem:
     def host_pct(self, item: ItemReport) -> float:
         return 100 * item.host_us / (self._plan.step.own_period_us or 1) if self._plan.step else 0.0
 
+    @property
+    def absence(self) -> str:
+        return f"is absent from the plan of {self._plan.capture_id}"
+
     def evidence(self) -> Iterator[str]:
         if self.item is None:
-            yield f"absent from the plan of {self._plan.capture_id}, which has {len(self._plan.items)} items"
+            yield "if the change is made, replace this claim with a guard"
+            yield f"the plan has {counted(len(self._plan.items), 'item')}"
             yield from (f"  {item.title}: {say.where(item)}" for item in self._plan.items[:_ITEMS_LISTED])
             return
         yield f"{self.item.kind}: {self.item.title}"
         yield f"estimated by {self.item.estimated_by}: {say.saving(self.item)}"
         yield f"kernels: {say.where(self.item)}"
-        if not self.has_figures:
-            yield "these figures are rough, and settle no claim; collect with pipe counters"
-
-
-def _names(item: ItemReport) -> list[str]:
-    calls = (item.call or "").split(", ")
-    return [
-        item.title,
-        *item.chains,
-        item.operator or "",
-        *calls,
-        *(call.rsplit(".", 1)[-1] for call in calls),
-    ]
-
-
-def _key(text: str) -> str:
-    return "".join(text.lower().split())
+        if place := say.code_place(self.item):
+            yield f"in {place}"

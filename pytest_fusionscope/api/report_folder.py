@@ -18,7 +18,6 @@ from pytest_fusionscope.base.writing import write_together
 Tell = Callable[[str], object]
 
 _TABLE, _PAGE, _RANKS = "fusion_scope.md", "fusion_scope.html", "fusion_ranks.json"
-# A review's page, where an analysis has the usual name.
 _REVIEW_PAGE = "fusion_review.html"
 _REVIEW_TITLE = b"<title>Fusion review</title>"
 _STAMP = re.compile(rb"<!-- written by fusionscope, digest (\w+) -->\n")
@@ -38,7 +37,8 @@ def write_analysis(folder: Path, files: Mapping[str, str], ids: Iterable[str], t
                 notes.append(
                     f"{path} had been edited, or not written by this release; its copy is {copy.name}"
                 )
-        elif _REVIEW_TITLE in earlier:
+        elif _REVIEW_TITLE in earlier and not os.path.exists(path.with_name(_REVIEW_PAGE)):
+            # The first release gave a review's page this name alone.
             saved[path.with_name(_REVIEW_PAGE)] = earlier
             notes.append(f"{path} held a review, which is now {_REVIEW_PAGE}")
     write_together(saved | reports)
@@ -48,8 +48,9 @@ def write_analysis(folder: Path, files: Mapping[str, str], ids: Iterable[str], t
 
 
 def write_review(folder: Path, files: Mapping[str, str]) -> list[Path]:
-    page = _review_page(folder)
-    reports = {page if name == _PAGE else folder / name: text for name, text in files.items()}
+    reports = {folder / name: text for name, text in files.items()}
+    if not _holds_another_page(folder):
+        reports[folder / _PAGE] = files[_REVIEW_PAGE]  # its name in the first release
     write_together(reports)
     return list(reports)
 
@@ -65,8 +66,9 @@ def analysis_reports(folder: Path, ids: Iterable[str] = ()) -> list[Path]:
 
 
 def review_reports(folder: Path) -> list[Path]:
-    paths = (folder / "fusion_review.json", _review_page(folder), folder / "escalation.md")
-    return [path for path in paths if os.path.isfile(path)]
+    names = ["fusion_review.json", "fusion_review.md", _REVIEW_PAGE, "escalation.md"]
+    names += [] if _holds_another_page(folder) else [_PAGE]
+    return [folder / name for name in names if os.path.isfile(folder / name)]
 
 
 def stale_note(paths: list[Path]) -> list[str]:
@@ -85,10 +87,9 @@ def naming_stale(folder: Path | None, reports: Callable[[Path], list[Path]]) -> 
         raise
 
 
-def _review_page(folder: Path) -> Path:
-    usual = _content(folder / _PAGE)
-    is_taken = os.path.exists(folder / _REVIEW_PAGE) or (usual and _REVIEW_TITLE not in usual)
-    return folder / (_REVIEW_PAGE if is_taken else _PAGE)
+def _holds_another_page(folder: Path) -> bool:
+    page = _content(folder / _PAGE)
+    return bool(page) and _REVIEW_TITLE not in page
 
 
 def _content(path: Path) -> bytes:

@@ -14,6 +14,7 @@ from pytest_fusionscope.base.domain import Domain
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.records import VerdictRecord, read_record, write_record
+from pytest_fusionscope.base.text import as_lines
 from pytest_fusionscope.base.verdicts import Outcome
 from pytest_fusionscope.report.escalation import escalation_note
 from pytest_fusionscope.report.fields import Json, document, document_text, filled
@@ -21,6 +22,7 @@ from pytest_fusionscope.report.html import in_a_frame, review_html
 from pytest_fusionscope.report.report_files import review_files
 from pytest_fusionscope.report.review_model import ComparisonReport, ReviewReport, SizesReport
 from pytest_fusionscope.report.review_report import comparison_report
+from pytest_fusionscope.report.review_summary import verdict_line, why_no_review
 from pytest_fusionscope.report.review_text import comparison_text
 from pytest_fusionscope.report.terminal import table_text
 from pytest_fusionscope.review.comparison import compare
@@ -29,7 +31,7 @@ from pytest_fusionscope.review.records import record_of, regressions
 from pytest_fusionscope.review.results import Comparison
 from pytest_fusionscope.review.sizes import check_sizes
 
-__all__ = ["ReviewReport", "ReviewResult", "review", "review_in"]
+__all__ = ["ReviewReport", "ReviewResult", "review", "review_in", "verdict_line", "why_no_review"]
 
 _TABLE_WIDTH = 110
 
@@ -48,13 +50,7 @@ class ReviewResult:
     @property
     def holds(self) -> bool:
         """Whether `fusionscope review` exits 0."""
-        report = self.report
-        if report.sizes and not report.sizes.holds:
-            return False
-        if report.leaks is None:
-            return self._comparison.holds
-        # A new route inside one kernel replaces nothing, and the claim can hold all the same.
-        return not report.leaks and self._comparison.sound
+        return self.report.holds
 
     @property
     def escalation_note(self) -> str:
@@ -66,7 +62,7 @@ class ReviewResult:
         return document(self.report)
 
     def write(self, folder: PathLike) -> list[Path]:
-        """Write the reports, as `--out` does."""
+        """Write the reports, as `--out` does. The first path is the page to open."""
         return write_review(as_path(folder), review_files(self.report))
 
     def json_text(self) -> str:
@@ -86,12 +82,15 @@ class ReviewResult:
         write_record(path, record_of(self._comparison))
 
     def regressions_since(self, path: Path) -> str:
-        """A table of what got worse than the record says; empty if nothing did."""
+        """What got worse than the record says, in a line and then a table; empty if nothing did."""
         found = regressions(
             read_record(path, VerdictRecord), record_of(self._comparison), self._comparison.settings
         )
         rows = [list(map(str, regression)) for regression in found]
-        return table_text(("review", "field", "old", "new"), rows, _TABLE_WIDTH, (1, 2, 3)) if rows else ""
+        if not rows:
+            return ""
+        table = table_text(("review", "field", "old", "new"), rows, _TABLE_WIDTH, (1, 2, 3))
+        return as_lines(["{}: {} went from {} to {}".format(*rows[0]), table])
 
     def __repr__(self) -> str:
         return f"<review of {', '.join(each.title for each in self.reviews) or 'no fusion'}: {self.outcome}>"

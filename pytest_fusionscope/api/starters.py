@@ -15,7 +15,7 @@ from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.catalogue.operators import is_already_fused
 from pytest_fusionscope.report.analysis_report import capture_report
 from pytest_fusionscope.report.model import CaptureReport
-from pytest_fusionscope.report.starter_tests import starter_tests
+from pytest_fusionscope.report.starter_tests import claim_count, starter_tests
 
 # Stock operators that a framework may fall back to writing out.
 _DECOMPOSABLE = (OpFamily.ATTENTION, OpFamily.ROPE, OpFamily.NORM)
@@ -29,7 +29,7 @@ class Starter:
 
     @property
     def claims(self) -> int:
-        return sum(len(capture.units) for capture in self.analysis.captures)
+        return sum(map(claim_count, self.analysis.captures))
 
     @property
     def guards(self) -> int:

@@ -30,13 +30,13 @@ def review(args: argparse.Namespace) -> int:
             args.kernel,
             args.size,
         )
-        written = [path.name for path in result.write(args.out)] if args.out else []
+        written = result.write(args.out) if args.out else []
     if args.json:
         print_json_text(result.json_text())
         return exit_status(result.holds)
     print(result)
     if written:
-        print(printable(f"wrote {', '.join(written[:-1])} and {written[-1]} in {args.out}"))
+        print(printable(f"wrote {len(written)} files in {args.out}; open {written[0]}"))
     elif result.escalation_note:
         print("--out DIR writes the escalation note for the kernel's author")
     return exit_status(result.holds)

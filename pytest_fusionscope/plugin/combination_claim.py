@@ -9,6 +9,12 @@ import pytest
 from pytest_fusionscope.api.combinations import CombinationResult, combine_in
 from pytest_fusionscope.api.profile import Profile
 
+_ADDITIVITY = {
+    True: "the gains add up",
+    False: "the gains do not add up",
+    None: "whether the gains add up cannot be told from these captures",
+}
+
 
 def measured(profile: Profile, arguments: dict[str, Any]) -> CombinationResult:
     arms = {name: profile.arm(globs) for name, globs in arguments["arms"].items()}
@@ -33,18 +39,19 @@ class CombinationClaim:
     def __repr__(self) -> str:
         return f"<fusion_combination {', '.join(self.singles_us)}>"
 
-    def _assert(self, holds: bool, claim: str) -> None:
+    def _assert(self, holds: bool, claim: str, cause: str) -> None:
+        """The cause comes first, since pytest's summary shows one line."""
         __tracebackhide__ = True
         if not holds:
-            raise AssertionError(f"claim: {claim}\n{self._result}")
+            raise AssertionError(f"{cause}\nclaim: {claim}\n{self._result}")
 
     def assert_additive(self) -> None:
         __tracebackhide__ = True
-        self._assert(self.additive is True, "the gains add up")
+        self._assert(self.additive is True, _ADDITIVITY[True], _ADDITIVITY[self.additive])
 
     def assert_not_additive(self) -> None:
         __tracebackhide__ = True
-        self._assert(self.additive is False, "the gains do not add up")
+        self._assert(self.additive is False, _ADDITIVITY[False], _ADDITIVITY[self.additive])
 
     def assert_claim_within_bound(self, claimed_pct: float) -> None:
         """Together they give this percentage of the block, or of the step when measured."""
@@ -52,4 +59,5 @@ class CombinationClaim:
         self._assert(
             self._result.supports_pct(claimed_pct),
             f"together they save {claimed_pct:g}%",
+            f"together they save {self.combined_pct:.2f}%, not {claimed_pct:g}%",
         )

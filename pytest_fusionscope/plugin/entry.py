@@ -32,7 +32,7 @@ _NO_PROFILE = "no profile to check this claim against: pass --fusion-profile=<di
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("fusionscope", "kernel-fusion claims").addoption
     add("--fusion-profile", metavar="DIR", help="a capture, or a folder of them; write it with '='")
-    add("--fusion-out", metavar="DIR", help="write fusion_scope.md, .json and .html here")
+    add("--fusion-out", metavar="DIR", help="write the plan and the other reports here")
     add(
         "--fusion-update",
         action="store_true",

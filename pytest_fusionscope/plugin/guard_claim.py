@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -43,7 +43,9 @@ class GuardClaim:
     def assert_no_regression(self, *, time: bool = False) -> None:
         """Each operator runs as often as the record says, and with `time` no slower."""
         __tracebackhide__ = True
-        guard = self._guard
-        record_files.check(
-            self._item, "guard", guard.write_record, partial(guard.regressions_since, time=time)
-        )
+
+        def regressions_since(path: Path) -> str:
+            table = self._guard.regressions_since(path, time=time)
+            return table and f"some operators no longer run as the record says\n{table}"
+
+        record_files.check(self._item, "guard", self._guard.write_record, regressions_since)

@@ -51,12 +51,12 @@ def check(
         )
         raise AssertionError(f"{missing}\n{to_read}".rstrip())
     try:
-        table = regressions_since(path)
+        changes = regressions_since(path)
     except MalformedRecord as malformed:
         raise AssertionError(str(malformed)) from None
-    if table:
+    if changes:
         raise AssertionError(
-            f"this changed since {path}\n{table}\nif that is meant, accept it with --fusion-update"
+            f"{changes}\nthe record is {path}; if the change is meant, accept it with --fusion-update"
         )
 
 

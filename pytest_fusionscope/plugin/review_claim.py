@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
 from pytest_fusionscope.api.profile import Profile
-from pytest_fusionscope.api.reviews import ReviewReport, ReviewResult
+from pytest_fusionscope.api.reviews import ReviewReport, ReviewResult, verdict_line, why_no_review
 from pytest_fusionscope.base.text import as_lines, printable
 from pytest_fusionscope.base.verdicts import CLOSING, Outcome, Verdict, WorkStatus
 from pytest_fusionscope.plugin import record_files
@@ -49,62 +49,64 @@ class ReviewClaim:
         """Markdown for the kernel's author; empty unless a verdict is a defect."""
         return self._result.escalation_note
 
-    def _assert_each(self, claim: str, holds: Callable[[ReviewReport], bool]) -> None:
+    def _fail(self, cause: str, claim: str) -> NoReturn:
+        """The cause comes first, since pytest's summary shows one line."""
         __tracebackhide__ = True
-        if not self.reviews or not all(map(holds, self.reviews)):
-            raise AssertionError(f"claim: {claim}\n{self._result}")
+        raise AssertionError(f"{printable(cause)}\nclaim: {claim}\n{self._result}")
 
-    def _assert_no_objection(self) -> None:
+    def _assert_each(self, claim: str, fault: Callable[[ReviewReport], str | None]) -> None:
+        __tracebackhide__ = True
+        if not self.reviews:
+            self._fail(why_no_review(self._result.report), claim)
+        for cause in filter(None, map(fault, self.reviews)):
+            self._fail(cause, claim)
+
+    def _assert_no_objection(self, claim: str) -> None:
         """Equal work and busy counts say nothing for a change that is not engaged, or that slows the step."""
         __tracebackhide__ = True
         if objections := self._result.report.objections:
-            raise AssertionError(f"{printable(objections[0])}\n{self._result}")
+            self._fail(objections[0], claim)
 
     def assert_equal_work(self) -> None:
         """The work arithmetic closes. Unverified is not equal."""
         __tracebackhide__ = True
-        self._assert_no_objection()
-        self._assert_each("both arms do equal work", lambda review: review.work is WorkStatus.EQUAL)
+        self._assert_no_objection(claim := "both arms do equal work")
+        self._assert_each(claim, _work_fault)
 
     def assert_busy_not_higher(self) -> None:
         """Core busy counts are known, comparable, and not higher beyond the noise."""
         __tracebackhide__ = True
-        self._assert_no_objection()
-        self._assert_each(
-            "core busy is not higher after the fusion",
-            lambda review: (
-                review.busy_ratio is not None
-                and not review.busy_higher
-                and review.work is not WorkStatus.UNEQUAL
-            ),
-        )
+        self._assert_no_objection(claim := "core busy is not higher after the fusion")
+        self._assert_each(claim, _busy_fault)
 
     def assert_verdict(self, *allowed: str) -> None:
         """Each verdict is one of `allowed`."""
         __tracebackhide__ = True
         if not allowed or not set(allowed) <= set(Verdict):
             raise ValueError(f"the verdicts are {', '.join(Verdict)}, not {allowed}")
+        claim = f"the verdict is {' or '.join(allowed)}"
         if set(allowed) <= CLOSING:
-            self._assert_no_objection()
-        self._assert_each(f"the verdict is {' or '.join(allowed)}", lambda review: review.verdict in allowed)
+            self._assert_no_objection(claim)
+        self._assert_each(claim, lambda review: None if review.verdict in allowed else verdict_line(review))
 
     def assert_verdict_unchanged(self) -> None:
         """No verdict changed and no figure worsened since the record, which only --fusion-update writes."""
         __tracebackhide__ = True
-        self._assert_each("there is a fusion to record", lambda _: True)
+        self._assert_each(claim := "the verdict is unchanged", lambda _: None)
         result = self._result
         record_files.check(self._item, "verdict", result.write_record, result.regressions_since, result)
         # A record must not make a slower step the accepted state.
         if any(review.verdict is Verdict.STEP_LOSS for review in self.reviews):
-            self._assert_no_objection()
+            self._assert_no_objection(claim)
 
     def assert_isolated(self, domain: str, *, dims: Sequence[str] = (), kernel: str = "*") -> None:
         """No shape outside `domain` got slower or changed kernel. `dims` names the first input's axes."""
         __tracebackhide__ = True
+        claim = f"the change touches only {domain}"
         if self.outcome is Outcome.UNKNOWN:
-            raise AssertionError(f"claim: the change touches only {domain}\n{self._result}")
+            self._fail(why_no_review(self._result.report), claim)
         if found := self._result.isolated_to(domain, dims, kernel).report.leaks:
-            raise AssertionError(as_lines([f"claim: the change touches only {domain}", *found]))
+            raise AssertionError(as_lines([f"outside the domain, {found[0]}", f"claim: {claim}", *found[1:]]))
 
     def assert_holds_across_sizes(self, *pairs: tuple[Globs, Globs]) -> None:
         """The Amdahl check: the saving keeps its percentage in these further (before, after) arms."""
@@ -112,3 +114,21 @@ class ReviewClaim:
         sizes = self._result.across_sizes(self._review(*pair) for pair in pairs).report.sizes
         if sizes and not sizes.holds:
             raise AssertionError(printable(sizes.message))
+
+
+def _work_fault(review: ReviewReport) -> str | None:
+    if review.work is WorkStatus.EQUAL:
+        return None
+    if review.verdict is Verdict.UNEQUAL_WORK:
+        return verdict_line(review)
+    return f"the work of {review.title} is {review.work}: {review.work_arithmetic}"
+
+
+def _busy_fault(review: ReviewReport) -> str | None:
+    if review.work is WorkStatus.UNEQUAL:
+        return _work_fault(review)
+    if review.busy_ratio is None:
+        return f"the busy counts of {review.title} are unavailable; collect both arms with pipe counters"
+    if review.busy_higher:
+        return f"{review.title} keeps the core busy {review.busy_ratio:.2f} times as long"
+    return None

@@ -13,6 +13,8 @@ from pytest_fusionscope.base.text import as_lines
 from pytest_fusionscope.plugin.builtin import unit_properties
 from pytest_fusionscope.plugin.item_claim import ItemClaim
 
+_NO_FIGURE = "has no estimated benefit"
+
 
 class ScopeFixture:
     """One capture's analysis."""
@@ -53,9 +55,9 @@ class UnitClaim:
     def __repr__(self) -> str:
         return f"<fusion_unit {self._chain.text}>"
 
-    def _found(self, claim: str = "the unit exists") -> Unit | Refusal:
+    def _found(self, claim: str = "runs in the capture") -> Unit | Refusal:
         __tracebackhide__ = True
-        return self._chain.unit or self._fail(claim)
+        return self._chain.unit or self._fail(claim, self._standing())
 
     @property
     def name(self) -> str:
@@ -95,34 +97,45 @@ class UnitClaim:
         """The low end of the range reaches `at_least` percent of the block."""
         __tracebackhide__ = True
         claim = f"saves at least {at_least:g}% of its block"
-        if not self._range(claim)[0] >= at_least:
-            self._fail(claim)
+        if not (low := self._range(claim)[0]) >= at_least:
+            self._fail(claim, f"may save only {low:.2f}% of its block, not {at_least:g}%")
 
     def assert_claim_within_bound(self, claimed_pct: float) -> None:
         """A promise of `claimed_pct` percent of the block does not exceed the ceiling."""
         __tracebackhide__ = True
-        claim = f"a promise of {claimed_pct:g}% of the block is within the ceiling"
-        if not claimed_pct <= self._range(claim)[1]:
-            self._fail(claim)
+        claim = f"can save the promised {claimed_pct:g}% of its block"
+        if not claimed_pct <= (top := self._range(claim)[1]):
+            self._fail(claim, f"saves at most {top:.2f}% of its block, not {claimed_pct:g}%")
 
     def assert_recommended(self) -> None:
-        """The plan lists it."""
+        """Table 1 or table 2 lists it."""
         __tracebackhide__ = True
-        if not self._found("the plan recommends it").recommended:
-            self._fail("the plan recommends it")
+        if not self._found("is recommended").recommended:
+            self._fail("is recommended", self._standing())
 
     def assert_refused(self, code: str | None = None) -> None:
         """It runs in the capture and was turned down, for `code` if one is given."""
         __tracebackhide__ = True
-        claim = "it is refused" + (f" as {code}" if code else "")
+        claim = "is refused" + (f" as {code}" if code else "")
         actual = self._found(claim).code
         if actual is None or code not in (None, actual):
-            self._fail(claim)
+            self._fail(claim, self._standing())
 
     def _range(self, claim: str) -> Range:
         __tracebackhide__ = True
-        return self._chain.claimable_pct or self._fail(claim)
+        unit = self._found(claim)
+        return self._chain.claimable_pct or self._fail(claim, self._standing() if unit.code else _NO_FIGURE)
 
-    def _fail(self, claim: str) -> NoReturn:
+    def _standing(self) -> str:
+        unit = self._chain.unit
+        if unit is None:
+            return f"is {next(self._chain.evidence())}"
+        if unit.code:
+            return f"is refused as {unit.code}"
+        return "is recommended" if unit.recommended else "is neither refused nor in the tables"
+
+    def _fail(self, claim: str, cause: str) -> NoReturn:
+        """The cause comes first, since pytest's summary shows one line."""
         __tracebackhide__ = True
-        raise AssertionError(as_lines([f"claim: {self._chain.text} {claim}", *self._chain.evidence()]))
+        name, evidence = self._chain.text, (line for line in self._chain.evidence() if line not in cause)
+        raise AssertionError(as_lines([f"{name} {cause}", f"claim: {name} {claim}", *evidence]))

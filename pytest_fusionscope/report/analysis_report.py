@@ -52,6 +52,7 @@ from pytest_fusionscope.report.plan_model import (
 _MAX_OPERATORS = 500
 # The page is for reading. The JSON holds every block.
 _BLOCKS_WITH_A_TIMELINE, _TIMELINE_KERNELS = 40, 480
+_REPEATS_SAMPLED = 64
 
 
 def qualification_report(capture: Capture, settings: Settings) -> QualificationReport:
@@ -70,7 +71,7 @@ def capture_report(analysis: Analysis) -> CaptureReport:
     qualification = msgspec.structs.asdict(qualification_report(analysis.capture.recorded, analysis.settings))
     qualification["findings"] = analysis.findings
     heaviest = sorted(analysis.blocks, key=lambda block: -block.count * block.compute_us)
-    shown = set(heaviest[:_BLOCKS_WITH_A_TIMELINE])
+    shown = _items_along(heaviest[:_BLOCKS_WITH_A_TIMELINE], analysis)
     return CaptureReport(
         **qualification,
         rules_version=RULES_VERSION,
@@ -82,13 +83,29 @@ def capture_report(analysis: Analysis) -> CaptureReport:
         unknown_operators=tuple(
             filled(UnknownOperatorReport, each) for each in unknown_operators(analysis.capture)
         ),
-        blocks=tuple(_block_report(block, block in shown) for block in analysis.blocks),
+        blocks=tuple(_block_report(block, shown.get(block, [])) for block in analysis.blocks),
         drawn=analysis.drawn,
         from_theory=analysis.configuration.model.from_theory,
         peaks=analysis.configuration.peaks,
         operators=_compute_operators(analysis.capture),
         problems=tuple(inconsistencies(analysis)) if analysis.drawn else (),
     )
+
+
+def _items_along(blocks: list[BlockPlan], analysis: Analysis) -> dict[BlockPlan, list[int]]:
+    """For each kernel of a block's timeline, the rank of the item that holds it, or 0."""
+    data_rows = analysis.capture.table.row
+    # The spare last place takes the -1 that fills up short sites.
+    ranks = np.zeros(int(data_rows.max(initial=0)) + 2, np.int32)
+    for rank, item in enumerate(analysis.plan.items if analysis.plan else (), 1):
+        ranks[item.row_matrix] = rank
+    ranks[-1] = 0
+
+    def along(rows: np.ndarray) -> list[int]:
+        # Several repeats, since a site that wraps round the block is missing from a step's last one.
+        return list(ranks[data_rows[rows[:_REPEATS_SAMPLED, :_TIMELINE_KERNELS]]].max(axis=0).tolist())
+
+    return {block: along(block.view.block.rows) for block in blocks}
 
 
 def _compute_operators(capture: Capture) -> tuple[str, ...]:
@@ -120,15 +137,14 @@ def item_report(item: Item) -> ItemReport:
     return filled(ItemReport, item, inputs=inputs, outputs=outputs)
 
 
-def kernel_report(kernel: Kernel, *, waits: bool = False) -> KernelReport:
-    return filled(
-        KernelReport, kernel, inputs=describe(kernel.inputs), outputs=describe(kernel.outputs), waits=waits
-    )
+def kernel_report(kernel: Kernel, *, waits: bool = False, item: int | None = None) -> KernelReport:
+    inputs, outputs = describe(kernel.inputs), describe(kernel.outputs)
+    return filled(KernelReport, kernel, inputs=inputs, outputs=outputs, waits=waits, item=item)
 
 
-def _block_report(block: BlockPlan, with_timeline: bool) -> BlockReport:
+def _block_report(block: BlockPlan, items: list[int]) -> BlockReport:
     graph = block.view.graph
-    shown = map(graph.ring.in_line, range(min(len(graph), _TIMELINE_KERNELS) if with_timeline else 0))
+    shown = ((graph.ring.in_line(position), rank or None) for position, rank in enumerate(items))
     return filled(
         BlockReport,
         block,
@@ -141,7 +157,9 @@ def _block_report(block: BlockPlan, with_timeline: bool) -> BlockReport:
             for each in block.refusals
         ),
         operators=tuple(map(_operator_report, block.operators)),
-        timeline=tuple(kernel_report(graph.kernels[at], waits=graph.waits[at]) for at in shown),
+        timeline=tuple(
+            kernel_report(graph.kernels[at], waits=graph.waits[at], item=rank) for at, rank in shown
+        ),
     )
 
 

@@ -1,56 +1,27 @@
-"""fusion_scope.html: one file, with no script and nothing fetched."""
+"""The pages. Each is one file, with no script and nothing fetched."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cache
 from html import escape
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.catalogue.operators import CUBE_FAMILIES, SOFT_ANCHORS, VECTOR_FAMILIES
-from pytest_fusionscope.report import formatting, plan_text
-from pytest_fusionscope.report.model import (
-    BlockReport,
-    CaptureReport,
-    KernelReport,
-    UnitReport,
-)
-from pytest_fusionscope.report.ranks import compare_ranks, group_sentences, groups_of
+from pytest_fusionscope.report import formatting, plan_text, review_summary, review_text
+from pytest_fusionscope.report.flow_picture import flow_picture
+from pytest_fusionscope.report.formatting import TimeUnit
+from pytest_fusionscope.report.hazards import Hazards
+from pytest_fusionscope.report.model import CaptureReport
+from pytest_fusionscope.report.operator_text import operator_lines
+from pytest_fusionscope.report.ranks import group_views, lead_sentence
 from pytest_fusionscope.report.review_model import ComparisonReport
-from pytest_fusionscope.report.review_text import (
-    busy_rows,
-    claim_lines,
-    comparison_facts,
-    headline,
-    review_facts,
-)
+from pytest_fusionscope.report.strips import block_strips, colour, item_strips
 
-_STRIP_KERNELS = 48
-_MAX_REFUSALS, _OPEN_BLOCKS = 60, 4
-# Each is a class of page.css.
-_COLOURS = {
-    **dict.fromkeys(VECTOR_FAMILIES, "vector"),
-    **dict.fromkeys(CUBE_FAMILIES, "cube"),
-    **dict.fromkeys(SOFT_ANCHORS, "norm"),
-    **dict.fromkeys((OpFamily.LAYOUT, OpFamily.SLICE, OpFamily.ASSEMBLE, OpFamily.FILL), "copy"),
-    **dict.fromkeys((OpFamily.COMMUNICATION, OpFamily.FUSED_COMMUNICATION), "communication"),
-    OpFamily.ATTENTION: "attention",
-}
-
-
-@dataclass
-class _Strip:
-    """Up to `_STRIP_KERNELS` kernels of a timeline, and the brackets under them."""
-
-    # Each kernel, and the number of its unit.
-    kernels: list[tuple[KernelReport, int | None]]
-    # The unit's number, the unit, and its members' columns.
-    brackets: list[tuple[int, UnitReport, list[int]]] = field(default_factory=list)
+_MAX_ITEMS = 50
+# A block stays unfolded if it is among this many heaviest, and has this share of the compute.
+_LARGE_BLOCKS, _LARGE_PCT = 4, 10
 
 
 @cache
@@ -68,7 +39,10 @@ def _environment() -> Any:
         "number": formatting.number,
         "span": formatting.span,
         "percent_span": formatting.percent_span,
-        "kind": lambda kernel: _COLOURS.get(kernel.family, "other"),
+        "counted": formatting.counted,
+        "sentence": formatting.sentence,
+        "share": lambda part, whole: 100 * part / whole if whole else 0.0,
+        "colour": colour,
         "quote": quote,
     }
     environment.globals["say"] = plan_text
@@ -79,61 +53,48 @@ def _render(template: str, **values: Any) -> str:
     return str(_environment().get_template(template).render(values))
 
 
-def _strips(block: BlockReport, numbers: dict[str, int]) -> list[_Strip]:
-    holder = {p: numbers[u.name] for u in block.units if u.table == 1 for site in u.places for p in site}
-    kernels = [(kernel, holder.get(position)) for position, kernel in enumerate(block.timeline)]
-    strips = [_Strip(kernels[at : at + _STRIP_KERNELS]) for at in range(0, len(kernels), _STRIP_KERNELS)]
-    for unit in block.units:
-        for piece in (piece for site in unit.places for piece in _pieces(site) if piece[-1] < len(kernels)):
-            columns = [position % _STRIP_KERNELS + 1 for position in piece]
-            strips[piece[0] // _STRIP_KERNELS].brackets.append((numbers[unit.name], unit, columns))
-    return strips
-
-
-def _pieces(site: list[int]) -> list[list[int]]:
-    """A bracket breaks at the end of a strip, and where the unit wraps round the block."""
-    pieces = [site[:1]]
-    for last, position in pairwise(site):
-        if position < last or position // _STRIP_KERNELS != last // _STRIP_KERNELS:
-            pieces.append([])
-        pieces[-1].append(position)
-    return pieces
-
-
 def scope_html(capture: CaptureReport) -> str:
     blocks = sorted((block for block in capture.blocks if block.timeline), key=lambda block: -block.total_us)
-    numbers = {unit.name: number for number, unit in enumerate((u for b in blocks for u in b.units), 1)}
+    units = [unit for block in blocks for unit in block.units]
+    numbers = {unit.name: number for number, unit in enumerate(units, 1)}
     total_us = sum(block.total_us for block in capture.blocks) or 1
-    sections = [
-        {
-            "block": block,
-            "share": 100 * block.total_us / total_us,
-            "strips": _strips(block, numbers),
-            "refusals": block.refusals[:_MAX_REFUSALS],
-            "open": index < _OPEN_BLOCKS and (index == 0 or bool(block.units)),
-        }
-        for index, block in enumerate(blocks)
-    ]
-    return _render("scope.html", capture=capture, sections=sections, numbers=numbers)
+    large = [b for b in blocks[:_LARGE_BLOCKS] if b is blocks[0] or 100 * b.total_us >= _LARGE_PCT * total_us]
+    families = {kernel.op: kernel.family for block in blocks for kernel in block.timeline}
+    items = capture.plan[:_MAX_ITEMS]
+    return _render(
+        "scope.html",
+        capture=capture,
+        unit=TimeUnit.for_step(capture.step.period_us if capture.step else 0),
+        items=items,
+        places=item_strips(blocks),
+        pictures=[flow_picture(item, families) for item in items],
+        hazards=Hazards(items, [text for unit in units for text in unit.hazards]),
+        left_out=list(operator_lines(capture)),
+        large=large,
+        small=blocks[len(large) :],
+        total_us=total_us,
+        strips={block.name: block_strips(block, numbers) for block in blocks},
+        numbers=numbers,
+    )
 
 
 def ranks_html(captures: Sequence[CaptureReport], *, linked: bool = True) -> str:
     """`linked` says that each capture's own page lies in a folder beside this one."""
+    groups = group_views(captures)
+    longest_us = max((each.step.period_us for each in captures if each.step), default=0)
     return _render(
         "ranks.html",
         captures=captures,
-        ranks=compare_ranks(captures),
-        groups=list(group_sentences(groups_of(captures))),
+        groups=groups,
+        lead=lead_sentence(groups),
+        longest_us=longest_us,
+        unit=TimeUnit.for_step(longest_us),
         linked=linked,
     )
 
 
 def review_html(comparison: ComparisonReport) -> str:
-    reviews = [(review, list(review_facts(review)), busy_rows(review)) for review in comparison.reviews]
-    facts = [*comparison_facts(comparison), *(("claim", line) for line in claim_lines(comparison))]
-    return _render(
-        "review.html", comparison=comparison, headline=headline(comparison), facts=facts, reviews=reviews
-    )
+    return _render("review.html", comparison=comparison, text=review_text, summary=review_summary)
 
 
 def in_a_frame(page: str) -> str:

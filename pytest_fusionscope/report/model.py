@@ -26,6 +26,8 @@ class KernelReport(Report, frozen=True, kw_only=True):
     outputs: str
     # Whether compute waits for communication just before it.
     waits: bool = False
+    # The rank in the plan, from 1, of the item that holds it.
+    item: int | None = None
 
 
 class AdviceReport(Report, frozen=True, kw_only=True):

@@ -1,60 +1,126 @@
-"""fusion_plan.md."""
+"""fusion_plan.md: the plan in English, short enough for a pull request's comment."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from pytest_fusionscope.base.text import printable
+from pytest_fusionscope.base.vocabulary import ItemKind
+from pytest_fusionscope.report import markdown as md
 from pytest_fusionscope.report import plan_text as say
-from pytest_fusionscope.report.formatting import markdown_text
+from pytest_fusionscope.report.formatting import TimeUnit, counted
+from pytest_fusionscope.report.hazards import Hazards
 from pytest_fusionscope.report.model import CaptureReport
 from pytest_fusionscope.report.operator_text import operator_lines
-from pytest_fusionscope.report.plan_model import ItemReport
+from pytest_fusionscope.report.plan_model import ItemReport, StepReport
+from pytest_fusionscope.report.ranks import few, group_views, lead_sentence
+
+_MAX_ITEMS, _MAX_ITEMS_A_GROUP, _MAX_GROUPS, _MAX_LINES = 20, 5, 8, 5
 
 
 def plan_markdown(capture: CaptureReport) -> str:
-    return "\n\n".join(_paragraphs(capture)) + "\n"
+    return md.document(_paragraphs(capture))
 
 
-def _listed(lines: list[str]) -> str:
-    return "\n".join(f"- {markdown_text(line)}" for line in lines)
+def groups_markdown(captures: Sequence[CaptureReport]) -> str:
+    return md.document(_group_paragraphs(captures))
 
 
 def _paragraphs(capture: CaptureReport) -> Iterator[str]:
     assert capture.step is not None
+    unit, items = TimeUnit.for_step(capture.step.period_us), capture.plan[:_MAX_ITEMS]
+    yield f"# Fusion plan: {md.text(capture.id)}"
+    yield from _summary(capture, items, unit)
+    yield md.text(say.host_note(capture, unit) or "")
+    if items:
+        yield from md.folded("Check before you act: each item's conditions and code", _details(items))
+    yield from md.folded("Where the time goes", _step(capture, capture.step, unit))
+
+
+def _summary(capture: CaptureReport, items: Sequence[ItemReport], unit: TimeUnit) -> Iterator[str]:
+    assert capture.step is not None
     assert capture.total is not None
-    yield f"# Fusion plan: {markdown_text(capture.id)}"
-    yield " ".join(say.step_sentences(capture.step))
-    if capture.findings:
-        yield _listed([f"{each.severity} ({each.code}): {each.message}" for each in capture.findings])
-    yield "## What to change"
-    yield say.plan_heading(capture)
-    if capture.plan:
-        yield f"**Total:** {say.saving(capture.total)}. No two items share a kernel."
-    if note := say.host_note(capture):
-        yield markdown_text(note)
-    for rank, item in enumerate(capture.plan, 1):
-        yield from _item(rank, item)
-    if gaps := list(operator_lines(capture)):
-        yield "## Not in the plan"
-        yield _listed(gaps)
-    yield "## Phases"
-    yield _listed([f"Phase {each.label}: {say.split(each)}" for each in capture.step.phases])
-    yield "## Heaviest kernels"
-    yield _listed([f"Kernel {say.kernel_share(each)}" for each in capture.top_kernels])
-
-
-def _item(rank: int, item: ItemReport) -> Iterator[str]:
-    yield f"### {rank}. {markdown_text(item.title)}"
-    yield _listed(
+    yield f"**{say.gain_sentence(capture.total, unit) if items else say.plan_heading(capture)}**"
+    yield " ".join(
+        [*say.step_sentences(capture.step, unit), *filter(None, [say.recording_sentence(capture)])]
+    )
+    yield _some(
         [
-            f"Kind: {item.kind}",
-            f"Saves: {say.saving(item)}",
-            f"Kernels: {say.where(item)}",
-            *([f"Reads: {say.tensors(item.inputs)}"] if item.inputs else []),
-            *([f"Writes: {say.tensors(item.outputs)}"] if item.outputs else []),
-            *(f"Check: {text}" for text in item.conditions),
+            *(f"error: the plan is inconsistent: {problem}" for problem in capture.problems),
+            *(f"{each.severity} ({each.code}): {each.message}" for each in capture.findings),
         ]
     )
-    if item.snippet:
-        yield "\n".join(["```python", *map(printable, item.snippet.splitlines()), "```"])
+    if not items:
+        return
+    rows = [
+        (
+            str(rank),
+            item.kind,
+            item.title,
+            unit.bare(item.likely_us),
+            say.device_range(item, unit),
+            unit.bare(item.host_us),
+        )
+        for rank, item in enumerate(items, 1)
+    ]
+    columns = ("#", "Kind", "Change", f"Device, {unit.name}", "Range", f"Host, up to {unit.name}")
+    yield md.table(columns, rows, figures=(0, 3, 4, 5))
+    hidden = len(capture.plan) - len(items)
+    more = f" The total includes {counted(hidden, 'smaller item')}." * bool(hidden)
+    yield f"{say.caveat(capture)} No two items share a kernel, so they add up.{more}"
+
+
+def _some(lines: Sequence[str]) -> str:
+    hidden = len(lines) - _MAX_LINES
+    return md.bullets([*lines[:_MAX_LINES], *[f"and {hidden:,} more"] * (hidden > 0)])
+
+
+def _details(items: Sequence[ItemReport]) -> Iterator[str]:
+    hazards = Hazards(items)
+    for rank, item in enumerate(items, 1):
+        yield f"**{rank}. {md.text(item.title)}**"
+        place = say.code_place(item)
+        yield md.bullets(
+            [
+                f"Kernels: {say.where(item)}",
+                *[f"Edit: {place}"] * bool(place),
+                *(f"Check: {text}" for text in (*hazards.own(item), *hazards.pointer(item))),
+            ]
+        )
+        if item.snippet and item.kind is not ItemKind.BUILD:
+            yield md.code(item.snippet)
+    if hazards.lettered:
+        yield "**Hazards that several kernels share**"
+        yield md.bullets(f"{letter}: {text}" for text, letter in hazards.lettered.items())
+
+
+def _step(capture: CaptureReport, step: StepReport, unit: TimeUnit) -> Iterator[str]:
+    rows = [
+        (each.label, *map(unit.bare, (each.period_us, each.compute_us, each.communication_us, each.idle_us)))
+        for each in step.phases
+    ]
+    yield md.table(("Phase", f"Time, {unit.name}", "Compute", "Communication", "Idle"), rows, (1, 2, 3, 4))
+    yield "The heaviest kernels, by their share of the compute:"
+    yield md.bullets(say.kernel_share(each, unit) for each in capture.top_kernels[:_MAX_LINES])
+    if gaps := list(operator_lines(capture)):
+        yield "Not in the plan:"
+        yield md.bullets(gaps)
+
+
+def _group_paragraphs(captures: Sequence[CaptureReport]) -> Iterator[str]:
+    groups = group_views(captures)
+    unit = TimeUnit.for_step(max((each.step.period_us for each in captures if each.step), default=0))
+    yield f"# Fusion plan: {len(captures)} captures"
+    yield md.text(lead_sentence(groups))
+    yield _some([f"{each.id}: {fault}" for each in captures if (fault := say.fault(each))])
+    for number, group in enumerate(groups[:_MAX_GROUPS], 1):
+        first = group.captures[0]
+        yield f"## Group {number}: {md.text(few([each.id for each in group.captures]))}"
+        if len(group.captures) > 1:
+            yield f"These figures are those of {md.text(first.id)}, which has the most compute."
+        yield from _summary(first, first.plan[:_MAX_ITEMS_A_GROUP], unit)
+        if group.disagreements:
+            yield "The group's captures disagree on:"
+            yield _some(group.disagreements)
+    if len(groups) > _MAX_GROUPS:
+        yield f"The HTML page has {counted(len(groups) - _MAX_GROUPS, 'more group')}."
+    yield "Before you act on an item, read its conditions in the `fusion_plan.md` of its capture's folder."

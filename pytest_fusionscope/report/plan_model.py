@@ -76,6 +76,12 @@ class ItemReport(TotalReport, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"<{self.kind}: {self.title}>"
 
+    def is_named(self, text: str) -> bool:
+        """By its title, its members, its operator or its call, in any letter case and spacing."""
+        calls = (self.call or "").split(", ")
+        names = [self.title, *self.chains, self.operator, *calls, *(c.rsplit(".", 1)[-1] for c in calls)]
+        return _key(text) in map(_key, filter(None, names))
+
     @property
     def rows(self) -> list[list[int]]:
         return row_lists(self.row_matrix)
@@ -87,3 +93,7 @@ class ItemReport(TotalReport, frozen=True, kw_only=True):
     @property
     def first_row(self) -> int:
         return int(self.row_matrix[0, 0])
+
+
+def _key(text: str) -> str:
+    return "".join(text.lower().split())

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from pytest_fusionscope.base.text import printable
 from pytest_fusionscope.base.vocabulary import Bound, ItemKind
-from pytest_fusionscope.report.formatting import percent_span
+from pytest_fusionscope.report.formatting import TimeUnit, counted, percent_span
+from pytest_fusionscope.report.hazards import Hazards
 from pytest_fusionscope.report.model import CaptureReport
 from pytest_fusionscope.report.plan_model import (
     ItemReport,
@@ -17,7 +19,8 @@ from pytest_fusionscope.report.plan_model import (
     TotalReport,
 )
 
-_ROUGH = "durations"
+_ROUGH, _REMOVAL = "durations", "removal"
+_US = TimeUnit("us", 1)
 _MEMBERS_SHOWN, _KERNELS_SHOWN, _SNIPPETS_SHOWN = 8, 5, 3
 # A phase or a host time below this share of the period needs no remark.
 _NOTABLE = 0.05
@@ -31,26 +34,25 @@ def us(value: float) -> str:
     return f"{value:,.{0 if value >= 100 else 1}f}"
 
 
-def split(phase: PhaseReport) -> str:
+def split(phase: PhaseReport, unit: TimeUnit = _US) -> str:
     parts = (
         ("compute", phase.compute_us),
         ("communication", phase.communication_us),
         ("idle", phase.idle_us),
     )
     shares = ", ".join(f"{100 * time / (phase.period_us or 1):.0f}% {name}" for name, time in parts)
-    return f"{us(phase.period_us)} us: {shares}; {phase.bound}-bound"
+    return f"{unit.time(phase.period_us)}: {shares}; {phase.bound}-bound"
 
 
-def step_sentences(step: StepReport) -> Iterator[str]:
+def step_sentences(step: StepReport, unit: TimeUnit = _US) -> Iterator[str]:
     if step.numbered:
-        yield f"A step takes {split(step)}" + (
-            f" (the mean of {step.count:,} steps)." if step.count > 1 else "."
-        )
+        mean = f" (the mean of {step.count:,} steps)" * (step.count > 1)
+        yield f"A step takes {split(step, unit)}{mean}."
     else:
-        yield f"The capture has no step ids, so all of it counts as one step of {split(step)}."
+        yield f"The capture has no step ids, so all of it counts as one step of {split(step, unit)}."
     if step.peer_wait_us:
         yield (
-            f"{us(step.peer_wait_us)} us of the communication waits for peers, "
+            f"{unit.time(step.peer_wait_us)} of the communication waits for peers, "
             "and is left out of the plan's shares."
         )
 
@@ -58,63 +60,150 @@ def step_sentences(step: StepReport) -> Iterator[str]:
 def plan_heading(capture: CaptureReport) -> str:
     if not capture.plan:
         return "The plan is empty: no change that we can recognise saves enough of the step."
-    if not capture.model:
-        return (
-            "The plan, in us a step. Figures are rough: they come from durations and shapes, "
-            "without pipe counters."
-        )
-    return "The plan, in us a step. Figures are estimates."
+    return f"The plan, in us a step. {caveat(capture)}"
+
+
+def caveat(capture: CaptureReport) -> str:
+    if capture.model:
+        return "Figures are estimates."
+    return "Figures are rough: they come from durations and shapes, without pipe counters."
+
+
+def fault(capture: CaptureReport) -> str | None:
+    """Why a capture has no sound plan."""
+    if capture.error:
+        return capture.error
+    if capture.problems:
+        return f"the plan is inconsistent: {capture.problems[0]}"
+    if capture.qualified:
+        return None if capture.step else "it holds no compute"
+    errors = [each.message for each in capture.findings if each.severity == "error"]
+    return ": ".join(["not qualified", *errors[:1]])
 
 
 def device_time(figures: TotalReport) -> str:
     low, high = map(us, figures.saved_us)
     time = f"{low} us" if low == high else f"{low}-{high} us, likely {us(figures.likely_us)}"
-    share = f"{figures.step_pct[1]:.2f}%" if low == high else percent_span(figures.step_pct)
-    return f"{time} ({share} of the step)"
+    return f"{time} ({step_share(figures)} of the step)"
+
+
+def step_share(figures: TotalReport) -> str:
+    return "-".join(dict.fromkeys(percent_span(figures.step_pct).split("-")))
+
+
+def total_share(total: TotalReport) -> str:
+    """For a headline, where a second decimal would claim too much."""
+    if total.step_pct[0] < 1:
+        return step_share(total)
+    return "-".join(dict.fromkeys(f"{end:.1f}%" for end in total.step_pct))
+
+
+def device_range(item: ItemReport, unit: TimeUnit) -> str:
+    return (
+        "the kernels' own time" if is_removal(item) else unit.span(item.saved_us) + ", rough" * is_rough(item)
+    )
+
+
+def sites_a_step(item: ItemReport, step: StepReport) -> str:
+    sites = round(item.sites / step.count, 1)
+    return f"{sites:,g} site{'s' * (sites != 1)}{' a step' * (step.count > 1)}" if sites else "a rare site"
+
+
+def is_rough(item: ItemReport) -> bool:
+    return item.estimated_by == _ROUGH
+
+
+def is_removal(item: ItemReport) -> bool:
+    """A removal saves the measured time of its kernels, so it has no range."""
+    return item.estimated_by == _REMOVAL
+
+
+def gain_sentence(total: TotalReport, unit: TimeUnit) -> str:
+    ends = "" if total.saved_us[0] == total.saved_us[1] else f"{unit.span(total.saved_us)}, "
+    host = f", and up to {unit.time(total.host_us)} of host time" if total.host_us >= 0.05 else ""
+    return (
+        f"The plan could save about {unit.time(total.likely_us)} of device time a step "
+        f"({ends}{total_share(total)} of the step){host}."
+    )
+
+
+def bound_sentence(step: StepReport) -> str:
+    """Which of an item's two figures to go by."""
+    return {
+        Bound.DEVICE: "Compute is the largest part of the step, so device time is what counts.",
+        Bound.HOST: (
+            "Idle time is the largest part of the step, so host time counts most. "
+            "Graph mode removes launch gaps with no fusion."
+        ),
+        Bound.COMMUNICATION: (
+            "Communication is the largest part of the step, and fusing compute kernels does not shorten it."
+        ),
+    }[step.bound]
 
 
 def saving(figures: TotalReport) -> str:
     host = f"; host up to {us(figures.host_us)} us" if figures.host_us >= 0.05 else ""
-    rough = isinstance(figures, ItemReport) and figures.estimated_by == _ROUGH
+    rough = isinstance(figures, ItemReport) and is_rough(figures)
     return f"device {'roughly ' * rough}{device_time(figures)}{host}"
 
 
 def where(item: ItemReport) -> str:
     members, hidden = item.members[:_MEMBERS_SHOWN], len(item.members) - _MEMBERS_SHOWN
     chain = "+".join(members) + (f" and {hidden} more" if hidden > 0 else "")
-    function = f", in {item.function}" if item.function else ""
-    return f"{chain}, {item.sites:,} site{'s' * (item.sites > 1)} from row {item.first_row}{function}"
+    return f"{chain}, {counted(item.sites, 'site')} from row {item.first_row}"
+
+
+def code_place(item: ItemReport) -> str | None:
+    """Where to edit. A function's text holds its file and line already."""
+    line = item.file and (f"{item.file}:{item.line}" if item.line else item.file)
+    return ", ".join(filter(None, (item.function or line, item.module and f"module {item.module}"))) or None
+
+
+def recording_sentence(capture: CaptureReport) -> str | None:
+    if capture.aligned_pct is None:
+        return None
+    rest = " The links of the others are inferred." * (capture.aligned_pct < 100)
+    return f"The recording explains {capture.aligned_pct:.1f}% of the compute kernels.{rest}"
 
 
 def tensors(listed: Sequence[TensorReport]) -> str:
-    shown = (
-        f"{each.dtype or 'unknown'} {'unknown' if each.shape is None else list(each.shape)}"
+    shown = Counter(
+        (each.dtype or "unknown").lower()
+        + (" of unknown shape" if each.shape is None else f"[{','.join(map(str, each.shape))}]")
         for each in listed
     )
-    return ", ".join(shown) or "unknown"
+    return (
+        ", ".join(text if count == 1 else f"{count} of {text}" for text, count in shown.items()) or "unknown"
+    )
 
 
-def host_note(capture: CaptureReport) -> str | None:
+def host_bound_phases(step: StepReport) -> str:
+    """Empty where the whole step is host-bound, or no phase that matters is."""
+    notable_us = _NOTABLE * step.own_period_us
+    waiting = [each.label for each in step.phases if each.bound is Bound.HOST and each.idle_us >= notable_us]
+    if step.bound is Bound.HOST or not waiting:
+        return ""
+    return f"{'These phases are' if waiting[1:] else 'One phase is'} host-bound: {'; '.join(waiting)}."
+
+
+def host_note(capture: CaptureReport, unit: TimeUnit = _US) -> str | None:
     step, total = capture.step, capture.total
     if not (step and total):
         return None
-    notable_us = _NOTABLE * step.own_period_us
-    waiting = [each.label for each in step.phases if each.bound is Bound.HOST and each.idle_us >= notable_us]
     if step.bound is Bound.HOST:
         gaps = (
-            f", and {us(total.host_us)} us of launch gaps is the most that the plan can gain on the host"
-            * (total.host_us > 0)
+            f", and {unit.time(total.host_us)} of launch gaps is the most that the plan can gain on the host"
         )
-        return f"The step is host-bound{gaps}. {_LAUNCH_GAPS}"
-    if waiting:
-        return f"Host-bound: {'; '.join(waiting)}. {_LAUNCH_GAPS}"
-    return _LAUNCH_GAPS if total.host_us >= notable_us else None
+        return f"The step is host-bound{gaps * (total.host_us > 0)}. {_LAUNCH_GAPS}"
+    if phases := host_bound_phases(step):
+        return f"{phases} {_LAUNCH_GAPS}"
+    return _LAUNCH_GAPS if total.host_us >= _NOTABLE * step.own_period_us else None
 
 
-def kernel_share(kernel: TopKernelReport) -> str:
+def kernel_share(kernel: TopKernelReport, unit: TimeUnit = _US) -> str:
     idle = "; no pipe is busy, so look at its tiling or layout" * bool(kernel.no_pipe_busy)
     calls = f"{round(kernel.calls, 1):,g} call{'s' * (kernel.calls != 1)}"
-    return f"{kernel.op} {kernel.compute_pct:.0f}% ({calls}, {us(kernel.time_us)} us{idle})"
+    return f"{kernel.op} {kernel.compute_pct:.0f}% ({calls}, {unit.time(kernel.time_us)}{idle})"
 
 
 def terminal_lines(capture: CaptureReport, most: int, *, brief: bool) -> Iterator[str]:
@@ -126,17 +215,21 @@ def _lines(
     capture: CaptureReport, step: StepReport, total: TotalReport, most: int, brief: bool
 ) -> Iterator[str]:
     yield from step_sentences(step)
+    yield from filter(None, [recording_sentence(capture)])
     yield plan_heading(capture)
+    hazards = Hazards(capture.plan[:most])
     for rank, item in enumerate(capture.plan[:most], 1):
-        details = [saving(item), where(item), *(f"- {text}" for text in item.conditions)]
+        details = [saving(item), where(item), *(f"in {place}" for place in [code_place(item)] if place)]
+        details += [f"- {text}" for text in (*hazards.own(item), *hazards.pointer(item))]
         if rank <= _SNIPPETS_SHOWN and not brief and item.kind is not ItemKind.BUILD:
             details += [f"| {line}" for line in item.snippet.splitlines()]
         yield f"{rank:>3}. {item.kind}: {item.title}"
         yield from (f"     {line}" for line in details)
     if len(capture.plan) > most:
-        yield f"     and {len(capture.plan) - most} smaller items, listed in the reports"
+        yield f"     and {counted(len(capture.plan) - most, 'smaller item')}, listed in the reports"
     if capture.plan:
         yield f"Total: {saving(total)}"
+    yield from (f"Hazard {letter}: {text}" for text, letter in hazards.lettered.items())
     yield from filter(None, [host_note(capture)])
     if brief:
         return

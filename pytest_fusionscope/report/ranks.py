@@ -5,13 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median
+from typing import NamedTuple
 
 from pytest_fusionscope.report.model import CaptureGroup, CaptureReport, ChainAcrossCaptures, UnitReport
 from pytest_fusionscope.report.plan_text import us
 
 # A ceiling this far from its group's median is a disagreement, not jitter.
 _TOLERANCE = 0.25
+_STRAGGLER_PCT = 10
 _NAMES_SHOWN = 3
+_GROUPS = (
+    "The captures run different kernels, so they are {} groups: stages, jobs or versions. "
+    "Group 1 has the most compute; if they are a pipeline's stages, the others wait for it."
+)
 
 
 def groups_of(captures: Sequence[CaptureReport]) -> list[CaptureGroup]:
@@ -33,11 +39,7 @@ def groups_of(captures: Sequence[CaptureReport]) -> list[CaptureGroup]:
 
 def group_sentences(groups: Sequence[CaptureGroup]) -> Iterator[str]:
     if len(groups) > 1:
-        yield (
-            f"The captures run different kernels, so they are {len(groups)} groups: stages, "
-            "jobs or versions. "
-            "Group 1 has the most compute; if they are a pipeline's stages, the others wait for it."
-        )
+        yield _GROUPS.format(len(groups))
     for number, group in enumerate(groups, 1):
         ends = "-".join(dict.fromkeys(us(end(group.compute_us)) for end in (min, max)))
         slowest = group.captures[group.compute_us.index(max(group.compute_us))]
@@ -46,6 +48,69 @@ def group_sentences(groups: Sequence[CaptureGroup]) -> Iterator[str]:
             + (f", most in {slowest}" if "-" in ends else "")
             + (f"; it runs {few(group.own_operators)}" if group.own_operators else "")
         )
+
+
+class GroupView(NamedTuple):
+    """A group, as the page and fusion_plan.md show it."""
+
+    # The one with the most compute first.
+    captures: list[CaptureReport]
+    # The operators that only some groups run: those that this one runs, and those that it does not.
+    runs: list[str]
+    lacks: list[str]
+    units: list[ChainAcrossCaptures]
+    # How much more compute the first capture has than the median, if that is worth saying.
+    straggles_pct: float | None
+
+    @property
+    def disagreements(self) -> list[str]:
+        return list(filter(None, map(disagreement, self.units)))
+
+
+def group_views(captures: Sequence[CaptureReport]) -> list[GroupView]:
+    groups, by_id, views = groups_of(captures), {each.id: each for each in captures}, []
+    partial = {op for group in groups for op in group.own_operators}
+    for group in groups:
+        order = sorted(zip(group.compute_us, group.captures, strict=True), key=lambda each: -each[0])
+        members, usual_us = [by_id[name] for _, name in order], median(group.compute_us)
+        excess_pct = 100 * (order[0][0] / usual_us - 1) if usual_us else 0.0
+        views.append(
+            GroupView(
+                members,
+                group.own_operators,
+                sorted(partial - set(group.own_operators)),
+                compare_ranks([by_id[name] for name in group.captures]),
+                excess_pct if excess_pct >= _STRAGGLER_PCT else None,
+            )
+        )
+    return views
+
+
+def lead_sentence(groups: Sequence[GroupView]) -> str:
+    if not groups:
+        return "None of these captures could be analysed."
+    first = groups[0]
+    if len(groups) > 1:
+        why = _GROUPS.format(len(groups))
+    elif len(first.captures) > 1:
+        why = f"All {len(first.captures)} captures that were analysed run the same operators."
+    else:
+        why = "Only one capture could be analysed."
+    if first.straggles_pct:
+        why += (
+            f" {first.captures[0].id} has {first.straggles_pct:.0f}% more compute than the median of its "
+            "group; if they are ranks of one job, find out why first."
+        )
+    return why
+
+
+def disagreement(entry: ChainAcrossCaptures) -> str | None:
+    causes = [
+        f"{cause} {few(names)}"
+        for names, cause in ((entry.absent, "absent in"), (entry.outliers, "differs in"))
+        if names
+    ]
+    return f"{'+'.join(entry.members)}: {'; '.join(causes)}" if causes else None
 
 
 def few(names: Sequence[str]) -> str:

@@ -8,8 +8,9 @@ from pytest_fusionscope.report.escalation import escalation_note
 from pytest_fusionscope.report.fields import document_text
 from pytest_fusionscope.report.html import ranks_html, review_html, scope_html
 from pytest_fusionscope.report.model import CaptureReport
-from pytest_fusionscope.report.plan_markdown import plan_markdown
+from pytest_fusionscope.report.plan_markdown import groups_markdown, plan_markdown
 from pytest_fusionscope.report.ranks import compare_ranks, groups_of
+from pytest_fusionscope.report.review_markdown import review_markdown
 from pytest_fusionscope.report.review_model import ComparisonReport
 from pytest_fusionscope.report.scope_markdown import scope_markdown
 
@@ -25,6 +26,7 @@ def analysis_files(captures: Sequence[CaptureReport]) -> dict[str, str]:
         "units": compare_ranks(captures),
     }
     return files | {
+        "fusion_plan.md": groups_markdown(captures),
         "fusion_scope.json": document_text({"captures": captures}),
         "fusion_ranks.json": document_text(merged),
         "fusion_scope.html": ranks_html(captures),
@@ -44,8 +46,9 @@ def _capture_files(capture: CaptureReport) -> dict[str, str]:
 
 def review_files(comparison: ComparisonReport) -> dict[str, str]:
     return {
+        "fusion_review.html": review_html(comparison),
+        "fusion_review.md": review_markdown(comparison),
         "fusion_review.json": document_text(comparison),
-        "fusion_scope.html": review_html(comparison),
         # Always written, so that a note from an earlier run cannot outlive its defect.
         "escalation.md": escalation_note(comparison) or "No verdict of this review is a defect.\n",
     }

@@ -91,6 +91,16 @@ class ComparisonReport(Report, frozen=True, kw_only=True):
     leaks: InJsonIfSet[tuple[str, ...] | None] = None
     only_in: NotInJson[str | None] = None
     sizes: InJsonIfSet[SizesReport | None] = None
+    # Nothing is wrong, though there may be no fusion.
+    sound: NotInJson[bool]
+
+    @property
+    def holds(self) -> bool:
+        """Whether `fusionscope review` exits 0."""
+        if self.leaks or (self.sizes and not self.sizes.holds):
+            return False
+        # A new route inside one kernel replaces nothing, and `only_in` can hold all the same.
+        return self.sound and (bool(self.reviews) or self.leaks is not None)
 
 
 class CombinationReport(Report, frozen=True, kw_only=True):

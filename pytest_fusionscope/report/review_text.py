@@ -16,6 +16,7 @@ from pytest_fusionscope.report.review_model import (
 from pytest_fusionscope.review.sides import PIPES
 
 UNAVAILABLE = "unavailable"
+NO_FUSION = "no fusion found: no kernels were replaced by others"
 _DRIFT_WORTH_SAYING_PCT = 2
 _OPPOSED = {Outcome.GAIN, Outcome.LOSS}
 
@@ -122,13 +123,16 @@ def comparison_facts(comparison: ComparisonReport) -> Iterator[tuple[str, str]]:
     yield "drift", comparison.drift_note
 
 
+def untold_objections(comparison: ComparisonReport) -> list[str]:
+    """Those that no finding and no verdict's reason holds already."""
+    told = [finding.message for finding in comparison.findings] + [r.reason for r in comparison.reviews]
+    return [text for text in comparison.objections if not any(text in each for each in told)]
+
+
 def comparison_text(comparison: ComparisonReport) -> str:
     lines = [headline(comparison), *(f"{label}: {text}" for label, text in comparison_facts(comparison))]
     lines += [f"{finding.severity}: {finding.code}: {finding.message}" for finding in comparison.findings]
-    told = [finding.message for finding in comparison.findings] + [
-        review.reason for review in comparison.reviews
-    ]
-    lines += [f"error: {text}" for text in comparison.objections if not any(text in each for each in told)]
+    lines += [f"error: {text}" for text in untold_objections(comparison)]
     for review in comparison.reviews:
         lines += ["", f"{review.verdict} {review.state}: {review.title}", f"  {review.reason}"]
         lines += [f"  {label}: {text}" for label, text in review_facts(review)]
@@ -137,7 +141,7 @@ def comparison_text(comparison: ComparisonReport) -> str:
             *(f"  suspect: {each}" for each in review.suspects),
         ]
     if not comparison.reviews:
-        lines += ["", "no fusion found: no kernels were replaced by others"]
+        lines += ["", NO_FUSION]
     return "\n".join(map(printable, [*lines, *claim_lines(comparison)]))
 
 

@@ -8,13 +8,15 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from pytest_fusionscope.report.model import (
-    CaptureReport,
-    UnitReport,
-)
+from pytest_fusionscope.base.vocabulary import ItemKind
+from pytest_fusionscope.report.model import CaptureReport, UnitReport
+from pytest_fusionscope.report.plan_model import Range
+from pytest_fusionscope.report.plan_text import is_removal
 
 # Leaves room for the run-to-run movement of a fresh capture.
 _MARGIN = 0.8
+# An item of more kernels reads better by its title.
+_LONGEST_CHAIN = 6
 
 
 def starter_tests(
@@ -22,7 +24,8 @@ def starter_tests(
 ) -> str:
     """`fused` gives each capture's fused operators, with their calls a step unless they run at every site."""
     lines = [
-        "# One claim per fusion unit. Each floor is a fifth below the low end of its estimate.",
+        "# One claim per item of the plan, and one per fusion unit. Keep those that you mean to act on.",
+        "# Each floor is a fifth below the low end of its estimate. A claim fails once its change is made.",
         "# One guard per fused kernel. Add assert_no_regression() to catch more, and record it",
         "# with --fusion-update.",
         f"# Run: {' '.join(command.splitlines())}",
@@ -32,13 +35,14 @@ def starter_tests(
     used: set[str] = set()
     for capture in captures:
         where = [f"capture={_literal(capture.id)}"] if len(captures) > 1 else []
-        for title, fixture, (before, after), assertion in (*_claims(capture), *_guards(fused[capture.id])):
+        tests = (*_item_claims(capture), *_unit_claims(capture), *_guards(fused[capture.id]))
+        for title, fixture, (before, after), assertions in tests:
             name = re.sub(r"\W+", "_", f"{capture.id}_" * bool(where) + title, flags=re.ASCII).lower()
             while name in used:
                 name += "_"
             used.add(name)
             lines += ["", "", f"@pytest.mark.{fixture}({', '.join([*before, *where, *after])})"]
-            lines += [f"def test_{name}({fixture}):", f"    {fixture}.{assertion}"]
+            lines += [f"def test_{name}({fixture}):", *(f"    {fixture}.{each}" for each in assertions)]
     return "\n".join(lines) + "\n"
 
 
@@ -47,25 +51,49 @@ class _Test(NamedTuple):
     fixture: str
     # The marker's arguments before and after `capture=`.
     arguments: tuple[list[str], list[str]]
-    assertion: str
+    assertions: list[str]
 
 
-def _claims(capture: CaptureReport) -> Iterator[_Test]:
-    for unit in capture.units:
-        floor = math.floor(100 * _MARGIN * unit.benefit_pct[0]) / 100 if unit.benefit_pct else None
-        arguments = [_literal(_selector(capture, unit))], [f"block={_literal(unit.block)}"]
-        yield _Test(
-            unit.name,
-            "fusion_unit",
-            arguments,
-            f"assert_benefit(at_least={floor})" if floor else "assert_recommended()",
+def claim_count(capture: CaptureReport) -> int:
+    return len(list(_item_claims(capture))) + len(capture.units)
+
+
+def _item_claims(capture: CaptureReport) -> Iterator[_Test]:
+    """Claims on a capture that is not drawn would only skip."""
+    for item in capture.plan if capture.drawn else ():
+        call = (item.call or "").rsplit(".", 1)[-1]
+        chain = item.chains[0] if len(item.members) <= _LONGEST_CHAIN else ""
+        names = filter(
+            None, (item.title, chain) if item.kind is ItemKind.REMOVE else (call, chain, item.title)
         )
+        unique = (name for name in names if sum(each.is_named(name) for each in capture.plan) == 1)
+        if name := next(unique, None):
+            floor = _floor(item.step_pct) if capture.model or is_removal(item) else None
+            assertions = [
+                f'assert_recommended("{item.kind}")',
+                *[f"assert_benefit(at_least={floor})"] * bool(floor),
+            ]
+            yield _Test(f"{item.kind}_{name.strip('_')}", "fusion_item", ([_literal(name)], []), assertions)
+
+
+def _unit_claims(capture: CaptureReport) -> Iterator[_Test]:
+    for unit in capture.units:
+        floor = _floor(unit.benefit_pct)
+        arguments = [_literal(_selector(capture, unit))], [f"block={_literal(unit.block)}"]
+        assertion = f"assert_benefit(at_least={floor})" if floor else "assert_recommended()"
+        yield _Test(unit.name, "fusion_unit", arguments, [assertion])
+
+
+def _floor(ends: Range | None) -> float | None:
+    return math.floor(100 * _MARGIN * ends[0]) / 100 if ends else None
 
 
 def _guards(fused: Mapping[str, int | None]) -> Iterator[_Test]:
     for op, calls in fused.items():
         partly = "" if calls is None else ", everywhere=False" + f", at_least={calls}" * (calls > 1)
-        yield _Test(f"{op}_stays_fused", "fusion_guard", ([], []), f"assert_engaged({_literal(op)}{partly})")
+        yield _Test(
+            f"{op}_stays_fused", "fusion_guard", ([], []), [f"assert_engaged({_literal(op)}{partly})"]
+        )
 
 
 def _selector(capture: CaptureReport, unit: UnitReport) -> str:

@@ -16,7 +16,13 @@ from pytest_fusionscope.report.model import (
 )
 from pytest_fusionscope.report.operator_text import operator_lines
 from pytest_fusionscope.report.plan_text import terminal_lines
-from pytest_fusionscope.report.ranks import compare_ranks, few, group_sentences, groups_of, step_share
+from pytest_fusionscope.report.ranks import (
+    compare_ranks,
+    disagreement,
+    group_sentences,
+    groups_of,
+    step_share,
+)
 
 _MAX_UNITS, _MAX_UNITS_EACH, _MAX_DISAGREEMENTS = 20, 5, 8
 _MAX_ITEMS, _MAX_ITEMS_EACH = 15, 3
@@ -153,13 +159,7 @@ def _disagreement_lines(captures: Sequence[CaptureReport]) -> Iterator[str]:
         len(groups) == 1 and len(groups[0].captures) == len(captures) and all(each.units for each in captures)
     ):
         yield "the captures agree on every unit"
-    for entry in differing[:_MAX_DISAGREEMENTS]:
-        causes = [
-            f"{cause} {few(names)}"
-            for names, cause in ((entry.absent, "absent in"), (entry.outliers, "differs in"))
-            if names
-        ]
-        yield f"  {'+'.join(entry.members)}: {'; '.join(causes)}"
+    yield from (f"  {disagreement(entry)}" for entry in differing[:_MAX_DISAGREEMENTS])
 
 
 def qualification_lines(capture: QualificationReport) -> Iterator[str]:

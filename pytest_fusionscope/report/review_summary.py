@@ -1,0 +1,82 @@
+"""Why a review fails, and what to do next. The page, the Markdown and a failed claim open with these."""
+
+from __future__ import annotations
+
+from pytest_fusionscope.base.verdicts import Outcome, State, Verdict, WorkStatus
+from pytest_fusionscope.report.review_model import ComparisonReport, ReviewReport
+from pytest_fusionscope.report.review_text import NO_FUSION, claim_lines, headline
+
+STATES = {State.ACCEPTED: "acceptance-grade", State.EXPLORATORY: "exploratory"}
+_MEND = "Keep the idea and mend the kernel: escalation.md has the evidence for its author."
+_NEXT_STEPS = {
+    Verdict.NOT_ENGAGED: "Make the fused kernel run at every site, then profile again.",
+    Verdict.UNEQUAL_WORK: "Make both arms do the same work, then profile again. These times say nothing.",
+    Verdict.NEEDS_EVIDENCE: "Decide nothing yet. Supply what is missing, then review again.",
+    Verdict.CONFIRMED: "Keep the change, and add a guard so that it stays in place.",
+    Verdict.HIDDEN: "Spend no more time here: the step did not wait for these kernels.",
+    Verdict.STRUCTURAL_LIMIT: "Spend no more time here: at this shape the fusion has nothing more to give.",
+    Verdict.KERNEL_DEFECT: _MEND,
+    Verdict.EPILOGUE_DEFECT: _MEND,
+    Verdict.STEP_LOSS: "Hold the change back until you have mended what slows the step.",
+}
+_NEAR_TO_NOTHING = 0.05
+
+
+def failing_first(comparison: ComparisonReport) -> list[ReviewReport]:
+    return sorted(comparison.reviews, key=lambda review: review.closes)
+
+
+def verdict_line(review: ReviewReport) -> str:
+    return f"{review.verdict} for {review.title}: {review.reason}"
+
+
+def why_no_review(comparison: ComparisonReport) -> str:
+    """Where the arms could not be compared, nothing is known about a fusion."""
+    if comparison.outcome is Outcome.UNKNOWN:
+        return ": ".join([headline(comparison), *(finding.message for finding in comparison.findings[:1])])
+    return NO_FUSION
+
+
+def cause(comparison: ComparisonReport) -> str | None:
+    """The first thing that makes the review fail; None if it holds."""
+    if comparison.holds:
+        return None
+    causes = [
+        *(verdict_line(review) for review in comparison.reviews if not review.closes),
+        *comparison.objections,
+        *(claim_lines(comparison) if comparison.leaks else ()),
+        *([comparison.sizes.message] if comparison.sizes and not comparison.sizes.holds else []),
+    ]
+    return causes[0] if causes else why_no_review(comparison)
+
+
+def next_step(review: ReviewReport) -> str:
+    if review.verdict is Verdict.CONFIRMED and review.work is not WorkStatus.EQUAL:
+        return (
+            "Check the model's outputs, since the work is unverified. Then keep the change, and add a guard."
+        )
+    return _NEXT_STEPS[review.verdict]
+
+
+def overall_next_step(comparison: ComparisonReport) -> str:
+    reviews = failing_first(comparison)
+    if reviews and not reviews[0].closes:
+        return next_step(reviews[0])
+    if comparison.holds:
+        # What asks most of the reader: a check, then a guard, then nothing.
+        asking = sorted(
+            reviews, key=lambda r: (r.verdict is not Verdict.CONFIRMED, r.work is WorkStatus.EQUAL)
+        )
+        return next_step(asking[0]) if asking else "Nothing is left to do."
+    if reviews or comparison.leaks or comparison.objections or comparison.outcome is Outcome.UNKNOWN:
+        return "Mend that, then review again."
+    return (
+        "Check that the fused kernel runs in the after arm. If it does, name it with --replaced and --fused."
+    )
+
+
+def change_pct(before: float | None, after: float | None) -> str:
+    if not before or after is None:
+        return "unknown"
+    change = 100 * (after / before - 1)
+    return "0.0%" if abs(change) < _NEAR_TO_NOTHING else f"{change:+.1f}%"
