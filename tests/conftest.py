@@ -1,11 +1,14 @@
 import json
 import os
+import pkgutil
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import pytest_fusionscope
 from pytest_fusionscope.cli import main as fusionscope
 
 from support import PROJECT
@@ -37,6 +40,27 @@ def outside_data():
 @pytest.fixture(scope="session")
 def captures(outside_data):
     return outside_data("captures")
+
+
+@pytest.fixture(scope="session")
+def everything_imported():
+    """pytester unloads whatever a run imports, and NumPy, pandas and pyarrow cannot be loaded twice."""
+    for name in (
+        "numpy.ma",
+        "pandas",
+        "pyarrow.parquet",
+        "pyarrow.dataset",
+        "pandas.io.parquet",
+        "charset_normalizer",
+    ):
+        import_module(name)
+    for module in pkgutil.walk_packages(pytest_fusionscope.__path__, "pytest_fusionscope."):
+        import_module(module.name)
+
+
+@pytest.fixture
+def pytester(everything_imported, pytester):
+    return pytester
 
 
 class Result(NamedTuple):

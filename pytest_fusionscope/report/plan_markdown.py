@@ -40,6 +40,7 @@ def _summary(capture: CaptureReport, items: Sequence[ItemReport], unit: TimeUnit
     assert capture.step is not None
     assert capture.total is not None
     yield f"**{say.gain_sentence(capture.total, unit) if items else say.plan_heading(capture)}**"
+    yield (say.reservation(capture) or "") if items else ""
     yield " ".join(
         [*say.step_sentences(capture.step, unit), *filter(None, [say.recording_sentence(capture)])]
     )
@@ -118,9 +119,7 @@ def _group_paragraphs(captures: Sequence[CaptureReport]) -> Iterator[str]:
         if len(group.captures) > 1:
             yield f"These figures are those of {md.text(first.id)}, which has the most compute."
         yield from _summary(first, first.plan[:_MAX_ITEMS_A_GROUP], unit)
-        if group.disagreements:
-            yield "The group's captures disagree on:"
-            yield _some(group.disagreements)
+        yield _some(group.disagreements)
     if len(groups) > _MAX_GROUPS:
         yield f"The HTML page has {counted(len(groups) - _MAX_GROUPS, 'more group')}."
     yield "Before you act on an item, read its conditions in the `fusion_plan.md` of its capture's folder."

@@ -24,6 +24,8 @@ _US = TimeUnit("us", 1)
 _MEMBERS_SHOWN, _KERNELS_SHOWN, _SNIPPETS_SHOWN = 8, 5, 3
 # A phase or a host time below this share of the period needs no remark.
 _NOTABLE = 0.05
+# A gain under this is lost in what moves from run to run.
+_LITTLE_PCT = 2
 _LAUNCH_GAPS = (
     "Host time is the idle gaps before the calls that go. It is the most to gain, since a new call has a "
     "launch cost of its own. Profiling inflates these gaps, and graph mode removes them with no fusion."
@@ -125,6 +127,19 @@ def gain_sentence(total: TotalReport, unit: TimeUnit) -> str:
         f"The plan could save about {unit.time(total.likely_us)} of device time a step "
         f"({ends}{total_share(total)} of the step){host}."
     )
+
+
+def reservation(capture: CaptureReport) -> str | None:
+    """Why starting on the plan's first item would be poor advice, if it would."""
+    step, total = capture.step, capture.total
+    if not (step and total and capture.plan):
+        return plan_heading(capture)
+    if not capture.qualified:
+        return "Profile again with pipe counters before you act: without them this plan is rough."
+    most_pct = total.step_pct[1] + 100 * total.host_us / (step.own_period_us or 1)
+    if most_pct < _LITTLE_PCT:
+        return f"There is little to gain here: about {most_pct:.1f}% of the step at best, host time included."
+    return None
 
 
 def bound_sentence(step: StepReport) -> str:

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
+from pytest_fusionscope.report.formatting import counted
 from pytest_fusionscope.report.model import CaptureGroup, CaptureReport, ChainAcrossCaptures, UnitReport
 from pytest_fusionscope.report.plan_text import us
 
 # A ceiling this far from its group's median is a disagreement, not jitter.
 _TOLERANCE = 0.25
-_STRAGGLER_PCT = 10
+# A capture with this much more compute than its group's median is pointed out.
+_STRAGGLER_PCT = 5
 _NAMES_SHOWN = 3
 _GROUPS = (
     "The captures run different kernels, so they are {} groups: stages, jobs or versions. "
@@ -64,7 +66,15 @@ class GroupView(NamedTuple):
 
     @property
     def disagreements(self) -> list[str]:
-        return list(filter(None, map(disagreement, self.units)))
+        """A sentence for each capture that stands out, the one that does so most often first."""
+        chains: dict[str, list[str]] = defaultdict(list)
+        for entry in self.units:
+            for name in (*entry.absent, *entry.outliers):
+                chains[name].append("+".join(entry.members))
+        return [
+            f"{name} differs from its group on {counted(len(own), 'fusion unit')}: {few(own)}."
+            for name, own in sorted(chains.items(), key=lambda each: -len(each[1]))
+        ]
 
 
 def group_views(captures: Sequence[CaptureReport]) -> list[GroupView]:

@@ -15,6 +15,8 @@ from pytest_fusionscope.report.model import BlockReport, KernelReport, UnitRepor
 _STRIP_KERNELS = 48
 # An item shows this many of its blocks, and this many kernels before its first one.
 _BLOCKS_AN_ITEM, _LEAD_IN = 2, 6
+# A further block is shown if the item's time there is this share of its time in the first.
+_WORTH_A_STRIP = 0.2
 # Each is a class of page.css.
 _COLOURS = {
     **dict.fromkeys(VECTOR_FAMILIES, "vector"),
@@ -77,7 +79,9 @@ def item_strips(blocks: Sequence[BlockReport]) -> dict[int, list[ItemPlace]]:
             time_us = block.count * sum(block.timeline[at].duration_us for at in positions)
             strip = Strip(block.timeline[start : start + _STRIP_KERNELS])
             found[rank].append((time_us, ItemPlace(block, start, strip)))
-    return {
-        rank: [place for _, place in sorted(places, key=lambda each: -each[0])[:_BLOCKS_AN_ITEM]]
-        for rank, places in found.items()
-    }
+    return {rank: _main_places(places) for rank, places in found.items()}
+
+
+def _main_places(places: list[tuple[float, ItemPlace]]) -> list[ItemPlace]:
+    heaviest = sorted(places, key=lambda each: -each[0])[:_BLOCKS_AN_ITEM]
+    return [place for time_us, place in heaviest if time_us >= _WORTH_A_STRIP * heaviest[0][0]]

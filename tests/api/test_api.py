@@ -59,7 +59,7 @@ def test_loaded_captures_stand_in_for_paths_and_nothing_is_printed(capsys):
     [before], [after] = load(BASELINE), load(ADD_NORM)
     [analysis] = analyze(before).captures
     [unit] = [unit for unit in analysis.units if unit.chain == "Add+RmsNorm"]
-    assert (len(before.frame), unit.rows[:2], unit.code) == (234, [[6, 7], [11, 12]], None)
+    assert (len(before.frame), unit.rows[:2], unit.code) == (312, [[11, 12], [16, 17]], None)
     assert [each.verdict for each in review(before, [after]).reviews] == ["confirmed"]
     assert capsys.readouterr() == ("", "")
 

@@ -270,8 +270,8 @@ def test_no_bytes_crash_the_gate_or_its_fix(gate, tmp_path, edits):
         ("", "", set()),
         ("| MatMulV3+Gelu |", "| MatMulV3+Tanh |", {"FS301"}),
         ("| Add+RmsNorm | 2 |", "| Add+RmsNorm | 3 |", {"FS302"}),
-        ("%-5.80%", "%-5.90%", {"FS303"}),
-        ("%-2.54%", "%-4.00%", {"FS303"}),
+        ("%-5.52%", "%-5.62%", {"FS303"}),
+        ("%-2.42%", "%-4.00%", {"FS303"}),
         ("| MatMulV3+Gelu | 1 |", "| MatMulV3+Add | 2 |", {"FS304"}),
     ],
 )

@@ -2,6 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_fusionscope.api import analyze
+from pytest_fusionscope.cli.main import main
+
 from made_up import write_capture
 from support import vec
 
@@ -42,7 +45,9 @@ def test_assertions(claim, assertion, holds):
 def test_an_absent_item_fails_and_the_plan_is_listed(claim):
     result = claim("Relu+Abs", "assert_recommended()")
     result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["*absent from the plan*", "*Write one kernel for Relu + Neg*"])
+    result.stdout.fnmatch_lines(
+        ["E*AssertionError: Relu+Abs is absent from the plan of run", "*Write one kernel for Relu + Neg*"]
+    )
 
 
 def test_rough_figures_settle_no_claim(claim):
@@ -50,3 +55,44 @@ def test_rough_figures_settle_no_claim(claim):
     result = claim("Relu+Neg", "assert_benefit(1)", blind, "--fusion-structure-only")
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["*rough, and settle no claim*"])
+
+
+@pytest.mark.parametrize(
+    ("assertion", "headline"),
+    [
+        ("assert_recommended('call')", "is in the plan as build, not as call"),
+        ("assert_benefit(7)", "may save only 6.00% of the step, not 7%"),
+        ("assert_claim_within_bound(60, with_host=True)", "saves at most 52.00% of the step, not 60%"),
+    ],
+)
+def test_a_failure_names_its_cause_first(claim, assertion, headline):
+    claim("Relu+Neg", assertion).stdout.fnmatch_lines([f"E*AssertionError: Relu+Neg {headline}"])
+
+
+def test_init_claims_an_item_a_fifth_below_its_low_end(pytester, run):
+    write_capture(pytester.path / "run", [[vec("Relu"), vec("Neg")]] * 3, gap_us=60)
+    assert main(["init", "run"]) == 0
+    # 6 us of a step of 140 is 4.286%, and four fifths of that is 3.428%.
+    assert (
+        '@pytest.mark.fusion_item("Relu+Neg")\n'
+        "def test_build_relu_neg(fusion_item):\n"
+        '    fusion_item.assert_recommended("build")\n'
+        "    fusion_item.assert_benefit(at_least=3.42)\n"
+    ) in (pytester.path / "test_fusion_claims.py").read_text()
+    run("--fusion-profile=run", "-m", "fusion_item").assert_outcomes(passed=1)
+
+
+def test_init_claims_no_rough_figure(pytester, run):
+    write_capture(pytester.path / "run", [[replace(kernel, counters=False) for kernel in PAIR]] * 3)
+    assert main(["init", "run", "--structure-only"]) == 0
+    assert "assert_benefit" not in (pytester.path / "test_fusion_claims.py").read_text()
+    run("--fusion-profile=run", "--fusion-structure-only", "-m", "fusion_item").assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize(
+    "name", ["llm-train-rank0", "alexnet-train-l1-rank0", "excerpt-qwen3-moe-decode-graph"]
+)
+def test_init_claims_every_item_of_a_real_plan(pytester, run, captures, name):
+    [capture] = analyze(captures / name).captures
+    assert main(["init", str(captures / name)]) == 0
+    run(f"--fusion-profile={captures / name}", "-m", "fusion_item").assert_outcomes(passed=len(capture.plan))

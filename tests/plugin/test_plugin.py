@@ -14,8 +14,9 @@ from made_up import demo_steps, write_capture
 from support import CASES, DEMO, PROJECT, vec
 
 BASELINE = f"--fusion-profile={DEMO / 'made-up-baseline'}"
-# Qualified, consistent, and four units.
-BUILT_IN = 6
+# Qualified, consistent, and six units. Each of the other two demo captures has fused one of them.
+BUILT_IN = 8
+BUILT_IN_OF_ALL = 3 * BUILT_IN - 2
 
 
 def test_with_no_test_files(run, pytester):
@@ -38,12 +39,12 @@ def test_claims_and_their_messages(run, pytester):
         """
         import pytest
 
-        @pytest.mark.fusion_unit("Add+RmsNorm", block=13)
+        @pytest.mark.fusion_unit("Add+RmsNorm", block=17)
         def test_holds(fusion_unit, fusion_scope, fusion_profile):
-            fusion_unit.assert_benefit(at_least=2.8)
-            fusion_unit.assert_claim_within_bound(5.7)
+            fusion_unit.assert_benefit(at_least=2.7)
+            fusion_unit.assert_claim_within_bound(5.5)
             fusion_unit.assert_recommended()
-            assert len(fusion_profile[0].frame) == fusion_scope.capture.rows == 234
+            assert len(fusion_profile[0].frame) == fusion_scope.capture.rows == 3 * (1 + 6 * 17 + 1)
             fusion_scope.unit("MatMulV3+Add").assert_refused("rival")
 
         @pytest.mark.fusion_unit("RmsNorm+RotaryMul")
@@ -80,15 +81,17 @@ def test_claims_and_their_messages(run, pytester):
     result.assert_outcomes(passed=3, failed=4)
     result.stdout.fnmatch_lines(
         [
-            "E*claim: Add+RmsNorm a promise of 9%*",
-            "E*measured: 2.90%-5.80% of block1*",
+            "E*AssertionError: Add+RmsNorm saves at most 5.52% of its block, not 9%",  # 2 x 16 of 580 us
+            "E*claim: Add+RmsNorm can save the promised 9%*",
+            "E*: 2.76%-5.52% of block1*",
             "E*members: Add+RmsNorm, 2 a block",
-            "E*rows of made-up-baseline/kernel_details.csv: [[]6, 7], [[]11, 12]*",
-            "E*refused as crosses-attention*",
-            "E*absent from made-up-baseline: it runs no LayerNorm",
+            "E*rows of made-up-baseline/kernel_details.csv: [[]11, 12], [[]16, 17]*",
+            "E*AssertionError: RotaryMul+FlashAttentionScore is refused as crosses-attention",
+            "E*AssertionError: Add+LayerNorm is absent from made-up-baseline: it runs no LayerNorm",
             "E*nearest: Add+RmsNorm in block1*",
+            "E*AssertionError: together they save 7.0?%, not 12%",  # 40.9 of 580 us
             "E*claim: together they save 12%",
-            "E*share 36 kernels, from data row 6",
+            "E*share 36 kernels, from data row 11",
         ]
     )
     result = run("-rs")
@@ -184,7 +187,8 @@ def test_a_misspelt_hook_in_a_conftest_is_refused(run, pytester):
 
 def test_init_writes_claims_that_pass(run, pytester):
     assert main(["init", str(DEMO)]) == 0
-    run(f"--fusion-profile={DEMO}", "-m", "fusion_unit").assert_outcomes(passed=10)
+    run(f"--fusion-profile={DEMO}", "-m", "fusion_unit").assert_outcomes(passed=6 + 5 + 5)
+    run(f"--fusion-profile={DEMO}", "-m", "fusion_item").assert_outcomes(passed=4 + 3 + 3)
     assert pytester.run(sys.executable, "-m", "pytest_fusionscope", "init", DEMO).ret == 2
 
 
@@ -253,7 +257,7 @@ def test_a_worker_that_dies_while_reading_does_not_hang_the_rest(run, pytester):
             workspace.load_source = lambda *arguments: os._exit(1)
         """
     )
-    run(f"--fusion-profile={DEMO}", "-n", "2").assert_outcomes(passed=16)
+    run(f"--fusion-profile={DEMO}", "-n", "2").assert_outcomes(passed=BUILT_IN_OF_ALL)
 
 
 def test_isolation_and_sizes(run, pytester):
@@ -321,7 +325,9 @@ def test_verdict_records(run, pytester):
     result.assert_outcomes(passed=1)
     result.stdout.no_fnmatch_line("*stale*")
     write_after(30)
-    run(*flags).stdout.fnmatch_lines(["E*verdict*confirmed*epilogue-defect", "E*after_us*12.0*30.0"])
+    run(*flags).stdout.fnmatch_lines(
+        ["E*AssertionError: *: verdict went from confirmed to epilogue-defect", "E*after_us*12.0*30.0"]
+    )
 
     module.write_text(REVIEW.replace(', "a:b"', "").replace("assert_verdict_unchanged", "assert_equal_work"))
     result = run(*flags, "-n", "2", "--fusion-out=out")
@@ -334,4 +340,6 @@ def test_verdict_records(run, pytester):
 
 def test_the_demo_passes_against_its_stored_records(run):
     claims = PROJECT / "fixtures" / "test_demo_claims.py"
-    run(claims, f"--fusion-profile={DEMO}", "-p", "no:cacheprovider").assert_outcomes(passed=16 + 4)
+    run(claims, f"--fusion-profile={DEMO}", "-p", "no:cacheprovider").assert_outcomes(
+        passed=BUILT_IN_OF_ALL + 6
+    )

@@ -58,7 +58,7 @@ def test_a_fresh_environment(repository, tmp_path, route):
     run(programs / "pip", "install", "--no-compile", requirement, cwd=tmp_path)
     shutil.copytree(PROJECT / "fixtures", work)
 
-    assert "20 passed" in run(programs / "pytest", "--fusion-profile=demo", "--fusion-out=out", cwd=work)
+    assert "28 passed" in run(programs / "pytest", "--fusion-profile=demo", "--fusion-out=out", cwd=work)
     assert "confirmed" in run(
         programs / "fusionscope", "review", "demo/made-up-baseline", "demo/made-up-add-norm", cwd=work
     )

@@ -56,7 +56,7 @@ def test_a_name_stays_text(tmp_path):
     result = analyze(write_capture(tmp_path / "run", [[*PAIR, vec("<b>*x*</b>", 90, "8", "8")]] * 3))
     files = {path.name: path.read_text("utf-8") for path in result.write(tmp_path / "out")}
     for page in (files["fusion_scope.html"], MarkdownIt().render(files["fusion_plan.md"])):
-        assert "Kernel &lt;b&gt;*x*&lt;/b&gt;" in page or "<li>&lt;b&gt;*x*&lt;/b&gt;" in page
+        assert ("&lt;b&gt;*x*&lt;/b&gt;" in page, "<b>*" in page) == (True, False)
 
 
 def test_captures_that_run_different_kernels_neither_agree_nor_disagree(tmp_path):
