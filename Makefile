@@ -6,10 +6,20 @@ BIN := .venv/bin
 # Other people's captures and cases, which the project does not hold.
 SHARED := $(or $(FUSIONSCOPE_DATA),../shared)
 
-.PHONY: demo test test-lowest test-released lint hooks benchmark mutate
+.PHONY: demo docs test test-lowest test-released lint hooks benchmark mutate
 
 demo: .venv/.product
 	$(BIN)/pytest fixtures/test_demo_claims.py --fusion-profile=fixtures/demo --fusion-out=build/demo -v
+
+CHROMIUM := chromium --headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
+	--disable-component-update --disable-sync --hide-scrollbars $(if $(filter 0,$(shell id -u)),--no-sandbox)
+
+# The picture shows the demo's page with its first item opened.
+docs: .venv/.product
+	$(BIN)/python docs/list_operators.py > docs/operators.md
+	$(BIN)/fusionscope analyze fixtures/demo/made-up-baseline --out build/picture > /dev/null
+	awk '!done && sub(/<details class="item"/, "& open") {done = 1} 1' build/picture/fusion_scope.html > build/picture/open.html
+	$(CHROMIUM) --user-data-dir=build/picture/browser --window-size=1280,1120 --screenshot=docs/demo.png build/picture/open.html
 
 test: .venv/.tests
 	$(BIN)/pytest -n auto --maxprocesses=4 -rs

@@ -1,19 +1,31 @@
 """The manual names everything that the product has."""
 
+import inspect
 import re
+import runpy
 
+import msgspec
 import pytest
 
+from pytest_fusionscope.api.options import OPTIONS
 from pytest_fusionscope.base.settings import SETTING_NAMES
-from pytest_fusionscope.catalogue.known import COMPOSED, DECOMPOSED, REMOVALS
-from pytest_fusionscope.catalogue.ready_made import ReadyMade
+from pytest_fusionscope.base.verdicts import CLOSING, Verdict, decide
+from pytest_fusionscope.base.vocabulary import Evidence, RefusalCode
 from pytest_fusionscope.gate.samples import MODEL
 from pytest_fusionscope.gate.scope_check import CODES
+from pytest_fusionscope.report.model import CaptureReport
+from pytest_fusionscope.report.plan_model import ItemReport
+from pytest_fusionscope.report.review_model import ComparisonReport, ReviewReport
 
 from support import PROJECT
 
-ENTRIES = (*DECOMPOSED, *COMPOSED, *REMOVALS)
-MOTIFS = [each.motif if isinstance(each, ReadyMade) else each for each in ENTRIES]
+PAGES = [*PROJECT.glob("README*.md"), *PROJECT.glob("docs/*.md")]
+JSON_FIELDS = [
+    field.encode_name
+    for kind in (CaptureReport, ItemReport, ComparisonReport, ReviewReport)
+    for field in msgspec.structs.fields(kind)
+    if "never in JSON" not in getattr(field.type, "__metadata__", ())
+]
 
 
 def page(name):
@@ -24,8 +36,11 @@ def page(name):
     ("name", "expected"),
     [
         ("docs/gate.md", [MODEL, *(f"| {code} |" for code in sorted(CODES))]),
-        ("docs/patterns.md", [f"`{motif.name}`" for motif in MOTIFS]),
-        ("docs/patterns.md", [each.kernel for each in ENTRIES if isinstance(each, ReadyMade)]),
+        ("docs/method.md", [f"`{each}`" for each in (*Evidence, *RefusalCode)]),
+        ("docs/reports.md", [f"`{name}" for name in JSON_FIELDS]),
+        ("docs/claims.md", [f"`--fusion-{option.flag}" for option in OPTIONS]),
+        ("README.zh.md", [f"`{verdict}`" for verdict in Verdict]),
+        ("README.md", [f"(docs/{path.name})" for path in PROJECT.glob("docs/*.md")]),
         ("docs/commands.md", [f"`{name}`" for name in SETTING_NAMES]),
         ("README.md", re.findall(r"- id: \S+", page(".pre-commit-hooks.yaml"))),
     ],
@@ -34,8 +49,27 @@ def test_a_page_is_complete(name, expected):
     assert [text for text in expected if text not in page(name)] == []
 
 
+def test_the_list_of_operators_is_that_of_the_catalogue():
+    generated = runpy.run_path(str(PROJECT / "docs" / "list_operators.py"))["page"]()
+    assert page("docs/operators.md") == f"{generated}\n", "run `make docs`"
+
+
+def test_the_verdicts_stand_in_the_order_in_which_they_are_tried():
+    tried = [Verdict[name] for name in re.findall(r"Verdict\.(\w+)", inspect.getsource(decide))]
+    listed = re.findall(r"\| `([a-z-]+)` \| (Fails|Closes) \|", page("docs/review.md"))
+    assert listed == [(verdict, "Closes" if verdict in CLOSING else "Fails") for verdict in tried]
+
+
+def leads_somewhere(source, file, anchor):
+    target = source.parent / file if file else source
+    headings = re.findall(r"^#+ (.*)", page(target), re.MULTILINE) if anchor and target.exists() else []
+    anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    return anchor in anchors if anchor else target.exists()
+
+
 def test_links_lead_somewhere():
-    pages = [*PROJECT.glob("README*.md"), *PROJECT.glob("docs/*.md")]
-    links = [(path, link) for path in pages for link in re.findall(r"\]\(([^)#]+)[^)]*\)(?!`)", page(path))]
+    links = [
+        (path, *link) for path in PAGES for link in re.findall(r"\]\(([^)#]*)#?([^)]*)\)(?!`)", page(path))
+    ]
     assert links
-    assert [link for path, link in links if not (path.parent / link).exists()] == []
+    assert [link for link in links if not leads_somewhere(*link)] == []
