@@ -85,7 +85,7 @@ def offer_at(
         *_boundary(graph, site),
         follows=follows,
         place=shared_place([graph.origins[member] for member in site]),
-        links=tuple(sorted({(site.index(link.producer), site.index(link.consumer)) for link in links})),
+        links=tuple(sorted({(site.index(k.producer), site.index(k.consumer)) for k in links if k.usable})),
         results=tuple(next(iter(graph.kernels[member].outputs or ()), None) for member in site),
     )
 

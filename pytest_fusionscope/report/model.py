@@ -1,7 +1,7 @@
 """What every output says about an analysis. JSON, Markdown, HTML and the terminal read nothing else.
 
 A field without a default is filled from the analysis's attribute of the same name, unless
-`analysis_report.py` gives it. docs/commands.md says what the JSON fields mean.
+`analysis_report.py` gives it. docs/reports.md says what the JSON fields mean.
 """
 
 from __future__ import annotations

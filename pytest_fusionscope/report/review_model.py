@@ -1,4 +1,4 @@
-"""The report model's part for reviews and combinations. docs/commands.md says what the fields mean."""
+"""The report model's part for reviews and combinations. docs/reports.md says what the fields mean."""
 
 from __future__ import annotations
 

@@ -32,6 +32,7 @@ document.title = JSON.stringify({
   own: all(".item").map(item => [...item.querySelectorAll(".op.own")].map(op => op.innerText).join("+")),
   spilled: all(".flow text")
     .filter(text => text.getBBox().width > text.parentNode.firstChild.getBBox().width).length,
+  arrows: all(".flow").map(picture => picture.querySelectorAll("path").length),
   deadLinks: all("a[href^='#']").filter(link => !document.getElementById(link.hash.slice(1))).length,
   narrowest: Math.min(...kernels.map(kernel => box(kernel).width)),
   colours: new Set(kernels.map(kernel => getComputedStyle(kernel).backgroundColor)).size,
@@ -118,6 +119,7 @@ def test_the_first_screen_says_what_to_do(command, rendered):
         "Write one kernel for Slice",
     ):
         assert words in screen
+    assert facts["arrows"] == [2, 1, 1, 1]  # Sin could read Cos by its shape, but that guess is not drawn
     assert facts["own"] == ["Cos+Cast+Sin+Cast", "Add+RmsNorm+Add+RmsNorm", "MatMulV3+Gelu", "Slice+RmsNorm"]
 
 
