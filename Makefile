@@ -19,7 +19,7 @@ docs: .venv/.product
 	$(BIN)/python docs/list_operators.py > docs/operators.md
 	$(BIN)/fusionscope analyze fixtures/demo/made-up-baseline --out build/picture > /dev/null
 	awk '!done && sub(/<details class="item"/, "& open") {done = 1} 1' build/picture/fusion_scope.html > build/picture/open.html
-	$(CHROMIUM) --user-data-dir=build/picture/browser --window-size=1280,1120 --screenshot=docs/demo.png build/picture/open.html
+	$(CHROMIUM) --user-data-dir=build/picture/browser --window-size=1280,1150 --screenshot=docs/demo.png build/picture/open.html
 
 test: .venv/.tests
 	$(BIN)/pytest -n auto --maxprocesses=4 -rs

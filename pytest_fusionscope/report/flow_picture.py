@@ -12,7 +12,7 @@ from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.report.plan_model import ItemReport
 
 _MAX_MEMBERS, _MAX_LETTERS = 32, 30
-_HEIGHT, _ROW_GAP, _GAP, _MARGIN = 34, 18, 10, 2
+_HEIGHT, _ROW_GAP, _GAP, _MARGIN = 34, 26, 10, 2
 # Wide enough for a letter of the usual fonts, and for an arrow that only passes through a row.
 _LETTER, _PADDING, _LANE = 6.6, 16, 6
 # A member, or an arrow's place in a row that it passes through.

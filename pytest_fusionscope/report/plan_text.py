@@ -142,14 +142,19 @@ def reservation(capture: CaptureReport) -> str | None:
     return None
 
 
+def first_gain(item: ItemReport, unit: TimeUnit) -> str:
+    """An item may lead for its launch gaps alone, and then there is a cheaper remedy to try."""
+    device = f"It saves about {unit.time(item.likely_us)} a step on the device"
+    if item.host_us <= item.likely_us:
+        return f"{device}."
+    return f"{device}, and up to {unit.time(item.host_us)} of launch gaps, which graph mode would remove too."
+
+
 def bound_sentence(step: StepReport) -> str:
     """Which of an item's two figures to go by."""
     return {
         Bound.DEVICE: "Compute is the largest part of the step, so device time is what counts.",
-        Bound.HOST: (
-            "Idle time is the largest part of the step, so host time counts most. "
-            "Graph mode removes launch gaps with no fusion."
-        ),
+        Bound.HOST: "Idle time is the largest part of the step, so host time counts most.",
         Bound.COMMUNICATION: (
             "Communication is the largest part of the step, and fusing compute kernels does not shorten it."
         ),

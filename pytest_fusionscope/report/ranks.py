@@ -69,7 +69,9 @@ class GroupView(NamedTuple):
         """A sentence for each capture that stands out, the one that does so most often first."""
         chains: dict[str, list[str]] = defaultdict(list)
         for entry in self.units:
-            for name in (*entry.absent, *entry.outliers):
+            # Where most captures lack a unit, it is those that have it that stand out.
+            odd = min(entry.absent, list(entry.benefit_pct), key=len)
+            for name in dict.fromkeys((*odd, *entry.outliers)):
                 chains[name].append("+".join(entry.members))
         return [
             f"{name} differs from its group on {counted(len(own), 'fusion unit')}: {few(own)}."

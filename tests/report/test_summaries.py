@@ -109,6 +109,21 @@ def test_no_item_is_urged_on_thin_grounds(analysed, outputs, kernels, lead):
     assert (lead in page, lead in comment, "Start with" in page) == (True, True, False)
 
 
+@pytest.mark.parametrize(("gap_us", "said"), [(40, True), (1, False)])
+def test_a_first_item_that_is_mostly_launch_gaps_says_so(analysed, outputs, gap_us, said):
+    page = outputs(analysed(PAIR, gap_us=gap_us))[1]
+    assert ("It saves about 9.6 us" in page, "graph mode would remove too" in page) == (True, said)
+
+
+@pytest.mark.parametrize("odd_one_has_it", [True, False])
+def test_the_capture_that_stands_out_is_named_and_not_the_many(tmp_path, odd_one_has_it):
+    unlinked = [vec("Relu"), vec("Neg", inputs="8", outputs="8")]
+    for name in "abc":
+        write_capture(tmp_path / "job" / name, [PAIR if (name == "b") == odd_one_has_it else unlinked] * 3)
+    comment = written(analyze(tmp_path / "job"), tmp_path / "out")["fusion_plan.md"]
+    assert re.findall("- (.) differs from its group on 1 fusion unit: Relu.Neg", comment) == ["b"]
+
+
 def test_several_captures_get_one_comment_that_names_the_unreadable(tmp_path):
     for name, kernels in {"a": PAIR, "b": PAIR, "c": [WALL], "d": PAIR}.items():
         write_capture(tmp_path / "job" / name, [kernels] * 3)
