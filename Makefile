@@ -58,10 +58,10 @@ mutate: .venv/.tests
 	$(BIN)/pip install -q -e .
 	touch $@
 
-# torch is the independent check on the numeric references. Of transformers, only one source file is read.
+# torch is the independent check on the numeric references. The recorder is tested on small models of the
+# other two, built from a configuration: no weights are downloaded.
 .venv/.tests: .venv/.product
-	$(BIN)/pip install -q -e ".[test]" torch==2.13.0
-	$(BIN)/pip install -q --no-deps "transformers>=4.51,<6"
+	$(BIN)/pip install -q -e ".[test]" torch==2.13.0 transformers==5.27.1 diffusers==0.43.0
 	touch $@
 
 .venv/.lint: .venv/.product

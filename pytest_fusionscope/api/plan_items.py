@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from pytest_fusionscope.analysis.results import Analysis
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.benefit.estimates import REMOVAL
 from pytest_fusionscope.report import plan_text as say
 from pytest_fusionscope.report.analysis_report import item_report, step_report
 from pytest_fusionscope.report.fields import filled
@@ -20,7 +19,7 @@ _ITEMS_LISTED = 20
 
 class PlanView:
     def __init__(self, analysis: Analysis) -> None:
-        self.priced = analysis.priced
+        self.model = analysis.model
         self.capture_id = analysis.capture.id
         self.step = analysis.step and step_report(analysis.step)
         self.items = list(map(item_report, analysis.plan.items)) if analysis.plan else []
@@ -38,10 +37,8 @@ class NamedItem:
             raise FusionscopeError(f"{text!r} names {len(found)} items of the plan; give one title: {titles}")
         self.item = found[0] if found else None
 
-    @property
-    def has_figures(self) -> bool:
-        """Rough figures for want of counters settle no claim."""
-        return self.item is not None and (self._plan.priced or self.item.estimated_by == REMOVAL)
+    def why_unsettled(self, item: ItemReport, *, floor: bool) -> str | None:
+        return say.why_unsettled(item, self._plan.model, floor=floor)
 
     def host_pct(self, item: ItemReport) -> float:
         return 100 * item.host_us / (self._plan.step.own_period_us or 1) if self._plan.step else 0.0

@@ -34,7 +34,7 @@ class ItemClaim:
         """The low end of its device time reaches `at_least` percent of the step."""
         __tracebackhide__ = True
         claim = f"saves at least {at_least:g}% of the step"
-        if not (low := self._priced(claim).step_pct[0]) >= at_least:
+        if not (low := self._priced(claim, floor=True).step_pct[0]) >= at_least:
             self._fail(f"may save only {low:.2f}% of the step, not {at_least:g}%", claim)
 
     def assert_claim_within_bound(self, claimed_pct: float, *, with_host: bool = False) -> None:
@@ -42,7 +42,7 @@ class ItemClaim:
         __tracebackhide__ = True
         scope = "device and host time" if with_host else "device time (with_host=True adds the host's)"
         claim = f"can save the promised {claimed_pct:g}% of the step in {scope}"
-        item = self._priced(claim)
+        item = self._priced(claim, floor=False)
         if not claimed_pct <= (top := item.step_pct[1] + with_host * self._named.host_pct(item)):
             self._fail(f"saves at most {top:.2f}% of the step, not {claimed_pct:g}%", claim)
 
@@ -50,11 +50,11 @@ class ItemClaim:
         __tracebackhide__ = True
         return self._named.item or self._fail(self._named.absence, claim)
 
-    def _priced(self, claim: str) -> ItemReport:
+    def _priced(self, claim: str, *, floor: bool) -> ItemReport:
         __tracebackhide__ = True
         item = self._found(claim)
-        if not self._named.has_figures:
-            self._fail("has figures that are rough, and settle no claim; collect with pipe counters", claim)
+        if cause := self._named.why_unsettled(item, floor=floor):
+            self._fail(cause, claim)
         return item
 
     def _fail(self, cause: str, claim: str) -> NoReturn:

@@ -62,6 +62,7 @@ class ItemReport(TotalReport, frozen=True, kw_only=True):
     snippet: str
     members_us: float
     estimated_by: str
+    is_hidden: NotInJson[bool]
     evidence: tuple[Evidence, ...]
     function: str | None
     module: str | None

@@ -120,6 +120,20 @@ def is_removal(item: ItemReport) -> bool:
     return item.estimated_by == _REMOVAL
 
 
+def why_unsettled(item: ItemReport, model: str | None, *, floor: bool) -> str | None:
+    """Why its figures settle no claim, or none of a least saving. `model` is None if nothing is priced."""
+    if floor and item.is_hidden:
+        return "runs under a collective that the step then waits for, so the step may gain nothing"
+    if model is None and not is_removal(item):
+        return "has figures that are rough, and settle no claim; collect with pipe counters"
+    if is_rough(item) and model != _ROUGH:
+        return (
+            "has figures that are rough, and settle no claim: they rest on durations alone; "
+            "review the change once it is made, or accept them with --fusion-model=durations"
+        )
+    return None
+
+
 def gain_sentence(total: TotalReport, unit: TimeUnit) -> str:
     ends = "" if total.saved_us[0] == total.saved_us[1] else f"{unit.span(total.saved_us)}, "
     host = f", and up to {unit.time(total.host_us)} of host time" if total.host_us >= 0.05 else ""

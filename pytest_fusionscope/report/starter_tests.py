@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pytest_fusionscope.base.vocabulary import ItemKind
 from pytest_fusionscope.report.model import CaptureReport, UnitReport
 from pytest_fusionscope.report.plan_model import Range
-from pytest_fusionscope.report.plan_text import is_removal
+from pytest_fusionscope.report.plan_text import why_unsettled
 
 # Leaves room for the run-to-run movement of a fresh capture.
 _MARGIN = 0.8
@@ -68,7 +68,7 @@ def _item_claims(capture: CaptureReport) -> Iterator[_Test]:
         )
         unique = (name for name in names if sum(each.is_named(name) for each in capture.plan) == 1)
         if name := next(unique, None):
-            floor = _floor(item.step_pct) if capture.model or is_removal(item) else None
+            floor = None if why_unsettled(item, capture.model, floor=True) else _floor(item.step_pct)
             assertions = [
                 f'assert_recommended("{item.kind}")',
                 *[f"assert_benefit(at_least={floor})"] * bool(floor),

@@ -1,21 +1,29 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from pytest_fusionscope.api import analyze
 from pytest_fusionscope.cli.main import main
 
-from made_up import write_capture
+from made_up import collective, write_capture
+from programs import WALL
 from support import vec
 
 # A step of 100 us. The item saves 6 to 12 us on the device, and a gap of 40 us on the host.
 PAIR = [vec("Relu"), vec("Neg")]
+# An optimiser's loop over parameters, which is priced from durations whatever the counters say.
+LOOP = [vec("GeluGrad"), *(vec("Sqrt", inputs=str(size), outputs=str(size)) for size in range(8, 48, 8))]
+
+
+def under_a_collective(collective_us):
+    return [WALL, collective(collective_us), *(each.but(alongside=True) for each in PAIR), WALL]
 
 
 @pytest.fixture
 def claim(pytester, run):
-    def outcome(name, assertion, kernels=PAIR, *flags):
-        write_capture(pytester.path / "run", [kernels] * 3, gap_us=40)
+    def outcome(name, assertion, kernels=PAIR, *flags, gap_us=40):
+        write_capture(pytester.path / "run", [kernels] * 3, gap_us=gap_us)
         pytester.makepyfile(
             f"import pytest\n@pytest.mark.fusion_item({name!r})\n"
             f"def test_it(fusion_item): fusion_item.{assertion}"
@@ -55,6 +63,26 @@ def test_rough_figures_settle_no_claim(claim):
     result = claim("Relu+Neg", "assert_benefit(1)", blind, "--fusion-structure-only")
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["*rough, and settle no claim*"])
+
+
+@pytest.mark.parametrize("assertion", ["assert_benefit(0.01)", "assert_claim_within_bound(0.01)"])
+def test_a_figure_from_durations_settles_a_claim_only_if_that_model_is_chosen(claim, assertion):
+    claim("_foreach_sqrt", assertion, LOOP).stdout.fnmatch_lines(["E*rest on durations alone*"])
+    claim("_foreach_sqrt", assertion, LOOP, "--fusion-model=durations").assert_outcomes(passed=1)
+
+
+def test_an_item_under_an_awaited_collective_has_a_ceiling_but_no_floor(claim):
+    claim, hidden = partial(claim, gap_us=1), under_a_collective(500)
+    claim("Relu+Neg", "assert_benefit(0.01)", hidden).stdout.fnmatch_lines(["E*may gain nothing"])
+    claim("Relu+Neg", "assert_claim_within_bound(0.01)", hidden).assert_outcomes(passed=1)
+    claim("Relu+Neg", "assert_benefit(0.01)", under_a_collective(5)).assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize("kernels", [LOOP, under_a_collective(500)], ids=["loop", "hidden"])
+def test_init_writes_no_floor_that_would_fail(pytester, run, kernels):
+    write_capture(pytester.path / "run", [kernels] * 3)
+    assert main(["init", "run"]) == 0
+    run("--fusion-profile=run", "-m", "fusion_item").assert_outcomes(passed=1)
 
 
 @pytest.mark.parametrize(

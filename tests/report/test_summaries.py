@@ -82,7 +82,7 @@ def test_the_plan_as_markdown(analysed, tmp_path):
 def test_a_shared_hazard_is_said_once_and_stays_with_each_item_in_the_json(analysed, outputs):
     result = analysed([*PAIR, WALL, vec("Abs"), vec("Exp"), WALL])
     hazard = "on-chip capacity is unchecked"
-    assert [item["conditions"] for item in result.to_json()["captures"][0]["plan"]] == [[hazard]] * 2
+    assert [hazard in item["conditions"] for item in result.to_json()["captures"][0]["plan"]] == [True] * 2
     assert [(text.count(hazard), text.count("see hazard")) for text in outputs(result)] == [(1, 2)] * 3
 
 
