@@ -15,7 +15,7 @@ from pytest_fusionscope.report.formatting import TimeUnit
 from pytest_fusionscope.report.hazards import Hazards
 from pytest_fusionscope.report.model import CaptureReport
 from pytest_fusionscope.report.operator_text import operator_lines
-from pytest_fusionscope.report.ranks import group_views, lead_sentence
+from pytest_fusionscope.report.ranks import group_views, lead_sentence, shared_faults
 from pytest_fusionscope.report.review_model import ComparisonReport
 from pytest_fusionscope.report.strips import block_strips, colour, item_strips
 
@@ -87,6 +87,7 @@ def ranks_html(captures: Sequence[CaptureReport], *, linked: bool = True) -> str
         captures=captures,
         groups=groups,
         lead=lead_sentence(groups),
+        faults=shared_faults(captures),
         longest_us=longest_us,
         unit=TimeUnit.for_step(longest_us),
         linked=linked,

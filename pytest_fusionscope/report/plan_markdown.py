@@ -12,7 +12,7 @@ from pytest_fusionscope.report.hazards import Hazards
 from pytest_fusionscope.report.model import CaptureReport
 from pytest_fusionscope.report.operator_text import operator_lines
 from pytest_fusionscope.report.plan_model import ItemReport, StepReport
-from pytest_fusionscope.report.ranks import few, group_views, lead_sentence
+from pytest_fusionscope.report.ranks import few, group_views, lead_sentence, shared_faults
 
 _MAX_ITEMS, _MAX_ITEMS_A_GROUP, _MAX_GROUPS, _MAX_LINES = 20, 5, 8, 5
 
@@ -112,7 +112,7 @@ def _group_paragraphs(captures: Sequence[CaptureReport]) -> Iterator[str]:
     unit = TimeUnit.for_step(max((each.step.period_us for each in captures if each.step), default=0))
     yield f"# Fusion plan: {len(captures)} captures"
     yield md.text(lead_sentence(groups))
-    yield _some([f"{each.id}: {fault}" for each in captures if (fault := say.fault(each))])
+    yield _some([f"{names}: {fault}" for names, fault in shared_faults(captures)])
     for number, group in enumerate(groups[:_MAX_GROUPS], 1):
         first = group.captures[0]
         yield f"## Group {number}: {md.text(few([each.id for each in group.captures]))}"

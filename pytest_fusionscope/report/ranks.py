@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pytest_fusionscope.report.formatting import counted
 from pytest_fusionscope.report.model import CaptureGroup, CaptureReport, ChainAcrossCaptures, UnitReport
-from pytest_fusionscope.report.plan_text import us
+from pytest_fusionscope.report.plan_text import fault, us
 
 # A ceiling this far from its group's median is a disagreement, not jitter.
 _TOLERANCE = 0.25
@@ -123,6 +123,15 @@ def disagreement(entry: ChainAcrossCaptures) -> str | None:
         if names
     ]
     return f"{'+'.join(entry.members)}: {'; '.join(causes)}" if causes else None
+
+
+def shared_faults(captures: Sequence[CaptureReport]) -> list[tuple[str, str]]:
+    """Names, and their fault. A whole job is often profiled with the same wrong flags, which is said once."""
+    having = defaultdict(list)
+    for capture in captures:
+        if text := fault(capture):
+            having[text].append(capture.id)
+    return [(", ".join(names), text) for text, names in having.items()]
 
 
 def few(names: Sequence[str]) -> str:

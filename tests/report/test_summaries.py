@@ -205,3 +205,11 @@ def test_real_reports_need_no_cjk_font_and_their_markdown_is_short(captures, out
     texts = [text for n, result in enumerate(results) for text in english_files(result, tmp_path / str(n))]
     assert [text[:80] for text in texts if CJK.search(text)] == []
     assert max(len(text) for text in texts if text.startswith("#")) < 12_000
+
+
+def test_a_fault_that_ranks_share_is_said_once(tmp_path):
+    for name in "abc":
+        write_capture(tmp_path / "job" / name, [[each.but(counters=name == "b") for each in PAIR]] * 3)
+    files = written(analyze(tmp_path / "job"), tmp_path / "out")
+    for text in (files["fusion_scope.html"], files["fusion_plan.md"]):
+        assert (text.count("not qualified"), text.count("a, c")) == (1, 1)
