@@ -25,13 +25,30 @@ def check_abi(graph: Path, tiling: Path) -> list[Finding]:
         signatures = [each for source in _sources(tiling) for each in shape_signatures(source, symbols)]
     except Unreadable as error:
         raise FusionscopeError(f"{tiling}:{error}") from error
-    if not any(signature.function == ENTRY_POINT for signature in signatures):
+    findings += _entry_findings([each for each in signatures if each.function == ENTRY_POINT])
+    return findings + [finding for signature in signatures for finding in _findings(signature, symbols)]
+
+
+def _entry_findings(entries: list[Signature]) -> Iterator[Finding]:
+    """The front end looks the entry point up in the built library, by its plain name."""
+    if not entries:
         message = (
             f"no {ENTRY_POINT} with a tiling-data pointer is declared, so it was not checked; "
             "give the generated tiling source"
         )
-        findings.append(Finding(NO_ENTRY_POINT, message, line=1, column=ENTRY_POINT))
-    return findings + [finding for signature in signatures for finding in _findings(signature, symbols)]
+        yield Finding(NO_ENTRY_POINT, message, line=1, column=ENTRY_POINT)
+    elif all(entry.is_private for entry in entries):
+        message = (
+            "it is static, in a class or in a namespace without a name, so the front end cannot call it; "
+            'declare it extern "C"'
+        )
+        yield Finding("FA006", message, line=entries[0].line, column=ENTRY_POINT)
+    elif all(entry.is_mangled for entry in entries):
+        message = (
+            'other functions here are extern "C" and this one is not; unless a header declares it so, '
+            "the front end cannot find it"
+        )
+        yield replace(warning("FA104", message), line=entries[0].line, column=ENTRY_POINT)
 
 
 def _sources(tiling: Path) -> list[CppSource]:
@@ -52,7 +69,7 @@ def _sources(tiling: Path) -> list[CppSource]:
 
 
 def _findings(signature: Signature, symbols: list[str]) -> Iterator[Finding]:
-    function, line, names, kind = signature
+    function, line, names, kind, *_ = signature
     if names is None:
         if symbols:
             message = (

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tree_sitter import Node
 
 from pytest_fusionscope.contracts.abi_symbols import USUAL_SYMBOL
+from pytest_fusionscope.contracts.cpp_linkage import Linkages, is_extern_c
 from pytest_fusionscope.contracts.cpp_source import (
     CppSource,
     is_integer_type,
@@ -45,6 +46,10 @@ class Signature(NamedTuple):
     names: list[str | None] | None
     # None where the symbols are a cache key's entries, not parameters.
     type: str | None
+    # No other file can call it.
+    is_private: bool = False
+    # The file marks other functions `extern "C"`, but not this one.
+    is_mangled: bool = False
 
 
 class Unreadable(ValueError):
@@ -74,17 +79,19 @@ def shape_signatures(source: CppSource, symbols: Collection[str]) -> Iterator[Si
     for _, line, text in source.directives("define"):
         if _DECLARING_MACRO.search(text):
             raise Unreadable(f"{line}: a macro declares a tiling function; {_PREPROCESS}")
-    for declaration, declarator in _functions(source):
+    functions = list(_functions(source))
+    linkages = Linkages(source, functions)
+    for declaration, declarator in functions:
         function, line = last_name(declarator), source.line(declarator)
         listed = declarator.child_by_field_name("parameters") or declarator
         parameters = [_parameter(each, symbols) for each in parts(listed) if text_of(each) != "void"]
         shapes = _shapes(parameters)
         has_symbol = any(each.is_symbol for each in shapes)
         has_data = any(each.is_tiling_data for each in parameters)
-        is_static = any(text_of(each) == "static" for each in declaration.children)
+        is_private = linkages.is_private(declaration, declarator)
         if _CACHE_KEY.search(function):
-            is_exported, body = _is_exported(declaration), declaration.child_by_field_name("body")
-            gives_key = is_exported and bool(_GIVES_KEY.fullmatch(function))
+            body = declaration.child_by_field_name("body")
+            gives_key = is_extern_c(declaration) and bool(_GIVES_KEY.fullmatch(function))
             entries = _key_entries(body, symbols) if body else None
             stores = bool(body and ((gives_key and parameters) or "MutableData" in text_of(body)))
             if entries is not None or (stores and not shapes):
@@ -98,15 +105,16 @@ def shape_signatures(source: CppSource, symbols: Collection[str]) -> Iterator[Si
             is_checked = not all(each.is_input for each in parameters)
         elif _ALWAYS_SHAPED.search(function):
             _require_readable(source, function, listed)
-            is_checked = has_symbol or (has_data and not is_static)
+            is_checked = has_symbol or (has_data and not is_private)
         else:
-            is_checked = bool(_SIBLING.match(function)) and has_symbol and has_data and not is_static
+            is_checked = bool(_SIBLING.match(function)) and has_symbol and has_data and not is_private
         if is_checked:
             names = _entry_names(parameters, symbols) if function == ENTRY_POINT else [e.name for e in shapes]
             # One that stands after the tiling data is passed nothing.
             late = [each.name for each in parameters[len(_leading(parameters)) :] if each.is_symbol]
             names += [name for name in late if name not in symbols or name in names]
-            yield Signature(function, line, names, next((e.type for e in shapes if e.is_integer), "uint32_t"))
+            kind = next((each.type for each in shapes if each.is_integer), "uint32_t")
+            yield Signature(function, line, names, kind, is_private, linkages.is_mangled(function))
 
 
 def _leading(parameters: list[_Parameter]) -> list[_Parameter]:
@@ -171,13 +179,6 @@ def _parameter(node: Node, symbols: Collection[str]) -> _Parameter:
     may_be_integer = is_integer or not re.search(r"float|double|bool|char|string", text_of(kind))
     is_symbol = is_input and may_be_integer and (name in symbols or bool(USUAL_SYMBOL.fullmatch(name or "")))
     return _Parameter(name, text_of(kind), text_of(node), is_integer, is_by_value, is_input, is_symbol)
-
-
-def _is_exported(declaration: Node) -> bool:
-    """Whether it stands in `extern "C"`, alone or as a block."""
-    above = declaration.parent
-    above = above.parent if above and above.type == "declaration_list" else above
-    return bool(above and above.type == "linkage_specification")
 
 
 def _key_entries(body: Node, symbols: Collection[str]) -> list[str | None] | None:

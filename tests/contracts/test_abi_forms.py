@@ -44,6 +44,8 @@ def check(command, tmp_path):
 
 FIRST, SECOND = "key->MutableData()[0] = s0;", "key->MutableData()[1U] = static_cast<int64_t>(s1);"
 WRONG = entry("uint32_t s1, ")
+HELPER = "void SetTilingRows(uint32_t s1, AutofuseTilingData *data) {}"
+PLAIN = entry().removeprefix('extern "C" ')
 
 
 @pytest.mark.parametrize(
@@ -58,6 +60,11 @@ WRONG = entry("uint32_t s1, ")
         ('extern "C" long int PGOGetProfiling(void *in, uint32_t bytes, AutofuseTilingData *data);', []),
         ('extern "C" long int PGORun(uint32_t s1, AutofuseTilingData *data);', ["FA001"]),
         ("static void SetTilingRows(uint32_t s1, AutofuseTilingData *data) {}", []),
+        (f"namespace {{ {HELPER} }}", []),
+        (f"namespace optiling {{ {HELPER} }}", ["FA001"]),
+        (f"class Tiler {{ public: {HELPER} }};", []),
+        ("struct Tiler;" + HELPER.replace("Set", "Tiler::Set"), []),
+        (HELPER.replace("Set", "optiling::Set"), ["FA001"]),
         ("typedef long (*PgoTilingSearch)(uint32_t bytes, AutofuseTilingData *data);", []),
         (cache_key(FIRST, SECOND, "key->SetSize(2);"), []),
         (cache_key("auto s1 = 8;", FIRST, "key->SetSize(1);"), ["FA001"]),
@@ -348,3 +355,21 @@ def test_no_damaged_source_gives_a_traceback(command, tmp_path, edits):
     for graph in ("g.py", "g.cpp", "sound.py"):
         result = command("--graph", graph, "--tiling", "t.cpp", "--json", main=abi_gate.main)
         assert bool(result.json["errors"]) == bool(result.status)
+
+
+@pytest.mark.parametrize(
+    ("tiling", "codes"),
+    [
+        (f"static {PLAIN}", ["FA006"]),
+        (f"namespace {{ {PLAIN} }}", ["FA006"]),
+        (f"struct Tiler {{ {PLAIN} }};", ["FA006"]),
+        (f'extern "C" {{ namespace optiling {{ {PLAIN} }} }}', []),
+        (PLAIN, []),
+        (PLAIN + topn(BOTH), ["FA104"]),
+        (entry().replace("{ return 0; }", ";") + PLAIN + topn(BOTH), []),
+    ],
+)
+def test_the_front_end_must_be_able_to_call_the_entry_point(fusion_abi, tmp_path, tiling, codes):
+    (tmp_path / "g.py").write_text(GRAPH)
+    (tmp_path / "t.cpp").write_text(tiling)
+    assert [finding.code for finding in fusion_abi.check(tmp_path / "g.py", tmp_path / "t.cpp")] == codes
