@@ -1,6 +1,7 @@
 import json
 import os
 import pkgutil
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
@@ -60,7 +61,8 @@ def everything_imported():
     ):
         import_module(name)
     for module in pkgutil.walk_packages(pytest_fusionscope.__path__, "pytest_fusionscope."):
-        import_module(module.name)
+        with suppress(ModuleNotFoundError):  # the recorder needs torch, which is optional
+            import_module(module.name)
 
 
 @pytest.fixture
