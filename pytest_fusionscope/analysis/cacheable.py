@@ -133,5 +133,7 @@ def recorded_constants(view: BlockView, lost: set[int]) -> Iterator[Offer]:
             "it must be built again when a length, a position or another Python number that goes into it "
             "changes, as at each token of a decode",
             *["it must be built again when the weights change"] * ("parameter" in sources),
+            *["it must be built again if code outside the recorded step changes a buffer"]
+            * ("buffer" in sources),
         ]
         yield offer_at(view, _KEEP, part, None, conditions)

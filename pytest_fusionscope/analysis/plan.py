@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -17,11 +17,13 @@ from pytest_fusionscope.analysis.offers import Change, Offer
 from pytest_fusionscope.analysis.removals import removals
 from pytest_fusionscope.analysis.results import BlockPlan
 from pytest_fusionscope.analysis.step_account import StepAccount, launch_gaps_us, under_awaited_collectives
+from pytest_fusionscope.base.origins import Place
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.vocabulary import ItemKind
 from pytest_fusionscope.benefit.estimates import REMOVAL
 from pytest_fusionscope.benefit.models import DURATIONS
 from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.dataflow.recording.launches import any_layer
 
 _PLACES_NAMED = 3
 _HIDDEN = "it runs under a collective that the step then waits for, so the period may not fall at all"
@@ -118,7 +120,7 @@ class _Board:
         return 100 * low / period_us, 100 * high / period_us
 
     def _item(self, pool: Sequence[Offer]) -> Item:
-        first, duration, steps = pool[0], self.capture.duration_us, self.step.count
+        first, duration, steps = _at_the_commonest_place(pool), self.capture.duration_us, self.step.count
         figures = np.zeros(3)
         for offer in pool:
             if offer.estimate:
@@ -130,7 +132,6 @@ class _Board:
         rough = (
             offer.estimate.by for offer in pool if offer.estimate and offer.estimate.by == DURATIONS.name
         )
-        placed = next((offer for offer in pool if offer.function), first)
         hidden_us = sum(duration[offer.positions[self._hidden[offer.positions]]].sum() for offer in pool)
         is_hidden = bool(hidden_us > members_us * steps / 2)
         return Item(
@@ -147,8 +148,8 @@ class _Board:
             step_pct=self.share_pct(low, high),
             estimated_by=next(rough, first.estimate.by if first.estimate else REMOVAL),
             evidence=tuple(sorted({each for offer in pool for each in offer.evidence})),
-            function=_functions(pool),
-            **placed.place._asdict(),
+            function=_functions(pool, first.function),
+            **_in_every_layer(first.place, pool)._asdict(),
             links=first.links,
             member_shapes=tuple(str(each or "") for each in first.results) or ("",) * len(first.members),
             inputs=first.inputs,
@@ -186,11 +187,24 @@ def _pool(offer: Offer) -> object:
     return (change.call, change.operator) if change.kind is ItemKind.CALL and change.call else change
 
 
-def _functions(pool: Sequence[Offer]) -> str | None:
+def _at_the_commonest_place(pool: Sequence[Offer]) -> Offer:
+    """The offer that stands for the pool. Without evidence from code, it is the first."""
+    sites: Counter[object] = Counter()
+    for offer in pool:
+        sites[offer.place[1:]] += len(offer.positions) * (not offer.follows)
+    return max(pool, key=lambda offer: (not offer.follows, bool(offer.function), sites[offer.place[1:]]))
+
+
+def _in_every_layer(place: Place, pool: Sequence[Offer]) -> Place:
+    general = any_layer(place.module or "")
+    others = {offer.place.module for offer in pool if offer.place[1:] == place[1:]} - {place.module}
+    return place._replace(module=general) if general in map(any_layer, filter(None, others)) else place
+
+
+def _functions(pool: Sequence[Offer], first: str | None) -> str | None:
     """The same change may be due in several places."""
     leading = [offer for offer in pool if not offer.follows] or pool
     places = list({offer.place[1:]: offer.function for offer in leading[::-1] if offer.function}.values())
-    first = next((offer.function for offer in pool if offer.function), None)
     others = [text for text in places[::-1] if text != first]
     more = [f"{len(others) - _PLACES_NAMED} more"] * (len(others) > _PLACES_NAMED)
     return first and "; also ".join([first, *others[:_PLACES_NAMED], *more])

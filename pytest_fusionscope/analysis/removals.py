@@ -77,6 +77,14 @@ def _unless_proven(graph: Graph, site: Members, what: str) -> list[str]:
     return [] if proven else [_SAME_TENSOR.format(what)]
 
 
+def _if_shared(graph: Graph, site: Members) -> list[str]:
+    """With the kernels gone, the result is the input itself. Only a recording shows a write to either."""
+    is_changed = any(graph.facts[member].changed_later for member in site if member in graph.facts)
+    return [
+        "x or the result is changed in place afterwards: take x.clone() if both are still read"
+    ] * is_changed
+
+
 def _feeding(graph: Graph, position: int) -> list[Link]:
     return [link for link in graph.inputs[position] if link.usable and link.producer >= 0]
 
@@ -106,7 +114,8 @@ def _identities(view: BlockView) -> Iterator[Offer]:
             and "rounding_mode" not in facts.arguments
         ):
             condition = (
-                "the number must be the same at every step, and nothing may change the result in place"
+                "the number must be the same in every layer and at every step, "
+                "and nothing may change the result in place"
             )
             change = _BY_ONE if facts.scalar else _PLUS_ZERO
             yield offer_at(view, change, (position,), None, [condition], follows=facts.backward)
@@ -139,12 +148,13 @@ def _zeros(view: BlockView) -> Iterator[Offer]:
             same_size = {(t.dtype, t.elements) for t in (*(kernel.inputs or ())[:2], *(kernel.outputs or ()))}
             if (
                 "zeroslike" in graph.kernels[link.producer].words
+                and not (position in graph.facts and "axpy" in graph.facts[position].words)
                 and len(same_size) == 1
                 and not _read_elsewhere(graph, link.producer, site)
             ):
                 conditions = _unless_proven(
                     graph, site, "the Add reads these zeros, and that nothing writes into them first"
-                )
+                ) + _if_shared(graph, site[1:])
                 yield offer_at(
                     view,
                     _ZEROS_OF_A_CAT
@@ -226,6 +236,7 @@ def _round_trips(view: BlockView) -> Iterator[Offer]:
                     "INT" in before.dtype
                 )
                 conditions = ["the first Cast rounds, so the values change without it"] * rounds
+                conditions += _if_shared(graph, site)
                 yield offer_at(view, _CASTS, site, None, [*_unless_proven(graph, site, undone), *conditions])
 
 
@@ -238,8 +249,12 @@ def _repeated_conversions(view: BlockView) -> Iterator[Offer]:
             conversion = tensor, *((each.offset, each.strides) for each in views), kernel.op, kernel.outputs
             # A helper's conversion is made inside its call, where nobody can reuse it.
             is_helper = any(each.within_call for each in (*graph.outputs[position], link))
+            if facts and facts.changed_later:
+                continue
             if link.firm and conversion in seen and not is_helper and not (facts and position in view.held):
-                condition = _SAME_TENSOR.format("both conversions read one tensor, unchanged between them")
+                condition = _SAME_TENSOR.format(
+                    "both conversions read one tensor, and nothing changes it or them in place"
+                )
                 yield offer_at(view, _AGAIN, (position,), None, [] if link.proven else [condition])
             seen.add(conversion)
 

@@ -24,9 +24,12 @@ class Strided(NamedTuple):
     """Where a recorded input lies in its allocation, in elements."""
 
     offset: int
-    # The length and the stride of its last axis.
+    # The length and the stride of its last axis that is longer than 1.
     width: int
     step: int
+    elements: int
+    # Equal for views of one allocation. None for a tensor that is all of its own.
+    part_of: int | None
 
     @property
     def is_second_half(self) -> bool:
@@ -38,12 +41,21 @@ class Recorded(NamedTuple):
 
     arguments: Mapping[str, object]
     inputs: tuple[Strided, ...]
-    rank: int
+    # Of its first input.
+    shape: tuple[int, ...]
+    operator: str
 
     @property
     def is_over_last_axis(self) -> bool:
         axes = self.arguments.get("dim")
-        return axes in (-1, [-1], self.rank - 1, [self.rank - 1])
+        return axes in (-1, [-1], len(self.shape) - 1, [len(self.shape) - 1])
+
+    @property
+    def joins_as_neighbours(self) -> bool:
+        """For a stack or a cat: the elements of its inputs alternate in its result."""
+        if self.operator == "stack":
+            return self.arguments.get("dim") in (-1, len(self.shape))
+        return self.is_over_last_axis and self.shape[-1] == 1
 
 
 class Bound(NamedTuple):
@@ -58,6 +70,8 @@ class Bound(NamedTuple):
     # For a value, the words of the operator that firmly gives it.
     made_by: frozenset[str] = frozenset()
     recorded: Recorded | None = None
+    # For a value, the result of that operator, before any view.
+    made_as: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -71,15 +85,16 @@ class Operands:
     trains: bool
     # The words of all its operators, those inside smaller ones included.
     words: frozenset[str] = frozenset()
-    # Its result where every input holds one number. None without a recording, which has the scalars.
-    value_at: Callable[[float], float | None] = lambda number: None
+    # Its first result where each row of every input holds two numbers, in equal parts. None without a
+    # recording, which has the scalars.
+    value_at: Callable[[float, float], float | None] = lambda number, other: None
 
     def recorded(self, name: str) -> Recorded | None:
         return self.bound[name].recorded if name in self.bound else None
 
     def computes(self, *functions: Callable[[float], float]) -> bool:
         """Whether its recorded scalars make it one of these. Raises where they are not known."""
-        values = {number: self.value_at(number) for number in _PROBES}
+        values = {number: self.value_at(number, number) for number in _PROBES}
         if None in values.values():
             raise UnrecordedError
         return any(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pytest_fusionscope.dataflow.recording.file import Argument, View
 
@@ -27,16 +27,26 @@ class Facts:
     constant: bool = False
     # Its line gives one and the same result each time that it runs. None if it ran only once.
     repeats_itself: bool | None = None
+    # Something later writes in place into an input or into its result.
+    changed_later: bool = False
+    # The arguments that differ between the layers that it stands for. They are not in `arguments`.
+    varying: frozenset[str] = frozenset()
+
+    def agreeing_with(self, arguments: Mapping[str, Argument]) -> Facts:
+        if arguments == self.arguments:
+            return self
+        same = {name: value for name, value in self.arguments.items() if arguments.get(name) == value}
+        return replace(self, arguments=same, varying=self.varying | {*arguments, *self.arguments} - {*same})
 
     @property
     def words(self) -> frozenset[str]:
         """What its arguments add to the kernel's own."""
         if self.is_helper:
             return frozenset()
-        if self.operator == "gelu":
+        if self.operator == "gelu" and "approximate" not in self.varying:
             return frozenset({"tanh_form" if self.arguments.get("approximate") == "tanh" else "erf_form"})
-        has_alpha = self.operator in ("add", "sub") and self.arguments.get("alpha", 1) != 1
-        return frozenset({"axpy"} if has_alpha else ())
+        has_alpha = "alpha" in self.varying or self.arguments.get("alpha", 1) != 1
+        return frozenset({"axpy"} if has_alpha and self.operator in ("add", "sub") else ())
 
     @property
     def scalar(self) -> float | None:

@@ -12,6 +12,7 @@ from pytest_fusionscope.base.vocabulary import Chip, Evidence
 from pytest_fusionscope.catalogue.operands import Bound, Operands, Recorded, Strided, UnrecordedError
 from pytest_fusionscope.catalogue.ready_made import Motif
 from pytest_fusionscope.dataflow.graph import Link, Members
+from pytest_fusionscope.dataflow.recording.file import View
 from pytest_fusionscope.scope.bindings import Agreement, agreement, value_of
 from pytest_fusionscope.scope.copies import take_copies, take_neighbours, takes_whole_kernels
 from pytest_fusionscope.scope.flow import Flow, Node, Operand
@@ -102,11 +103,7 @@ def _holds(motif: Motif, operands: Operands) -> bool:
 
 
 def _operands(flow: Flow, laid: Laid, outer: dict[str, Tensor | None], run: Run) -> Operands:
-    bound = {
-        name: Bound(each.tensor, source=value_of(flow, each), made_by=_made_by(flow, each, laid))
-        for name, each in laid.inputs[::-1]
-        if name
-    }
+    bound = {name: _value(flow, each, laid) for name, each in laid.inputs[::-1] if name}
     for name, node in (*laid.named, ("result", laid.nodes[0])):
         bound[name] = Bound(node.result, node.words, node.inputs, recorded=_recorded(flow, node))
     words = frozenset().union(*(node.words for node in laid.nodes))
@@ -114,17 +111,26 @@ def _operands(flow: Flow, laid: Laid, outer: dict[str, Tensor | None], run: Run)
     return Operands(bound, outer, *run, words, partial(value_at, flow.graph, members))
 
 
-def _made_by(flow: Flow, operand: Operand, laid: Laid) -> frozenset[str]:
+def _value(flow: Flow, operand: Operand, laid: Laid) -> Bound:
     source = flow.source(operand) if operand.link and operand.link.firm else None
-    return source.words if source and source not in laid.nodes else frozenset()
+    words, result = (
+        (source.words, source.result) if source and source not in laid.nodes else (frozenset(), None)
+    )
+    return Bound(operand.tensor, source=value_of(flow, operand), made_by=words, made_as=result)
 
 
 def _recorded(flow: Flow, node: Node) -> Recorded | None:
     if node.parts or not (facts := flow.graph.facts.get(node.position)):
         return None
-    views = [(view, view.shape) for view in facts.operands if view.shape and view.shape[-1] and view.strides]
-    inputs = tuple(Strided(view.offset, shape[-1], view.strides[-1]) for view, shape in views)
-    return Recorded(facts.arguments, inputs, len(views[0][1])) if views else None
+    views = [view for view in facts.operands if view.elements and view.strides]
+    if not views:
+        return None
+    return Recorded(facts.arguments, tuple(map(_strided, views)), views[0].shape or (1,), facts.operator)
+
+
+def _strided(view: View) -> Strided:
+    axes = [axis for axis in zip(view.shape or (), view.strides, strict=False) if axis[0] > 1] or [(1, 1)]
+    return Strided(view.offset, *axes[-1], view.distinct_elements, view.storage if view.partial else None)
 
 
 def _links(flow: Flow, laid: Laid) -> Iterator[Link]:

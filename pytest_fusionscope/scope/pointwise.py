@@ -1,4 +1,4 @@
-"""Run a recorded chain on one number, to see which function its scalars make it."""
+"""Run a recorded chain on plain numbers, to see which function its scalars make it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 
 from pytest_fusionscope.base.vocabulary import Evidence
+from pytest_fusionscope.dataflow.facts import Facts
 from pytest_fusionscope.dataflow.graph import Graph, Members
 
 _UNARY: dict[str, Callable[[float], float]] = {
@@ -18,8 +19,7 @@ _UNARY: dict[str, Callable[[float], float]] = {
     "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
     "rsqrt": lambda x: 1 / math.sqrt(x),
     "reciprocal": lambda x: 1 / x,
-    # A row of equal numbers is its own mean.
-    **dict.fromkeys(("to_copy", "clone", "mean"), float),
+    **dict.fromkeys(("to_copy", "clone"), float),
 }
 _BINARY: dict[str, Callable[[float, float], float]] = {
     "add": operator.add,
@@ -31,28 +31,45 @@ _BINARY: dict[str, Callable[[float, float], float]] = {
 }
 
 
-def value_at(graph: Graph, members: Members, number: float) -> float | None:
-    """The last member's result where every input is full of `number`. None if anything is not known."""
-    values: dict[int, float] = {}
+# A row of a tensor: one half of it holds the first number, and the other half the second.
+_Row = tuple[float, ...]
+
+
+def value_at(graph: Graph, members: Members, number: float, other: float) -> float | None:
+    """The last member's first result where each row of every input is half `number` and half `other`.
+
+    None if anything is not known.
+    """
+    values: dict[int, _Row] = {}
     for member in members:
-        if not (facts := graph.facts.get(member)):
+        if not (facts := graph.facts.get(member)) or facts.varying:
             return None
         links = {k.input_slot: k.producer for k in graph.inputs[member] if k.evidence is Evidence.RECORDED}
         slots = sorted(slot for slot in {*links, *facts.views} if slot is not None)
-        operands = [values.get(links.get(slot, -1), number) for slot in slots]
-        name = "clone" if facts.is_helper else facts.operator
-        if name in _BINARY and facts.scalar is not None:
-            operands.append(facts.scalar)
+        outer = (facts.views.get(slot) for slot in slots if links.get(slot) not in values)
+        if any(view and view.elements == 1 for view in outer):  # a constant that is kept as a tensor
+            return None
+        operands = [values.get(links.get(slot, -1), (number, other)) for slot in slots]
         try:
-            if name in _BINARY and len(operands) == 2:
-                alpha = facts.arguments.get("alpha", 1)
-                values[member] = _BINARY[name](
-                    operands[0], operands[1] * (alpha if isinstance(alpha, int | float) else 1)
-                )
-            elif name in _UNARY and len(operands) == 1:
-                values[member] = _UNARY[name](operands[0])
-            else:
+            if (result := _result(facts, operands)) is None:
                 return None
         except (ArithmeticError, ValueError):
             return math.nan
-    return values[members[-1]]
+        values[member] = result
+    return values[members[-1]][0]
+
+
+def _result(facts: Facts, operands: list[_Row]) -> _Row | None:
+    name = "clone" if facts.is_helper else facts.operator
+    if name in _BINARY and facts.scalar is not None:
+        operands = [*operands, (facts.scalar,) * 2]
+    if name in _BINARY and len(operands) == 2:
+        alpha = facts.arguments.get("alpha", 1)
+        factor = alpha if isinstance(alpha, int | float) else 1
+        return tuple(_BINARY[name](left, right * factor) for left, right in zip(*operands, strict=True))
+    if len(operands) != 1:
+        return None
+    if name in ("mean", "sum") and facts.operands and (shape := facts.operands[0].shape):
+        # The catalogue checks on its own that the axis is the last.
+        return (sum(operands[0]) / 2 * (shape[-1] if name == "sum" else 1),) * 2
+    return tuple(map(_UNARY[name], operands[0])) if name in _UNARY else None

@@ -38,6 +38,46 @@ def test_another_exponent_is_not_rms_norm():
     assert "RmsNorm, but its exponents or constants are not RMSNorm's" in item.conditions
 
 
+@pytest.mark.parametrize(
+    ("inverse", "kernels", "fits"),
+    [
+        (lambda s: (s.sum(-1, True) / 256 + 1e-6).rsqrt(), ("ReduceSum", "RealDiv", "Add", "Rsqrt"), True),
+        (lambda s: (s.sum(-1, True) / 64 + 1e-6).rsqrt(), ("ReduceSum", "RealDiv", "Add", "Rsqrt"), False),
+        (lambda s: (s.mean(-1, True) + 1e-6).pow(-0.5), ("ReduceMean", "Add", "Pow"), True),
+        (lambda s: (s.mean(-1, True) + 1e-6).pow(-0.25), ("ReduceMean", "Add", "Pow"), False),
+    ],
+)
+def test_the_constants_settle_an_rms_norm(inverse, kernels, fits):
+    x = half(*X)
+
+    def write(k):
+        y = t(*X)
+        statistic = k.reduce(kernels[0], k("Mul", y, y))
+        for op in kernels[1:]:
+            statistic = k(op, statistic, *[SCALAR] * (op != "Rsqrt"))
+        k("Mul", y, statistic)
+
+    items = analysed(lambda: x * inverse(x * x), write).plan.items
+    assert ["RmsNorm" in (item.operator or "") for item in items] == [fits]
+
+
+@pytest.mark.parametrize(("divisor", "fits"), [(256, True), (255, False)])
+def test_a_variance_over_n_minus_one_is_not_layer_norm(divisor, fits):
+    x = half(*X)
+
+    def step():
+        centred = x - x.mean(-1, True)
+        centred / (centred.pow(2).sum(-1, True) / divisor + 1e-5).sqrt()
+
+    def write(k):
+        y = t(*X)
+        centred = k("Sub", y, k.reduce("ReduceMean", y))
+        variance = k("RealDiv", k.reduce("ReduceSum", k("Pow", centred, SCALAR)), SCALAR)
+        k("RealDiv", centred, k("Sqrt", k("Add", variance, SCALAR)))
+
+    assert ("LayerNormV3" in [item.operator for item in analysed(step, write).plan.items]) == fits
+
+
 @pytest.mark.parametrize(("factor", "operator"), [(1.702, "FastGelu"), (2.0, None)])
 def test_the_factor_settles_a_quick_gelu(factor, operator):
     x = half(*X)
@@ -85,22 +125,46 @@ def rope_kernels(k):
     k("Add", straight, k("Mul", k("ConcatD", negated, k.half(x), to=HEADS), table))
 
 
+def rope_items(turn, write=rope_kernels):
+    x, cos, sin = half(*HEADS), half(1, 1, 32, 64), half(1, 1, 32, 64)
+    return titled(analysed(lambda: x * cos + turn(x) * sin, write), "RoPE")
+
+
+def neighbour_kernels(k):
+    x, table = t(*HEADS), t(1, 1, 32, 64)
+    straight = k("Mul", x, table)
+    joined = k("Pack", k("Neg", k.half(x)), k.half(x), to=(2, 8, 32, 32, 2))
+    k("Add", straight, k("Mul", joined.view(*HEADS), table))
+
+
 @pytest.mark.parametrize(
-    ("negated", "other", "said"),
+    ("turn", "write", "said"),
     [
-        (slice(32, 64), slice(0, 32), 'cos, sin, rotary_mode="half"'),
-        (slice(0, 32), slice(32, 64), 'cos, -sin, rotary_mode="half"'),
-        (slice(1, 64, 2), slice(0, 64, 2), 'cos, sin, rotary_mode="interleave"'),
+        (lambda x: torch.cat((-x[..., 32:], x[..., :32]), -1), rope_kernels, 'cos, sin, rotary_mode="half"'),
+        (lambda x: torch.cat((x[..., 32:], -x[..., :32]), -1), rope_kernels, 'cos, -sin, rotary_mode="half"'),
+        (
+            lambda x: torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2),
+            neighbour_kernels,
+            'cos, sin, rotary_mode="interleave"',
+        ),
     ],
 )
-def test_strides_settle_the_rope_layout(negated, other, said):
-    x, cos, sin = half(*HEADS), half(1, 1, 32, 64), half(1, 1, 32, 64)
-    analysis = analysed(
-        lambda: x * cos + torch.cat((-x[..., negated], x[..., other]), -1) * sin, rope_kernels
-    )
-    [item] = titled(analysis, "RoPE")
+def test_strides_settle_the_rope_layout(turn, write, said):
+    [item] = rope_items(turn, write)
     assert said in item.snippet
     assert not [text for text in item.conditions if "if the code" in text]
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        lambda x: torch.cat((-x[..., :32], x[..., 32:]), -1),  # a reflection
+        lambda x: torch.cat((x[..., :32], -x[..., 32:]), -1),
+        lambda x: torch.cat((-x[..., 1::2], x[..., ::2]), -1),  # x[0] meets x[1], but x[1] meets x[3]
+    ],
+)
+def test_halves_joined_in_another_order_are_not_rope(turn):
+    assert [item.call for item in rope_items(turn) if item.call] == []
 
 
 @pytest.mark.parametrize(("gated", "operators"), [(True, ["SwiGlu"]), (False, [None])])
@@ -136,6 +200,42 @@ def test_a_proven_removal_needs_no_confirming():
     assert not titled(analysed(lambda: (x.exp().float(), wide.half().sin()), write), "there and back")
 
 
+@pytest.mark.parametrize(("changes", "kernel"), [(False, "Abs"), (True, "Neg")])
+def test_a_conversion_that_is_changed_in_place_is_not_reused(changes, kernel):
+    x = half(*X)
+
+    def step():
+        y = x.exp()
+        first, second = y.float(), y.float()
+        (second.neg_() if changes else second.abs()) * first
+
+    def write(k):
+        y = k("Exp", t(*X))
+        first, second = (k("Cast", y, dtype="FLOAT") for _ in range(2))
+        k("Mul", k(kernel, second), first)
+
+    removed = [item.members for item in analysed(step, write).plan.items if item.kind == "remove"]
+    assert removed == [("Cast",)] * (not changes)
+
+
+@pytest.mark.parametrize(("alpha", "changes", "said"), [(1, False, [0]), (1, True, [1]), (2, False, [])])
+def test_adding_to_zeros_is_removed_only_if_it_gives_the_other_operand(alpha, changes, said):
+    x = half(*X)
+
+    def step():
+        y = x.exp()
+        total = torch.zeros_like(x).add(y, alpha=alpha)
+        (total.neg_() if changes else total.neg()) * y
+
+    def write(k):
+        y = k("Exp", t(*X))
+        k("Mul", k("Neg", k("Add", k("ZerosLike", t(*X)), y)), y)
+
+    removed = [item for item in analysed(step, write).plan.items if item.kind == "remove"]
+    items = [item for item in removed if "Add" in item.members]
+    assert [sum("x.clone()" in text for text in item.conditions) for item in items] == said
+
+
 class Table(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -146,12 +246,16 @@ class Table(torch.nn.Module):
         if source == "updated":
             self.angles.add_(1)
         tensors = {"input": x, "weight": self.weight, "random": torch.rand_like(x)}
-        return tensors.get(source.removesuffix(" in training"), self.angles).exp().neg().tanh() * x
+        y = tensors.get(source.removesuffix(" in training"), self.angles).exp().neg().tanh() * x
+        if source == "replaced":
+            self.angles = y
+        return y
 
 
 @pytest.mark.parametrize(
     ("source", "kept"),
-    [("buffer", 1), ("weight", 1), ("weight in training", 0), ("input", 0), ("random", 0), ("updated", 0)],
+    [("buffer", 1), ("weight", 1)]
+    + [(source, 0) for source in ("weight in training", "input", "random", "updated", "replaced")],
 )
 def test_a_result_that_depends_on_no_input_is_kept(source, kept):
     model, x = Table(), half(*X)

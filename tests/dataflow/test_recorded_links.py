@@ -80,6 +80,22 @@ def test_a_kernel_that_the_recording_lacks_is_not_linked_round():
     assert not [link for link in found if link[:2] == ("Neg", "Tanh")]
 
 
+@pytest.mark.parametrize(("more", "warns"), [((), False), (("cos",), False), (("cos", "erf"), True)])
+def test_a_recording_with_calls_that_the_capture_lacks_is_of_other_code(more, warns):
+    def step():
+        y = half(*X).exp().sin().neg()
+        for name in more:
+            y = getattr(y, name)()
+        y.tanh().abs().sqrt()
+
+    def write(k):
+        for op in ("Exp", "Sin", "Neg", "Tanh", "Abs", "Sqrt"):
+            k(op, t(*X))
+
+    messages = [each.message for each in analysed(step, write).findings if each.code == "dataflow-differs"]
+    assert ["lacks 2 of its calls, such as cos in " in message for message in messages] == [True] * warns
+
+
 def test_helpers_go_with_their_call():
     a, b = half(256, 64), half(*X)
 

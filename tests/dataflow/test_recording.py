@@ -151,6 +151,38 @@ def test_results_and_random_numbers_are_unchanged_and_no_value_is_stored():
     assert results[0] == results[1]
 
 
+def lazy_layer():
+    return nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d())(torch.rand(8, 4))
+
+
+def einsum_under_autocast():
+    with torch.inference_mode(), torch.autocast("cpu"):
+        return torch.einsum("ij,jk->ik", torch.rand(4, 4), torch.rand(4, 4))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lazy_layer, einsum_under_autocast, lambda: torch.linalg.pinv(torch.rand(4, 3, dtype=torch.complex64))],
+)
+def test_recording_changes_neither_values_nor_dtype(step):
+    results = []
+
+    def seeded():
+        torch.manual_seed(0)
+        results.append(step())
+
+    seeded()
+    record(seeded)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="needs torch 2.6")
+@pytest.mark.filterwarnings("ignore:.*global hooks")
+def test_a_compiled_module_is_recorded_as_it_is_written():
+    model, x = torch.compile(Gate(), backend="eager", fullgraph=True), torch.ones(2, 4)
+    assert edges(record(lambda: model(x))) == [("mm", []), ("sigmoid", [0]), ("mul", [1])]
+
+
 def test_no_tensor_or_module_is_kept_alive_while_recording():
     with record_dataflow():
         model = Gate()

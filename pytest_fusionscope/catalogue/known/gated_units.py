@@ -111,6 +111,14 @@ def _splits_another_axis(m: Operands) -> bool:
     return same_rank and m.width("packed") == m.width("result")
 
 
+def _alternates_in_groups(m: Operands) -> bool:
+    """A projection whose row holds a gate and an up for each head."""
+    packed = m.bound.get("packed")
+    if not (packed and "@matmul" in packed.made_by and packed.made_as and packed.made_as.shape):
+        return False
+    return packed.made_as.elements == 2 * m.size("result") and packed.made_as.shape[-1] > _packed_width(m)
+
+
 def _gate_is_first(m: Operands) -> bool | None:
     """None where that is not known. Two MatMuls are packed in whichever order the call wants."""
     if not m.has("packed"):
@@ -144,6 +152,10 @@ _GATED_NEEDS = (
         "the halves are not of the last axis: pass their axis as dim",
         lambda m: m.has("packed") and _splits_another_axis(m),
         ("dim=-1", "dim=axis"),
+    ),
+    caveat(
+        "gate and up alternate in groups: view gate_up so that its last axis holds one group of each",
+        _alternates_in_groups,
     ),
     caveat(
         "confirm that the first half is the gate; if not, reorder the weight's rows",

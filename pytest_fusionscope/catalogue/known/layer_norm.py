@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from pytest_fusionscope.catalogue.known.rms_norm import (
     EPSILON_INSIDE,
     OVER_THE_LAST_AXIS,
@@ -10,6 +12,8 @@ from pytest_fusionscope.catalogue.known.rms_norm import (
     over_root,
 )
 from pytest_fusionscope.catalogue.operands import (
+    Need,
+    Operands,
     caveat,
     floating,
 )
@@ -75,6 +79,15 @@ BATCH_NORM = Motif(
     hazards=("a tiny variance magnifies rounding in the scale",),
 )
 
+
+def _has_its_constants(m: Operands) -> bool:
+    """A row of 3s and -997s is normalised to 1s and -1s. So wide a spread leaves no trace of epsilon."""
+    value = m.value_at(3, -997)
+    expected = (3 if m.has("weight") else 1) + 3 * m.has("bias")
+    # Close enough to tell a division by n from one by n - 1, up to a width of 25,000.
+    return value is None or math.isclose(value, expected, rel_tol=1e-5)
+
+
 ENTRIES = (
     ReadyMade(
         "LayerNormV3",
@@ -82,6 +95,7 @@ ENTRIES = (
         (
             OVER_THE_LAST_AXIS,
             floating("x"),
+            Need(_has_its_constants, "", "its exponents or constants are not LayerNorm's"),
             EPSILON_INSIDE,
             caveat(
                 "the call divides the variance by n, and torch's var and std by n - 1 unless told otherwise",

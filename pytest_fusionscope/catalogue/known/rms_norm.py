@@ -80,12 +80,14 @@ RMS_NORM = Motif(
     tells=("one_plus", "weight", "late_eps"),
     hazards=("accumulate the mean square in fp32",),
 )
+
+
+def _is_over_the_last_axis(m: Operands, name: str) -> bool:
+    return recorded.is_over_last_axis if (recorded := m.recorded(name)) else m.is_row_statistic(name, "x")
+
+
 OVER_THE_LAST_AXIS = Need(
-    lambda m: (
-        recorded.is_over_last_axis
-        if (recorded := m.recorded("statistic"))
-        else m.is_row_statistic("statistic", "x")
-    ),
+    lambda m: all(_is_over_the_last_axis(m, name) for name in ("statistic", "variance") if m.has(name)),
     "the mean must be over the last axis",
     "the mean is not over the last axis",
 )

@@ -8,6 +8,7 @@ from pytest_fusionscope.catalogue.operands import (
     Need,
     Operands,
     Strided,
+    UnrecordedError,
     caveat,
 )
 from pytest_fusionscope.catalogue.ready_made import LAYOUTS, VIEWS, Motif, ReadyMade, chips
@@ -72,23 +73,58 @@ def _head_size(m: Operands) -> int:
     return 2 * m.width("term") if m.has("term") else m.width("result")
 
 
+def _join(m: Operands) -> str | None:
+    return next((name for name in ("turned", "joined") if m.has(name)), None)
+
+
+def _writes_neighbours(m: Operands) -> bool:
+    return (join := _join(m)) is not None and m.width(join) == 2
+
+
 def _recorded_half(m: Operands) -> Strided | None:
-    """How the code takes one half of x."""
-    recorded = m.recorded("term") or m.recorded("negated")
-    return max(recorded.inputs, key=lambda each: each.step) if recorded else None
+    """How the code takes one half of x. A copy of that half does not show it."""
+    recorded, join = m.recorded("term") or m.recorded("negated"), m.recorded(_join(m) or "")
+    if not recorded or (join and join.joins_as_neighbours != _writes_neighbours(m)):  # other code
+        return None
+    half = max(recorded.inputs, key=lambda each: (each.elements, each.step))
+    return None if half.part_of is None else half
+
+
+def _negation(m: Operands) -> tuple[bool, bool] | None:
+    """Whether the negated half is the second of x, and whether it is joined first. It takes a recording."""
+    negated, join = _recorded_half(m) if m.has("negated") else None, m.recorded("turned")
+    if not (negated and join):
+        return None
+    others = [(at, each) for at, each in enumerate(join.inputs) if each.part_of == negated.part_of]
+    return (negated.offset > others[0][1].offset, others[0][0] == 1) if len(others) == 1 else None
 
 
 def _turns_backwards(m: Operands) -> bool | None:
-    """cat(x2, -x1). Only a recording tells the halves apart."""
-    half = _recorded_half(m) if m.has("negated") else None
-    return None if half is None else not half.is_second_half
+    """cat(x2, -x1)"""
+    negation = _negation(m)
+    return None if negation is None else not negation[0]
 
 
 def _is_interleaved(m: Operands) -> bool:
-    if (half := _recorded_half(m)) and (half.step == 2 or half.width > 1):
-        return half.step == 2
-    joined = next((name for name in ("turned", "joined") if m.has(name)), None)
-    return joined is not None and m.width(joined) == 2
+    return half.step == 2 if (half := _recorded_half(m)) else _writes_neighbours(m)
+
+
+def _changes_layout(m: Operands) -> bool:
+    """It reads neighbours and writes halves, or the reverse."""
+    return bool(_join(m) and _recorded_half(m)) and _is_interleaved(m) != _writes_neighbours(m)
+
+
+def _swaps_each_pair(m: Operands) -> bool:
+    is_mirrored = _negation(m) in ((True, False), (False, True))
+    return not (is_mirrored or (m.has("turned") and _changes_layout(m)))
+
+
+def _turns_groups(m: Operands) -> bool:
+    """As axial RoPE does, with one group for the rows of an image and one for its columns."""
+    try:
+        return m.has("turned") and 2 < 2 * m.width("half") == m.width("turned") < m.width("result")
+    except UnrecordedError:
+        return False
 
 
 def _is_partial(m: Operands) -> bool:
@@ -128,6 +164,13 @@ _ROPE = ReadyMade(
     (
         _SMALL_HEAD,
         Need(_few_broadcast_rows, "the batch and the number of heads must each be under 1,000"),
+        Need(_swaps_each_pair, "", "its halves are joined in an order that is no rotation"),
+        caveat(
+            "the code writes the pairs in another layout than it reads them, and the call does not: "
+            "change the queries, the keys and any cached keys together",
+            lambda m: m.has("joined") and bool(_recorded_half(m)) and _changes_layout(m),
+        ),
+        caveat("each group of a head turns on its own: call it once for each group", _turns_groups),
         caveat('the pairs are interleaved: pass rotary_mode="interleave"', _is_interleaved, _INTERLEAVE),
         caveat(
             'pass rotary_mode="interleave" if the code pairs neighbours (x[..., 0::2]), and "half" if halves',

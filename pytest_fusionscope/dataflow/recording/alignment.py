@@ -21,7 +21,7 @@ _ANCHOR, _ANCHOR_BY_NAME = 3, 5
 _SURE = 16
 # How far a stretch looks for its next match, and how far back it reaches from its anchor.
 _WINDOW, _REACH_BACK = 24, 48
-# A stretch that fits more different pieces of code than this says nothing.
+# A short stretch that fits more different pieces of code than this says nothing.
 _MOST_READINGS = 4
 _MOST_PLACES_TRIED = 12
 _UNKNOWN = "\0"
@@ -44,20 +44,22 @@ class Aligner:
         self._recording, self._by_name = recording, by_name
         self._anchor = _ANCHOR_BY_NAME if by_name else _ANCHOR
         self._letters: dict[Token, str] = {}
-        self._text = "".join(
+        self.text = "".join(
             self._letters.setdefault(
                 Token(launch.token.kind) if by_name else launch.token, chr(_FIRST_LETTER + len(self._letters))
             )
             for launch in recording.launches
         )
-        self._anchors = {self._text[at : at + self._anchor] for at in range(len(self._text))}
+        self._anchors = {self.text[at : at + self._anchor] for at in range(len(self.text))}
         self._lines = [recording.lines[launch.operator] for launch in recording.launches]
 
-    def stretches(self, kernels: Sequence[Kernel], *, cyclic: bool) -> Iterator[Readings]:
+    def stretches(self, kernels: Sequence[Kernel], wanted: range, *, cyclic: bool) -> Iterator[Readings]:
+        """The kernels outside `wanted` are only its neighbours."""
         found = list(kernel_tokens(kernels, self._letters))
+        is_wanted = [position in wanted for position, _ in found]
         text = "".join(self._letters.get(token, _UNKNOWN) for _, token in found)
         # Where sizes are known, the whole of a short chain or of a short recording is specific enough.
-        whole = min(len(text), len(self._text))
+        whole = min(len(text), len(self.text))
         anchor = 2 if whole == 2 and not self._by_name else self._anchor
         runs, at = [0] * len(text), 0
         while at < len(text):
@@ -66,7 +68,7 @@ class Aligner:
             if length < anchor or length <= runs[at]:
                 at += 1
                 continue
-            readings = self._readings(text, at, length, cyclic)
+            readings = self._readings(text, at, length, is_wanted, cyclic)
             if readings and len(readings[0]) >= min(anchor + 1, whole):
                 for pair in readings[0]:
                     runs[pair.position] = max(runs[pair.position], pair.run)
@@ -79,12 +81,12 @@ class Aligner:
     def _longest_run(self, text: str, start: int) -> int:
         length = place = 0
         while start + length < len(text):
-            if (place := self._text.find(text[start : start + length + 1], place)) < 0:
+            if (place := self.text.find(text[start : start + length + 1], place)) < 0:
                 break
-            length = _run_length(text, start, self._text, place)
+            length = run_length(text, start, self.text, place)
         return length
 
-    def _readings(self, text: str, start: int, length: int, cyclic: bool) -> Readings:
+    def _readings(self, text: str, start: int, length: int, is_wanted: list[bool], cyclic: bool) -> Readings:
         recording = self._recording
         scored: dict[object, tuple[tuple[int, int], list[Pair]]] = {}
         places = list(islice(self._places(text[start : start + length]), _MOST_PLACES_TRIED + 1))
@@ -92,30 +94,31 @@ class Aligner:
             low = max(0, start - _REACH_BACK)
             earlier = max(0, place - 2 * _REACH_BACK)
             back = _extended(
-                text[low : start + length][::-1], 0, self._text[earlier : place + length][::-1], 0
+                text[low : start + length][::-1], 0, self.text[earlier : place + length][::-1], 0
             )
             pairs = [
                 Pair(start + length - 1 - index, place + length - 1 - launch, run)
                 for index, launch, run in reversed(back)
                 if index >= length
-            ] + _extended(text, start, self._text, place)
+            ] + _extended(text, start, self.text, place)
             # Of equal fits, a block that repeats is the code of a layer.
             in_layers = cyclic and sum(
                 recording.is_in_a_layer(recording.launches[pair.launch].operator) for pair in pairs
             )
-            code = tuple((pair.position, self._lines[pair.launch]) for pair in pairs)
-            scored.setdefault(code, ((len(pairs), in_layers), pairs))
+            code = tuple((at, self._lines[launch]) for at, launch, _ in pairs if is_wanted[at])
+            if code not in scored or (len(pairs), in_layers) > scored[code][0]:
+                scored[code] = (len(pairs), in_layers), pairs
         best = max((score for score, _ in scored.values()), default=None)
         readings = [pairs for score, pairs in scored.values() if score == best]
-        return readings if len(readings) <= _MOST_READINGS else []
+        return readings if len(readings) <= _MOST_READINGS or length >= _SURE else []
 
     def _places(self, run: str) -> Iterator[int]:
         """Where the recording has this run. Layers of the same code, in the same setting, count once."""
         seen, place = set(), -1
-        while (place := self._text.find(run, place + 1)) >= 0:
+        while (place := self.text.find(run, place + 1)) >= 0:
             end = place + len(run)
             setting = (
-                self._text[max(0, place - _WINDOW) : end + _WINDOW],
+                self.text[max(0, place - _WINDOW) : end + _WINDOW],
                 *self._lines[place:end],
             )
             if setting not in seen:
@@ -134,7 +137,7 @@ class Aligner:
                     yield Pair(pair.position + 1, pair.launch + 1, 1)
 
 
-def _run_length(one: str, start: int, other: str, other_start: int) -> int:
+def run_length(one: str, start: int, other: str, other_start: int) -> int:
     length, most = 0, min(len(one) - start, len(other) - other_start)
     while length < most and one[start + length] == other[other_start + length]:
         length += 1
@@ -145,7 +148,7 @@ def _extended(text: str, at: int, recorded: str, place: int) -> list[Pair]:
     """Follow both from a match on, across short gaps, for as long as they go on fitting."""
     pairs: list[Pair] = []
     skipped = ""
-    while run := _run_length(text, at, recorded, place):
+    while run := run_length(text, at, recorded, place):
         matched = [Pair(at + step, place + step, run) for step in range(run)]
         at, place = at + run, place + run
         ahead, recorded_ahead = text[at : at + _WINDOW], recorded[place : place + _WINDOW]

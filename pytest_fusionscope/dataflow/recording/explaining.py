@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from pytest_fusionscope.base.findings import Finding, warning
@@ -14,10 +15,16 @@ from pytest_fusionscope.dataflow.recording.calls import calls_of
 from pytest_fusionscope.dataflow.recording.launches import Recording, any_layer
 from pytest_fusionscope.dataflow.recording.reading import Reading, Said, agreed
 from pytest_fusionscope.dataflow.recording.results import constants, repetitions
+from pytest_fusionscope.dataflow.recording.tokens import COPIES
+from pytest_fusionscope.dataflow.recording.twins import Twins
 
 # It must explain this share of the capture, or the capture must hold this share of it.
 _LEAST_FIT = 0.5
 _SURE_RUN = 16
+# More calls than this share, missing between those that fit, are worth a warning.
+_DIFFERENT = 0.03
+# The device often does without these, or does them inside another call.
+_OPTIONAL = COPIES | {"fill", "zeros", "arange"}
 
 
 class Part(NamedTuple):
@@ -36,8 +43,10 @@ class Fit(NamedTuple):
 class Explainer:
     def __init__(self, recording: Recording, *, trains: bool) -> None:
         self.recording, self._trains = recording, trains or recording.trains
-        self._aligners: dict[bool, Aligner] = {}
+        self._aligners: dict[bool, tuple[Aligner, Twins]] = {}
         self._lines_seen: set[int] = set()
+        # The launches that a stretch stepped over.
+        self._skipped: set[int] = set()
 
     @cached_property
     def _results(self) -> tuple[list[bool], list[bool | None]]:
@@ -49,20 +58,25 @@ class Explainer:
         line = [*kernels] * (3 if cyclic else 1)
         by_name = not any(kernel.outputs for kernel in kernels)
         if by_name not in self._aligners:
-            self._aligners[by_name] = Aligner(self.recording, by_name=by_name)
+            aligner = Aligner(self.recording, by_name=by_name)
+            self._aligners[by_name] = aligner, Twins(self.recording, aligner.text, self._results[0])
+        (aligner, twins), wanted = self._aligners[by_name], range(start, start + len(kernels))
         best: dict[int, Said] = {}
-        for readings in self._aligners[by_name].stretches(line, cyclic=cyclic):
+        for readings in aligner.stretches(line, wanted, cyclic=cyclic):
+            for one, following in pairwise(readings[0]):
+                self._skipped.update(range(one.launch + 1, following.launch))
             each_said = []
             for calls in (calls_of(line, pairs, self.recording) for pairs in readings):
                 self._lines_seen.update(self.recording.lines[call.launch.operator] for call in calls)
-                each_said.append(Reading(self.recording, calls, *self._results).said())
+                said_here = Reading(self.recording, calls, *self._results).said()
+                each_said.append(twins.checked(said_here, calls, wanted))
             for position, said in agreed(each_said).items():
                 if position not in best or _rank(said) > _rank(best[position]):
                     best[position] = said
         return {
             position - start: _in_its_repeat(said, start) if cyclic else said
             for position, said in best.items()
-            if start <= position < start + len(kernels)
+            if position in wanted
         }
 
     def fit(self, parts: Iterable[Part], compute_kernels: int) -> Fit:
@@ -88,13 +102,34 @@ class Explainer:
                 f"the capture has no shapes, so {recording.name} was aligned by operator names alone, and "
                 "another model's recording might fit too. Collect at Level1 to have the sizes checked"
             )
-            return Fit(100 * share, () if has_sizes else (warning("dataflow-by-name", message),))
+            doubts = self._differences() if has_sizes else [warning("dataflow-by-name", message)]
+            return Fit(100 * share, tuple(doubts))
         message = (
             f"{recording.name} matches {share:.0%} of the kernels and {aligned_cubes} of the {cubes} Cube "
             "kernels, so it is not used, and links are inferred from shapes. Record the model that was "
             "profiled, with the same batch size, lengths and dtypes"
         )
         return Fit(0.0, (warning("dataflow-mismatch", message),))
+
+    def _differences(self) -> Iterator[Finding]:
+        """Related models of one width share most of their kernels, and so do two versions of one model."""
+        recording = self.recording
+        skipped = (recording.launches[launch] for launch in sorted(self._skipped, reverse=True))
+        missing = {
+            recording.lines[each.operator]: each.operator
+            for each in skipped
+            if each.token.kind not in _OPTIONAL and recording.lines[each.operator] not in self._lines_seen
+        }
+        if len(missing) > max(1, _DIFFERENT * len(self._lines_seen)):
+            first = min(missing.values())
+            where = "".join(f" in {frame}" for frame in recording.origin(first).frames[-1:])
+            yield warning(
+                "dataflow-differs",
+                f"{recording.name} fits only in part: the capture lacks {len(missing)} of its calls, such as "
+                f"{recording.operators[first].short_name}{where}. If the device does not fuse them, the "
+                "recording is of other code, and an item's place and arguments may be wrong; record the "
+                "code that was profiled, with the same batch size and lengths",
+            )
 
 
 def _rank(said: Said) -> tuple[int, bool, int]:

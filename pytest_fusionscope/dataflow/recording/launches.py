@@ -43,6 +43,16 @@ class Recording:
                 readers[result].append(index)
         return dict(readers)
 
+    @cached_property
+    def _last_writers(self) -> dict[int, int]:
+        return {view.storage: at for at, each in enumerate(self.operators) for view in each.outputs if view}
+
+    def is_changed_later(self, index: int) -> bool:
+        """Whether a later operator writes in place into what it reads or gives."""
+        operator = self.operators[index]
+        views = filter(None, (*operator.inputs, *operator.outputs))
+        return any(self._last_writers.get(view.storage, index) > index for view in views)
+
     def origin(self, operator: int) -> Origin:
         number = self.operators[operator].place
         if number not in self._origins:
@@ -59,9 +69,7 @@ class Recording:
             numbers.setdefault((place.frames, place.module and any_layer(place.module)), len(numbers))
             for place in self._places
         ]
-        keys = (
-            (places[each.place], each.name, each.backward, str(each.arguments)) for each in self.operators
-        )
+        keys = ((places[each.place], each.name, each.backward) for each in self.operators)
         return [numbers.setdefault(key, len(numbers)) for key in keys]
 
     def is_in_a_layer(self, operator: int) -> bool:

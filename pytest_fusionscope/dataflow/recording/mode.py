@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
@@ -50,6 +50,7 @@ _IGNORE_FIRST_INPUT = frozenset(
     ]
 )
 _COMPOSITE = "CompositeImplicitAutograd"
+_exclude = torch._C._SetExcludeDispatchKeyGuard
 
 
 class _Schema(NamedTuple):
@@ -117,10 +118,17 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self._places.following_modules(), self:
+        # Under a mode, torch.compile gives a function up for good, unless it is told to stand aside.
+        stance = getattr(torch.compiler, "set_stance", nullcontext)  # torch 2.6 has it
+        with stance("force_eager"), self._places.following_modules(), self:
             yield
 
     def result(self) -> RecordingFile:
+        # A buffer that the step replaced is state, which the next step reads anew.
+        kept = {self._storages.view_of(each).storage for each in self._places.buffers()}
+        for view in (view for operator in self._operators for view in operator.inputs):
+            if view.source == "buffer" and view.storage not in kept:
+                view.source = "input"
         return RecordingFile(RECORDING_SCHEMA, self._places.listed, self._operators)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -130,9 +138,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if torch.is_inference_mode_enabled():
             device = next((each.device.type for each in _tensors(args)), "cpu")
             if _is_composite(func, device):
-                with self:
+                with torch.overrides.enable_reentrant_dispatch(), self:  # autocast applies to its parts
                     return func._op_dk(getattr(torch._C.DispatchKey, _COMPOSITE), *args, **kwargs)
-        result = func(*args, **kwargs)
+        # A mode runs with lazy conjugates switched off, though some kernels use them inside.
+        with _exclude(torch._C.DispatchKey.Conjugate, False), _exclude(torch._C.DispatchKey.Negative, False):
+            result = func(*args, **kwargs)
         with self._lock:
             schema = _schema_of(func)
             names = schema.arguments or map(str, range(len(args)))

@@ -42,6 +42,10 @@ class Places:
     def listed(self) -> list[Place]:
         return list(self._numbers)
 
+    def buffers(self) -> Iterator[torch.Tensor]:
+        """Those that the modules seen hold now."""
+        return (each for module in list(self._paths) for each in _buffers(module, recurse=False))
+
     @property
     def in_a_module(self) -> bool:
         return bool(self._running.modules)
@@ -64,9 +68,8 @@ class Places:
             caller = self._running.modules[-1][0] if self.in_a_module else name
             for path, inner in module.named_modules(prefix=caller):
                 self._paths.setdefault(inner, path)
-            for buffer in module.buffers():
-                if not torch.nn.parameter.is_lazy(buffer):
-                    self._on_buffer(buffer)
+            for buffer in _buffers(module, recurse=True):
+                self._on_buffer(buffer)
         self._running.modules.append((self._paths[module], name))
 
     def _left(self, module: torch.nn.Module, inputs: object, output: object) -> None:
@@ -88,6 +91,10 @@ class Places:
 
     def number(self, place: Place) -> int:
         return self._numbers.setdefault(place, len(self._numbers))
+
+
+def _buffers(module: torch.nn.Module, *, recurse: bool) -> Iterator[torch.Tensor]:
+    return (each for each in module.buffers(recurse) if not torch.nn.parameter.is_lazy(each))
 
 
 def _function_and_file(code: CodeType) -> tuple[str, str] | None:

@@ -91,6 +91,7 @@ class Reading:
                 ),
                 self._constant[index],
                 self._repeats[index],
+                recording.is_changed_later(index),
             )
             yield member, Said(recording.origin(index), facts, strength, links, from_outside, aligned)
 
@@ -133,27 +134,28 @@ def agreed(readings: Sequence[dict[int, Said]]) -> dict[int, Said]:
         for rival in rivals:
             if not rival or (rival.links, rival.from_outside) != (said.links, said.from_outside):
                 break
-            origin, facts = _common_origin(said.origin, rival.origin), _common_facts(said.facts, rival.facts)
+            origin, facts = common_origin(said.origin, rival.origin), _common_facts(said.facts, rival.facts)
             said = replace(said, origin=origin, facts=facts)
         else:
             common[position] = said
     return common
 
 
-def _common_origin(one: Origin, other: Origin) -> Origin:
+def common_origin(one: Origin, other: Origin) -> Origin:
+    """The innermost functions that both are in, each with the earlier of their lines."""
     innermost = zip(one.frames[::-1], other.frames[::-1], strict=False)
-    frames = [frame for frame, _ in takewhile(lambda pair: pair[0] == pair[1], innermost)]
+    frames = [min(pair) for pair in takewhile(lambda pair: pair[0][:2] == pair[1][:2], innermost)]
     paths = {any_layer(each.path or "") for each in (one, other)}
     path = one.path if one.path == other.path else paths.pop() if len(paths) == 1 else None
     return Origin(tuple(frames[::-1]), one.module if one.module == other.module else None, path=path)
 
 
 def _common_facts(one: Facts, other: Facts) -> Facts:
+    one = one.agreeing_with(other.arguments)
     return replace(
         one,
-        arguments={
-            name: value for name, value in one.arguments.items() if other.arguments.get(name) == value
-        },
+        varying=one.varying | other.varying,
+        changed_later=one.changed_later or other.changed_later,
         tensors={slot: name for slot, name in one.tensors.items() if other.tensors.get(slot) == name},
         saved=one.saved | other.saved,
         escaping=one.escaping | other.escaping,

@@ -30,7 +30,7 @@ class Storages:
 
     def view_of(self, tensor: torch.Tensor) -> View:
         dtype = str(tensor.dtype).removeprefix("torch.")
-        if tensor.layout is not torch.strided or tensor.is_nested:
+        if tensor.layout is not torch.strided or tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
             return View(dtype, storage=self._added(None, "unseen").number)
         storage = tensor.untyped_storage()
         if (known := self._by_address.get(storage._cdata)) is None:
