@@ -119,6 +119,9 @@ class Walk:
         one, other = self.kernels[chosen.position], self.kernels[chosen.position + 1]
         if one.is_cube and other.is_cube and one.outputs == other.outputs:
             return chosen, False
+        # A weight's gradient may hold as many elements as an activation, in other axes.
+        if one.is_cube and likeness(chosen.shape, shape) < Likeness.VIEW:
+            return chosen, False
         sources = {
             result.position
             for result in near

@@ -3,7 +3,7 @@
 import pytest
 
 from programs import SCALAR, t, written
-from recorded import half, record, titled, torch
+from recorded import analysed, half, record, titled, torch
 from support import plan
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -59,3 +59,22 @@ def test_a_link_is_recorded_only_if_every_layer_has_it(chained, evidence):
     [graph] = [block.view.graph for block in analysis.blocks]
     [negation] = [at for at, kernel in enumerate(graph.kernels) if kernel.op == "Neg"]
     assert [str(link.evidence) for link in graph.inputs[negation]] == [evidence]
+
+
+def rare(x):
+    return x.exp().float().half().sin()
+
+
+def common(x):
+    return x.neg().float().half().tanh()
+
+
+def test_an_item_is_placed_where_most_of_its_sites_are():
+    def write(k):
+        for first, last in [("Exp", "Sin"), ("Neg", "Tanh"), ("Neg", "Tanh")]:
+            k(last, k("Cast", k("Cast", k(first, t(*X)), dtype="FLOAT"), dtype="FLOAT16"))
+
+    analysis = analysed(lambda: common(common(rare(half(*X)))), write)
+    [item] = titled(analysis, "there and back")
+    assert item.line == common.__code__.co_firstlineno + 1
+    assert [text.split()[0] for text in item.function.split("; also ")] == ["common", "rare"]

@@ -64,6 +64,16 @@ def test_the_two_gradients_of_a_product_are_no_chain(trains):
     assert ((1, 2) in firm_links(k)) != trains
 
 
+@pytest.mark.parametrize(("shape", "is_firm"), [((64, 4, 64), True), ((2, 4, 64, 32), False)])
+def test_a_weights_gradient_is_not_regrouped_into_an_activation(shape, is_firm):
+    k = Program()
+    k.trains()
+    k("MatMulV2", t(512, 64), t(512, 256), to=X)
+    k("Exp", t(7))
+    k("Neg", t(*shape))
+    assert ((1, 3) in firm_links(k)) == is_firm
+
+
 def test_helpers_feed_their_calls_main_kernel_and_take_its_result():
     k = Program()
     for op in ("TransData", "TransData", "MatMulV2", "TransData"):

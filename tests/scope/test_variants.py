@@ -161,3 +161,25 @@ def test_a_condition_that_changes_the_call_names_its_sites():
     assert calls(write)["npu_rms_norm"].conditions == (
         "pass 1 + weight (at 3 of 6 sites, the first from row 7)",
     )
+
+
+@pytest.mark.parametrize("heads", [1, 8])
+def test_a_gate_for_each_head_is_no_split_of_the_whole_row(heads):
+    def write(k):
+        packed = k.linear(t(64, 128), 512).view(64, heads, 512 // heads)
+        k("Mul", k("Swish", k.half(packed)), k.half(packed))
+
+    [item] = [item for item in plan([*written(write).kernels, WALL]).plan.items if item.operator == "SwiGlu"]
+    assert any("alternate in groups" in text for text in item.conditions) == (heads > 1)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_axial_rope_is_called_for_each_group(groups):
+    def write(k):
+        x, table = t(2, 8, 32, 64), t(1, 1, 32, 64)
+        straight, grouped = k("Mul", x, table), x.view(2, 8, 32, groups, 64 // groups)
+        turned = k("ConcatD", k("Neg", k.half(grouped)), k.half(grouped), to=grouped.shape)
+        k("Add", straight, k("Mul", turned.view(*x.shape), table))
+
+    [item] = [item for item in plan([*written(write).kernels, WALL]).plan.items if "RoPE" in item.title]
+    assert any("once for each group" in text for text in item.conditions) == (groups > 1)
