@@ -14,7 +14,7 @@ from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.vocabulary import Rule
 from pytest_fusionscope.benefit.models import BenefitModel
 from pytest_fusionscope.benefit.pricing import Price, price
-from pytest_fusionscope.benefit.site import measure_site
+from pytest_fusionscope.benefit.site import Site, measure_site
 from pytest_fusionscope.capture.blocks import Block
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import MIN_REPEATS
@@ -31,6 +31,7 @@ class BlockView:
     configuration: Configuration
     # From the first warm kernel's start to the last one's end, idle time and communication included.
     elapsed_us: float
+    _sites: dict[Members, Site] = field(default_factory=dict)
     _prices: dict[Members, Price] = field(default_factory=dict)
 
     @property
@@ -87,10 +88,13 @@ class BlockView:
                 measure_site(self.unrolled, members, self.settings, self.peaks, declared=True), models
             )
         if members not in self._prices:
-            self._prices[members] = price(
-                measure_site(self.graph, members, self.settings, self.peaks), models
-            )
+            self._prices[members] = price(self.site(members), models)
         return self._prices[members]
+
+    def site(self, members: Members) -> Site:
+        if members not in self._sites:
+            self._sites[members] = measure_site(self.graph, members, self.settings, self.peaks)
+        return self._sites[members]
 
     def ceiling_us(self, candidate: Candidate) -> float | None:
         return self.price(candidate).ceilings_us.get(self.model.name) if self.priced else None

@@ -94,9 +94,11 @@ def _chains(graph: Graph, starts: list[int], words: frozenset[str]) -> list[Memb
     inside = set(starts)
     for position in range(min(starts, default=len(graph)), len(graph)):
         kernel = graph.kernels[position]
+        if kernel.words.isdisjoint(words):
+            continue
         fed = {link.input_slot for link in graph.inputs[position] if link.producer in inside and link.usable}
         wanted = fed and {slot for slot, tensor in data_inputs(kernel) if (tensor.elements or 0) > 1}
-        if wanted and fed >= wanted and not kernel.words.isdisjoint(words):
+        if wanted and fed >= wanted:
             inside.add(position)
     return connected_parts(sorted(inside), (link for link in graph.links_within(inside) if link.usable))
 

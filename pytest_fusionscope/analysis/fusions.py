@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from pytest_fusionscope.benefit.site import Site, measure_site
 from pytest_fusionscope.benefit.thresholds import CANNOT_PAY
 from pytest_fusionscope.catalogue.operators import is_backward
 from pytest_fusionscope.catalogue.ready_made import ReadyMade
+from pytest_fusionscope.dataflow.declared_links import bridging_links
 from pytest_fusionscope.dataflow.graph import Graph, Link, Members, connected_parts
 from pytest_fusionscope.scope.objections import objection_to
 
@@ -43,6 +44,8 @@ def _model(view: BlockView) -> BenefitModel:
 
 
 def _site(view: BlockView, members: Members) -> Site:
+    if not bridging_links(view.graph, members):
+        return view.site(members)
     return measure_site(view.graph, members, view.settings, view.peaks, declared=True)
 
 
@@ -116,8 +119,10 @@ def _with_its_collective(view: BlockView, offer: Offer) -> Offer:
         return offer
     estimate = estimates.overlapped(*np.median(capture.duration_us[pairs], axis=0).tolist())
     members = tuple(capture.op[row] for row in pairs[0].tolist())
-    results = (None, *offer.results) if gathers else (*offer.results, None)
-    offer = replace(offer, members=members, positions=pairs, links=((0, 1),), results=results)
+    alone = offer.outline()
+    results = (None, *alone.results) if gathers else (*alone.results, None)
+    outline = partial(alone._replace, links=((0, 1),), results=results)
+    offer = replace(offer, members=members, positions=pairs, outline=outline)
     return replace(offer, estimate=estimate, gone=(0, 1), calls_gone=(1,))
 
 

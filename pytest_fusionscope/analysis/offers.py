@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from pytest_fusionscope.analysis.block_view import BlockView
@@ -14,6 +15,8 @@ from pytest_fusionscope.benefit.estimates import Estimate
 from pytest_fusionscope.capture.table import Integers
 from pytest_fusionscope.dataflow.graph import Graph, Members, connected_parts
 from pytest_fusionscope.dataflow.likeness import data_inputs
+
+_NOWHERE = Place()
 
 
 class Change(NamedTuple):
@@ -32,7 +35,18 @@ def removal(title: str, snippet: str, edit: str | None = None) -> Change:
     return Change(ItemKind.REMOVE, title, snippet, edit=edit)
 
 
-@dataclass(frozen=True, eq=False)
+class Outline(NamedTuple):
+    """One site's dataflow, for an item's picture."""
+
+    inputs: tuple[Tensor, ...] = ()
+    outputs: tuple[Tensor, ...] = ()
+    # Pairs of indices into the members, the writer first.
+    links: tuple[tuple[int, int], ...] = ()
+    results: tuple[Tensor | None, ...] = ()
+
+
+# Never changed, but freezing would treble the cost of making one for each site.
+@dataclass(slots=True, eq=False)
 class Offer:
     change: Change
     members: tuple[str, ...]
@@ -46,14 +60,11 @@ class Offer:
     conditions: tuple[str, ...] = ()
     evidence: tuple[Evidence, ...] = ()
     function: str | None = None
-    inputs: tuple[Tensor, ...] = ()
-    outputs: tuple[Tensor, ...] = ()
     # Its sites are a backward pass, which goes away only if the forward pass is changed.
-    follows: bool = field(default=False)
-    place: Place = field(default=Place())
-    # Pairs of indices into `members`, the writer first.
-    links: tuple[tuple[int, int], ...] = ()
-    results: tuple[Tensor | None, ...] = ()
+    follows: bool = False
+    place: Place = _NOWHERE
+    # Worked out only for the offer that stands for an item.
+    outline: Callable[[], Outline] = Outline
 
 
 def offer_at(
@@ -88,23 +99,23 @@ def offer_at(
         tuple(site.index(member) for call in dropped for member in call),
         tuple(conditions),
         tuple(dict.fromkeys(link.evidence for link in links)) or (Evidence.RECORDED,) * is_recorded,
-        shared_function(origins),
-        *_boundary(graph, site),
-        follows=follows,
-        place=shared_place(origins),
-        links=tuple(sorted({(site.index(k.producer), site.index(k.consumer)) for k in links if k.usable})),
-        results=tuple(next(iter(graph.kernels[member].outputs or ()), None) for member in site),
+        shared_function(origins) if any(origins) else None,
+        follows,
+        shared_place(origins) if any(origins) else _NOWHERE,
+        partial(_outline, graph, site),
     )
 
 
 def _calls(graph: Graph, site: Members) -> list[Members]:
     """The calls that launch these kernels, each with all its kernels. One aclnn call may launch helpers."""
     links = [k for m in site for k in (*graph.inputs[m], *graph.outputs[m]) if k.within_call]
+    if not links:
+        return [(member,) for member in sorted(site)]
     ends = {end for link in links for end in link[:2]}
     return sorted(connected_parts(sorted({*site, *ends}), links))
 
 
-def _boundary(graph: Graph, site: Members) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+def _outline(graph: Graph, site: Members) -> Outline:
     links = graph.links_within(site)
     inputs, outputs = [], []
     for member in site:
@@ -118,4 +129,9 @@ def _boundary(graph: Graph, site: Members) -> tuple[tuple[Tensor, ...], tuple[Te
             for slot, t in enumerate(kernel.outputs or ())
             if t.shape and (slot not in passed or graph.keeps_store(member))
         ]
-    return tuple(inputs), tuple(outputs)
+    return Outline(
+        tuple(inputs),
+        tuple(outputs),
+        tuple(sorted({(site.index(k.producer), site.index(k.consumer)) for k in links if k.usable})),
+        tuple(next(iter(graph.kernels[member].outputs or ()), None) for member in site),
+    )

@@ -94,7 +94,8 @@ class _Board:
             free = offer.positions[~self._taken[offer.positions].any(axis=1)]
             if len(free):
                 self._taken[free] = True
-                pools[_pool(offer)].append(replace(offer, positions=free))
+                is_whole = len(free) == len(offer.positions)
+                pools[_pool(offer)].append(offer if is_whole else replace(offer, positions=free))
         for pool in pools.values():
             item = self._item(sorted(pool, key=lambda offer: (offer.follows, offer.positions[0, 0])))
             if self._is_worth_listing(item, pool):
@@ -134,6 +135,7 @@ class _Board:
         )
         hidden_us = sum(duration[offer.positions[self._hidden[offer.positions]]].sum() for offer in pool)
         is_hidden = bool(hidden_us > members_us * steps / 2)
+        outline = first.outline()
         return Item(
             **{name: getattr(first.change, name) for name in Change._fields},
             members=first.members,
@@ -150,10 +152,10 @@ class _Board:
             evidence=tuple(sorted({each for offer in pool for each in offer.evidence})),
             function=_functions(pool, first.function),
             **_in_every_layer(first.place, pool)._asdict(),
-            links=first.links,
-            member_shapes=tuple(str(each or "") for each in first.results) or ("",) * len(first.members),
-            inputs=first.inputs,
-            outputs=first.outputs,
+            links=outline.links,
+            member_shapes=tuple(str(each or "") for each in outline.results) or ("",) * len(first.members),
+            inputs=outline.inputs,
+            outputs=outline.outputs,
         )
 
     def _conditions(self, pool: Sequence[Offer]) -> Iterator[str]:

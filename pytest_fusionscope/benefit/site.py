@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pytest_fusionscope.base.peaks import Peaks
 from pytest_fusionscope.base.settings import Settings
@@ -14,8 +15,7 @@ from pytest_fusionscope.dataflow.declared_links import bridging_links
 from pytest_fusionscope.dataflow.graph import Graph, Link, Members
 
 
-@dataclass(frozen=True, slots=True)
-class Traffic:
+class Traffic(NamedTuple):
     """The share of a member's load and store that passes between members, and the bytes that do not."""
 
     load: float
@@ -23,7 +23,7 @@ class Traffic:
     external_bytes: float | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Site:
     """Sequences run over the members. None is unknown."""
 
@@ -32,28 +32,22 @@ class Site:
     peaks: Peaks | None
     # Each member's duration above theory. None for a member that has no theory, or beats it.
     slack_us: Sequence[float | None]
+    duration_us: float = field(init=False)
+    pipes: Pipes | None = field(init=False, default=None)
+    # The least time that any member spends outside its core.
+    launch_us: float = field(init=False)
+    # Each member's time spent loading from other members, and storing for them.
+    internal_us: tuple[list[float], list[float]] | None = field(init=False, default=None)
 
-    @property
-    def duration_us(self) -> float:
-        return sum(kernel.duration_us for kernel in self.kernels)
-
-    @property
-    def pipes(self) -> Pipes | None:
+    def __post_init__(self) -> None:
+        self.duration_us = sum([kernel.duration_us for kernel in self.kernels])
+        outside_us = [k.duration_us - k.pipes.core for k in self.kernels if k.pipes]
+        self.launch_us = max(0.0, min(outside_us, default=0.0))
         known = [kernel.pipes for kernel in self.kernels if kernel.pipes]
-        return Pipes(*map(sum, zip(*known, strict=True))) if len(known) == len(self.kernels) else None
-
-    @property
-    def launch_us(self) -> float:
-        """The least time that any member spends outside its core."""
-        return max(0.0, min((k.duration_us - k.pipes.core for k in self.kernels if k.pipes), default=0.0))
-
-    @property
-    def internal_us(self) -> tuple[list[float], list[float]] | None:
-        """Each member's time spent loading from other members, and storing for them."""
-        known = [(k.pipes, share) for k, share in zip(self.kernels, self.traffic, strict=True) if k.pipes]
-        if len(known) < len(self.kernels):
-            return None
-        return [p.load * share.load for p, share in known], [p.store * share.store for p, share in known]
+        if len(known) == len(self.kernels):
+            self.pipes = Pipes(*map(sum, zip(*known, strict=True)))
+            shares = list(zip(known, self.traffic, strict=True))
+            self.internal_us = [p.load * s.load for p, s in shares], [p.store * s.store for p, s in shares]
 
     @property
     def external_bytes(self) -> float | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -53,10 +53,10 @@ class Kernel:
     uses_cube: bool = False
     # It is known only by name, and may be attention or a collective.
     opaque: bool = False
+    is_cube: bool = field(init=False)
 
-    @property
-    def is_cube(self) -> bool:
-        return self.family in CUBE_FAMILIES or self.uses_cube
+    def __post_init__(self) -> None:
+        self.is_cube = self.family in CUBE_FAMILIES or self.uses_cube
 
     @property
     def is_wall(self) -> bool:

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from pytest_fusionscope.catalogue.ready_made import Motif
-from pytest_fusionscope.catalogue.structure import Expr
+from pytest_fusionscope.catalogue.structure import Expr, Op, Value
 from pytest_fusionscope.scope.flow import SPAN, Flow, Node
 from pytest_fusionscope.scope.matches import Match, Run, as_match
 from pytest_fusionscope.scope.objections import leaves_and_returns
-from pytest_fusionscope.scope.search import Laid, Memo, Search, leading_words, needed_words
+from pytest_fusionscope.scope.search import Laid, Memo, Search, feeding_words, leading_words, needed_words
 
 # A reading with fewer guessed edges is tried everywhere before one with more.
 _GUESSES = (0, 2, 5, 10)
@@ -28,7 +28,8 @@ def find(flow: Flow, motif: Motif, run: Run) -> list[Match]:
         memo = Memo({}, {})
         for most_guesses in (_GUESSES if motif.distinctive else _GUESSES[:1]) if roots else ():
             finder = _Finder(flow, motif, run, most_guesses, taken, memo if most_guesses else Memo({}, {}))
-            for node in (node for position in roots for node in flow.nodes_at(position)):
+            tried = roots if most_guesses else _firmly_fed(flow, form, motif, roots)
+            for node in (node for position in tried for node in flow.nodes_at(position)):
                 if node not in taken and (match := finder.match_at(form, node)):
                     taken.update(match.nodes)
                     matches.append(match)
@@ -45,11 +46,41 @@ def _roots(flow: Flow, form: Expr, motif: Motif) -> list[int]:
     everywhere = needed.union(*map(needed_words, motif.beside))
     if not all(any(word in flow.at_word for word in words) for words in everywhere):
         return []
-    roots = _positions(flow, leading_words(form))
+    known: dict[Expr, set[int] | None] = {}
+    roots, region = _positions(flow, leading_words(form)), flow.graph.region
+    for regions in (_regions_for(flow, each, known) for each in (form, *motif.beside)):
+        roots = [root for root in roots if regions is None or region[root] in regions]
     for words in needed - {leading_words(form)}:
         positions = _positions(flow, words)
         roots = [root for root in roots if _any_between(positions, root - SPAN // 2, root)]
     return roots
+
+
+def _firmly_fed(flow: Flow, form: Expr, motif: Motif, roots: list[int]) -> list[int]:
+    """Less the roots whose firm links bring no operand of the right kind. It spares building their nodes."""
+    if not (words := feeding_words(form)):
+        return roots
+    feeders = {at for word in words | motif.through for at in flow.at_word.get(word, ())}
+    return [
+        root
+        for root in roots
+        if any(link.producer in feeders for link in flow.graph.inputs[root] if link.firm)
+        or not flow.reads_by_its_links(root)
+    ]
+
+
+def _regions_for(flow: Flow, expr: Expr, known: dict[Expr, set[int] | None]) -> set[int] | None:
+    """The regions that hold every operator of some reading of it, as no match leaves one. None for all."""
+    if isinstance(expr, Value):
+        return None
+    if expr not in known:
+        if isinstance(expr, Op):
+            parts = [_regions_for(flow, each, known) for each in expr.operands]
+            known[expr] = flow.regions_with(expr.words).intersection(*(p for p in parts if p is not None))
+        else:
+            options = [_regions_for(flow, option, known) for option in expr.options]
+            known[expr] = None if None in options else set().union(*filter(None, options))
+    return known[expr]
 
 
 def _any_between(positions: Sequence[int], first: int, last: int) -> bool:

@@ -66,19 +66,38 @@ class Flow:
         self._nodes: dict[int, tuple[Node, ...]] = {}
         # A node inside a rejoined operator stands for that operator if it gives its result, else for nothing.
         self._replaced: dict[Node, Node | None] = {}
+        self._rejoined: set[int] = set()
         self.at_word: dict[str, list[int]] = defaultdict(list)
         alike: dict[frozenset[str], list[int]] = defaultdict(list)
         for position, kernel in enumerate(graph.kernels):
             alike[kernel.words].append(position)
-            if "aclnn" not in kernel.name and kernel.name != kernel.op:
+            if not kernel.name.startswith("aclnn"):
                 for part in fused_parts(kernel.name, kernel.op):
                     alike[words_of(part)].append(position)
         for words, positions in alike.items():
             for word in pattern_words(words, None):
                 self.at_word[word] += positions
+        # A Div is a reciprocal if its scalar is divided.
+        if "div" in self.at_word:
+            self.at_word["reciprocal"] += self.at_word["div"]
         for position, added in further_words.items():
             for word in added:
                 self.at_word[word].append(position)
+
+    def regions_with(self, words: frozenset[str]) -> set[int]:
+        region = self.graph.region
+        return {region[position] for word in words for position in self.at_word.get(word, ())}
+
+    def reads_by_its_links(self, position: int) -> bool:
+        """Unlike a fused kernel, a rejoined operator, or one that has only launch order to go by."""
+        kernels = self.graph.kernels
+        kernel = kernels[position]
+        return (
+            position not in self._rejoined
+            and kernels[position - 1].outputs is not None
+            and not fused_parts(kernel.name, kernel.op)
+            and any(tensor.shape != (1,) and tensor.dtype != "INT64" for _, tensor in data_inputs(kernel))
+        )
 
     def parts_of(self, position: int) -> tuple[Node, ...]:
         """The kernel's own operators, whatever has been made of them since."""
@@ -119,7 +138,7 @@ class Flow:
         link, graph = operand.link, self.graph
         if operand.inner or (link and link.evidence is not Evidence.SHAPE):
             return
-        is_recorded = self.is_recorded(operand)
+        is_recorded, key = self.is_recorded(operand), operand.key
         for position in range(operand.reader - 1, max(-1, operand.reader - _GUESS_REACH), -1):
             if graph.region[position] != graph.region[operand.reader]:
                 return
@@ -129,7 +148,7 @@ class Flow:
             if operand.tensor is None or outputs is None:
                 slots: Iterable[int | None] = (None,)
             else:
-                slots = (at for at, each in enumerate(outputs) if (each.dtype, each.elements) == operand.key)
+                slots = [at for at, each in enumerate(outputs) if (each.dtype, each.elements) == key]
             for slot in slots:
                 is_new = not link or (position, slot) != (link.producer, link.output_slot)
                 if is_new and (node := self.result_of(position, slot)):
@@ -138,6 +157,7 @@ class Flow:
     def rejoin(self, whole: Node, last: Node) -> None:
         self._replaced |= dict.fromkeys(whole.parts)
         self._replaced[last] = whole
+        self._rejoined.add(last.position)
         for word in whole.words:
             self.at_word[word].append(last.position)
 

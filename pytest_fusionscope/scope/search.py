@@ -52,6 +52,19 @@ def leading_words(expr: Expr) -> frozenset[str]:
 
 
 @cache
+def feeding_words(expr: Expr) -> frozenset[str]:
+    """Whatever gives its result reads an operator with one of these. Empty if it may read only inputs."""
+    words: set[str] = set()
+    for option in _options(expr):
+        operands = option.operands if isinstance(option, Op) else ()
+        made = [each for each in operands if all(isinstance(form, Op) for form in _options(each))]
+        if not made:
+            return frozenset()
+        words |= leading_words(made[0])
+    return frozenset(words)
+
+
+@cache
 def needed_words(expr: Expr) -> frozenset[frozenset[str]]:
     """Sets of words. Whatever matches has a word of each."""
     if isinstance(expr, Op):
