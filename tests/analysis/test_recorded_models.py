@@ -52,7 +52,9 @@ def test_the_scores_with_a_recording(outside_data, recording, model, recorded):
     _, false, shares = score(folder, recording(recorded))
     assert [item["members"] for item in false] == []
     assert {name: share for name, share in shares.items() if share < TARGETS.get(name, 0)} == {}
-    assert report(folder, recording(recorded))["aligned_pct"] >= 90
+    found = report(folder, recording(recorded))
+    assert found["aligned_pct"] >= 90
+    assert not [finding for finding in found["findings"] if finding["code"].startswith("dataflow")]
 
 
 @pytest.mark.parametrize("recorded", ["another batch", "qwen3-train", "bert-encode", "alexnet-train"])
@@ -67,6 +69,7 @@ def test_the_wrong_recording_warns_and_leaves_the_plan_as_it_was(outside_data, r
 def test_the_real_alexnet_converts_different_tensors_in_rows_122_and_123(captures, recording):
     found = report(captures / "alexnet-train-l1-rank0", recording("alexnet-train"))
     assert found["aligned_pct"] >= 60
+    assert not [finding for finding in found["findings"] if finding["code"].startswith("dataflow")]
     refusals = [each for block in found["blocks"] for each in block["refusals"] if [122, 123] in each["rows"]]
     assert [each["code"] for each in refusals] == ["code-overrules"]
     assert "convert different tensors" in str(refusals)
