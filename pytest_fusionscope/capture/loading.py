@@ -19,6 +19,7 @@ from pytest_fusionscope.capture.counters import impossible_rows
 from pytest_fusionscope.capture.csv_reader import read_csv
 from pytest_fusionscope.capture.database import SQLITE_MAGIC, read_database
 from pytest_fusionscope.capture.discovery import Source, find_sources, summary_parts
+from pytest_fusionscope.capture.duplicates import without_duplicates
 from pytest_fusionscope.capture.families import in_families, is_twin, kernel_families, strangers
 from pytest_fusionscope.capture.model import Capture, end_times
 from pytest_fusionscope.capture.opening import opened
@@ -122,13 +123,15 @@ def _in_start_order(table: KernelTable) -> KernelTable:
 def _capture(
     capture_id: str, source: Source, table: KernelTable, catalogue: Catalogue, findings: list[Finding]
 ) -> Capture:
-    table, filled = with_steps_filled(table)
     name, recorded_type = table.text("name"), table.text("type")
     groups, first = group_rows(name, recorded_type)
     op = Labels.of((operator_of(name[row], recorded_type[row]) for row in first.tolist()), groups)
     impossible = impossible_rows(table)
     family = kernel_families(table, op, catalogue)
     communication, twin = in_families(family, OpFamily.COMMUNICATION), is_twin(table)
+    if once := without_duplicates(table, communication):
+        return _capture(capture_id, source, once[0], catalogue, [*findings, once[1]])
+    table, filled = with_steps_filled(table)
     repeated = repeated_collectives(
         table.start_ns,
         end_times(table),

@@ -16,6 +16,7 @@ RECOLLECT = (
     "aic_metrics=AiCMetrics.PipeUtilization)`."
 )
 ORDER_LOST = "start-times-rounded"
+COARSE_NS = 10_000
 _ROWS_PAST_CHANCE = 3
 _PIPES = ("vec", "mac", "mte2", "mte3")
 
@@ -40,7 +41,7 @@ def qualify(table: KernelTable, compute: Mask, impossible: Mask) -> Iterator[Fin
     if impossible.any():
         yield warning(
             "impossible-counters",
-            f"{_some(table.row[impossible])}: impossible counters (core time far above the duration, "
+            f"{some_rows(table.row[impossible])}: impossible counters (core time far above the duration, "
             "or a ratio out of range), read as unknown",
         )
     shapes = table.text("input_shapes")
@@ -67,7 +68,7 @@ def _remedy(table: KernelTable, missing: list[str]) -> str:
     return RECOLLECT
 
 
-def _some(rows: Integers) -> str:
+def some_rows(rows: Integers) -> str:
     shown = ", ".join(map(str, np.sort(rows)[:5]))
     return f"data row{'s' * (len(rows) > 1)} {shown}" + (
         f" and {len(rows) - 5:,} more" if len(rows) > 5 else ""
@@ -94,7 +95,7 @@ def _rounded_starts(table: KernelTable, compute: Mask) -> Iterator[Finding]:
             "overlap of kernels are lost. Use the profiler's original file, or import that column as text.",
             column="Start Time(us)",
         )
-    elif len(table) >= _ROWS_PAST_CHANCE and not (table.start_ns % 10_000).any():
+    elif len(table) >= _ROWS_PAST_CHANCE and not (table.start_ns % COARSE_NS).any():
         message = (
             "the start times look rounded to 10 us, as a spreadsheet saves them. "
             "No two kernels tie, so their "

@@ -1,0 +1,32 @@
+"""Rows listed twice, a file cut in its last cell, cut steps and gaps in the step ids. All are made up."""
+
+import pytest
+
+from made_up import capture_rows, collective, write_rows
+from review_kernels import ADD, CONTROLS, NORM
+from support import load
+
+# 220 us of compute, and 7 gaps of 1 us.
+STEP = [ADD, NORM, *CONTROLS]
+
+
+def codes(result):
+    return [finding.code for finding in result.findings]
+
+
+def from_rows(folder, rows):
+    return load(write_rows(folder / "kernel_details.csv", rows))
+
+
+@pytest.mark.parametrize("again", [slice(None), slice(3, 4)])
+def test_a_task_listed_twice_counts_once(tmp_path, again):
+    rows = list(capture_rows([[*STEP, collective(50)]] * 3))
+    capture = from_rows(tmp_path, rows + rows[again])
+    assert (capture.rows, capture.compute_us, codes(capture)) == (24, 660, ["duplicate-rows"])
+    assert capture.table.row.tolist() == list(range(24))
+
+
+def test_a_repeated_collective_and_a_twin_on_another_stream_are_no_duplicates(tmp_path):
+    rows = list(capture_rows([[*STEP, collective(50)]]))
+    capture = from_rows(tmp_path, [*rows, rows[-1], [*rows[0][:2], 2, *rows[0][3:]]])
+    assert (capture.rows, capture.compute_us, capture.repeated.sum(), codes(capture)) == (10, 230, 1, [])
