@@ -19,6 +19,7 @@ import pyarrow.csv
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.files import ENCODINGS_READ, decode
+from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.progress import Progress
 from pytest_fusionscope.capture import columns
 from pytest_fusionscope.capture.cells import MISSING_TEXTS
@@ -30,6 +31,7 @@ from pytest_fusionscope.capture.csv_dialect import (
     ragged_row_error,
     sniff,
 )
+from pytest_fusionscope.capture.last_cell import cut_last_cell
 from pytest_fusionscope.capture.opening import opened
 from pytest_fusionscope.capture.table import KernelTable
 from pytest_fusionscope.capture.table_builder import TableBuilder
@@ -40,7 +42,9 @@ _PARSERS = 2
 _TYPICAL_CELL_BYTES = 4
 
 
-def read_csv(paths: Sequence[Path], progress: Progress) -> tuple[KernelTable, list[int]]:
+def read_csv(
+    paths: Sequence[Path], findings: list[Finding], progress: Progress
+) -> tuple[KernelTable, list[int]]:
     """Read the slices of one export as one table. Also returns each file's row count."""
     dialects = [sniff(path) for path in paths]
     builder = TableBuilder(
@@ -49,7 +53,7 @@ def read_csv(paths: Sequence[Path], progress: Progress) -> tuple[KernelTable, li
     counts = []
     for dialect in dialects:
         before = builder.rows
-        for table in _tables(dialect, progress):
+        for table in _tables(dialect, findings, progress):
             for batch in map(_without_blank_rows, table.to_batches()):
                 if len(batch):
                     cells = dict(zip(batch.schema.names, batch.columns, strict=True))
@@ -59,13 +63,13 @@ def read_csv(paths: Sequence[Path], progress: Progress) -> tuple[KernelTable, li
     return builder.finish(dialects[0].path), counts
 
 
-def _tables(dialect: Dialect, progress: Progress) -> Iterator[Any]:
+def _tables(dialect: Dialect, findings: list[Finding], progress: Progress) -> Iterator[Any]:
     path, size = dialect.path, dialect.path.stat().st_size
     parsing: deque[Future[Any]] = deque()
     with opened(path) as (content, raw), ThreadPoolExecutor(_PARSERS) as pool:
         content.read(dialect.data_offset)
         try:
-            for chunk in _whole_lines(dialect, content):
+            for chunk in _whole_lines(dialect, content, findings):
                 parsing.append(pool.submit(_parse, dialect, chunk))
                 if len(parsing) > _PARSERS:
                     yield parsing.popleft().result()
@@ -77,17 +81,18 @@ def _tables(dialect: Dialect, progress: Progress) -> Iterator[Any]:
             raise ragged_row_error(dialect) or FusionscopeError(f"{path}: not a CSV: {error}") from error
 
 
-def _whole_lines(dialect: Dialect, content: IO[bytes]) -> Iterator[memoryview]:
+def _whole_lines(dialect: Dialect, content: IO[bytes], findings: list[Finding]) -> Iterator[memoryview]:
     """UTF-8 chunks that end where a row does, so that memory stays flat."""
     decoder = None if dialect.encoding == "utf_8" else codecs.getincrementaldecoder(dialect.encoding)()
     # Stepping back over a part line spares copying every chunk, where the file allows it.
     can_step_back = not decoder and isinstance(content, io.BufferedReader) and content.seekable()
-    rest = b""
+    rest, lines = b"", memoryview(b"")
     while data := content.read(CHUNK_BYTES):
         data = rest + (decoder.decode(data).encode() if decoder else data)
         end = _last_row_end(data, dialect)
         if end:
-            yield memoryview(data)[:end]
+            lines = memoryview(data)[:end]
+            yield lines
         elif len(data) > CHUNK_BYTES:
             raise pa.ArrowInvalid("a line has no end")
         rest = data[end:]
@@ -97,6 +102,7 @@ def _whole_lines(dialect: Dialect, content: IO[bytes]) -> Iterator[memoryview]:
     if decoder:
         decoder.decode(b"", final=True)
     if rest:
+        findings += cut_last_cell(dialect, lines, rest)
         yield memoryview(rest + b"\n")
 
 

@@ -88,7 +88,7 @@ def _read_slices(files: Sequence[Path], findings: list[Finding], progress: Progr
         findings.append(
             warning("slice-missing", f"reading starts at slice {slices[0]}; earlier ones are absent")
         )
-    table, counts = read_csv(files, progress)
+    table, counts = read_csv(files, findings, progress)
     if len(set(iterations)) > 1 and np.isnan(table.number("step")).all():
         return replace(
             table, numbers={**table.numbers, "step": np.repeat(np.array(iterations, float), counts)}

@@ -30,3 +30,28 @@ def test_a_repeated_collective_and_a_twin_on_another_stream_are_no_duplicates(tm
     rows = list(capture_rows([[*STEP, collective(50)]]))
     capture = from_rows(tmp_path, [*rows, rows[-1], [*rows[0][:2], 2, *rows[0][3:]]])
     assert (capture.rows, capture.compute_us, capture.repeated.sum(), codes(capture)) == (10, 230, 1, [])
+
+
+PADDED = ["0.250", "0.125", "N/A", "0.300", "0.333", "0.125"]
+
+
+@pytest.mark.parametrize(
+    ("above", "last", "is_warned"),
+    [
+        (PADDED, "0.12", True),
+        (PADDED, "0.", True),
+        (PADDED, "0", True),
+        (PADDED, "", True),
+        (PADDED, "0.127", False),
+        (PADDED, "N/A", False),
+        (PADDED, "0.12\n", False),
+        ([*PADDED[1:], "0"], "0", False),
+        (["0.251", "0.125", "0.301", "0.333", "0.125", "0.127"], "0.12", False),
+    ],
+)
+def test_a_last_cell_is_cut_only_if_it_breaks_its_columns_form(tmp_path, above, last, is_warned):
+    cells = [*above, last.strip()]
+    rows = [[*row[:-1], cell] for row, cell in zip(capture_rows([STEP]), cells, strict=True)]
+    path = write_rows(tmp_path / "kernel_details.csv", rows)
+    path.write_text(path.read_text()[: None if last.endswith("\n") else -1])
+    assert codes(load(path)) == ["last-cell-cut"] * is_warned
