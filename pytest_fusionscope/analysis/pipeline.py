@@ -29,7 +29,7 @@ from pytest_fusionscope.base.vocabulary import OpFamily, RefusalCode
 from pytest_fusionscope.benefit.theory import capture_theory
 from pytest_fusionscope.capture.blocks import Block, find_blocks
 from pytest_fusionscope.capture.chips import detect_chips
-from pytest_fusionscope.capture.lost_rows import with_lost_rows_filled
+from pytest_fusionscope.capture.cut_steps import with_whole_steps
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.qualification import ORDER_LOST
 from pytest_fusionscope.capture.stacks import read_origins
@@ -66,7 +66,7 @@ def analyze(capture: Capture, configuration: Configuration, progress: Progress =
     if not drawn and any(finding.code == ORDER_LOST for finding in capture.findings):
         return Analysis(capture, configuration, (), capture.findings, chip=chip)
     capture.require_order()
-    capture = with_lost_rows_filled(capture)
+    capture = with_whole_steps(capture)
     findings = [*capture.findings, *_stream_findings(capture, settings)]
     blocks = find_blocks(capture)
     origins = _origins(capture, blocks, findings, progress) if settings.stacks else {}

@@ -135,7 +135,7 @@ def _pause_between_steps_ns(capture: Capture, busy: Cover) -> int:
 
 def launch_gaps_us(capture: Capture) -> np.ndarray:
     """How long nothing at all ran just before each kernel, as far as a launch could explain that."""
-    first, idle = int(capture.warm.argmax()), np.zeros(capture.rows)  # only the earliest rows are warm-up
+    first, idle = int(capture.warm.argmax()), np.zeros(capture.rows)  # no cold row lies between warm ones
     gaps = np.maximum.accumulate(capture.end_ns[first:-1])
     np.subtract(capture.table.start_ns[first + 1 :], gaps, out=gaps)
     same_step = capture.step_numbers[first + 1 :] == capture.step_numbers[first:-1]

@@ -14,6 +14,7 @@ from pytest_fusionscope.capture.signatures import signatures
 from pytest_fusionscope.capture.table import Floats, Integers
 from pytest_fusionscope.capture.usual_step import aligned_steps, are_ragged
 
+ROWS_LOST, STEPS_DIFFER = "rows-lost", "steps-differ"
 # A few long kernels that one step lacks are likelier a branch, such as the optimiser's, than an accident.
 _MOST_TIME_ADDED = 0.1
 
@@ -39,7 +40,7 @@ def with_lost_rows_filled(capture: Capture) -> Capture:
         "of them, and are analysed as they stand. Unless the model branches, the profiler's buffer dropped "
         "rows and the figures are too low; profile fewer steps to be sure"
     )
-    return replace(capture, findings=(*capture.findings, warning("steps-differ", message)))
+    return replace(capture, findings=(*capture.findings, warning(STEPS_DIFFER, message)))
 
 
 def _stand_ins(slots: Integers, duration_us: Floats, step: Floats) -> tuple[Integers, Integers, Floats]:
@@ -87,6 +88,6 @@ def _filled(capture: Capture, before: Integers, donors: Integers, steps: Floats,
         repeated=capture.repeated[source],
         impossible=capture.impossible[source],
         strangers=Strangers(*(mask[source] for mask in capture.strangers)),
-        findings=(*capture.findings, warning("rows-lost", message)),
+        findings=(*capture.findings, warning(ROWS_LOST, message)),
         stand_ins=StandIns(capture, source, np.insert(np.zeros(capture.rows, bool), places, True)),
     )

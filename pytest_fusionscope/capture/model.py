@@ -102,7 +102,7 @@ class Capture:
 
     @cached_property
     def warm(self) -> Mask:
-        """Where steps are recorded, rows outside every step are left over from warm-up."""
+        """Where steps are recorded, rows outside every step are from warm-up or from a cut step."""
         in_step = ~np.isnan(self.table.number("step"))
         return in_step if (in_step & ~self.communication).any() else np.ones(self.rows, bool)
 

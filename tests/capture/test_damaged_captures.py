@@ -4,7 +4,7 @@ import pytest
 
 from made_up import capture_rows, collective, write_rows
 from review_kernels import ADD, CONTROLS, NORM
-from support import load
+from support import analysis_of, load, made, vec
 
 # 220 us of compute, and 7 gaps of 1 us.
 STEP = [ADD, NORM, *CONTROLS]
@@ -55,3 +55,51 @@ def test_a_last_cell_is_cut_only_if_it_breaks_its_columns_form(tmp_path, above, 
     path = write_rows(tmp_path / "kernel_details.csv", rows)
     path.write_text(path.read_text()[: None if last.endswith("\n") else -1])
     assert codes(load(path)) == ["last-cell-cut"] * is_warned
+
+
+def at_rows(count):
+    return [kernel.but(outputs=f"{count},256") for kernel in STEP]
+
+
+@pytest.mark.parametrize(
+    ("steps", "whole"),
+    [
+        ([STEP, STEP, STEP[:2]], 2),
+        ([STEP, STEP, STEP[:-1]], 2),
+        ([STEP, STEP[:3]], 1),
+        ([STEP[4:], STEP, STEP], 2),
+        ([STEP[4:], STEP, STEP[:2]], 1),
+        ([at_rows(900), at_rows(100), at_rows(500)[:3]], 2),
+    ],
+)
+def test_a_cut_step_is_left_out(steps, whole):
+    analysis = analysis_of(made(steps))
+    assert (analysis.step.count, analysis.step.compute_us) == (whole, pytest.approx(220))
+    assert codes(analysis) == ["incomplete-steps"] * (len(steps) - whole)
+    assert analysis.capture.rows == sum(map(len, steps))
+
+
+UPDATED = [*STEP, vec("ApplyAdamW", 30)]
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_in_doubt"),
+    [
+        ([STEP, UPDATED], False),
+        ([STEP, UPDATED, STEP], False),
+        ([at_rows(900), at_rows(1), at_rows(1)], False),
+        ([[vec("Tril"), *at_rows(900)], at_rows(1)], False),
+        ([UPDATED, STEP], True),
+        ([[*at_rows(900), ADD], at_rows(1)], True),
+    ],
+)
+def test_a_step_of_another_kind_is_kept(steps, is_in_doubt):
+    analysis = analysis_of(made(steps))
+    assert (analysis.step.count, codes(analysis)) == (len(steps), ["steps-differ"] * is_in_doubt)
+
+
+def test_a_cut_step_beside_steps_that_each_lost_a_row(tmp_path):
+    rows = list(capture_rows([STEP * 6] * 4))[: 3 * 42 + 20]
+    analysis = analysis_of(from_rows(tmp_path, [r for at, r in enumerate(rows) if at not in (3, 51, 99)]))
+    assert (analysis.step.count, analysis.step.compute_us) == (3, pytest.approx(6 * 220))
+    assert codes(analysis) == ["rows-lost", "incomplete-steps"]
