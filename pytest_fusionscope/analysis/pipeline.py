@@ -19,7 +19,7 @@ from pytest_fusionscope.analysis.plan import plan_of
 from pytest_fusionscope.analysis.recordings import part_of
 from pytest_fusionscope.analysis.refusals import refusals_from
 from pytest_fusionscope.analysis.results import AlreadyFused, Analysis, BlockPlan
-from pytest_fusionscope.analysis.step_account import account, top_kernels
+from pytest_fusionscope.analysis.step_account import account, recorded_span_us, top_kernels
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.origins import Origin
@@ -74,7 +74,7 @@ def analyze(capture: Capture, configuration: Configuration, progress: Progress =
     evidenced = configuration.recordings.for_capture(capture, parts)
     findings += evidenced.findings
     matcher, linker, names = Matcher(catalogue.patterns, catalogue.family), Linker(evidenced.clues), Names()
-    elapsed_us = float(capture.end_ns[capture.warm].max() - capture.table.start_ns[capture.warm].min()) / 1000
+    elapsed_us = recorded_span_us(capture)
     plans = []
     for block, part in zip(blocks, parts, strict=True):
         graph, overruled = linker.block(

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from pytest_fusionscope.base.vocabulary import Bound, OpFamily
 from pytest_fusionscope.benefit.classes import BUSY_PIPE
 from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.step_ids import STEPS_MISSING
 from pytest_fusionscope.capture.table import Integers, Labels, Mask
 from pytest_fusionscope.capture.timeline import Cover
 
@@ -107,7 +109,12 @@ def account(capture: Capture, phase: Labels) -> StepAccount:
     anything = Cover(start[warm], end[warm])
     parts.append(anything.overlap_ns(edges[:-1], edges[1:]))
     idle = np.diff(edges) - parts[2]
-    idle[0] += _pause_between_steps_ns(capture, anything)
+    pauses = _pauses(capture, anything)
+    # No pause is recorded before the first step, or before one whose predecessor is missing.
+    usual = int(np.median(pauses.idle_ns[~pauses.skips])) if not pauses.skips.all() else 0
+    idle[0] += usual
+    resumed = np.searchsorted(edges[1:-1], pauses.end_ns[pauses.skips], "right")
+    np.add.at(idle, resumed, usual - pauses.idle_ns[pauses.skips])
 
     def a_step(time_ns: Integers) -> list[float]:
         return list((np.bincount(phase.codes[last], time_ns, len(phase.values)) / count / 1000).tolist())
@@ -125,12 +132,32 @@ def account(capture: Capture, phase: Labels) -> StepAccount:
     )
 
 
-def _pause_between_steps_ns(capture: Capture, busy: Cover) -> int:
-    """No pause is recorded before the first step, so it gets the usual one."""
+class _Pauses(NamedTuple):
+    """Between each step and the next."""
+
+    end_ns: Integers
+    idle_ns: Integers
+    # Whether steps that were not recorded ran in it.
+    skips: Mask
+
+
+def _pauses(capture: Capture, busy: Cover) -> _Pauses:
     rows = np.flatnonzero(capture.warm)
     firsts = np.flatnonzero(np.diff(np.maximum.accumulate(capture.step_numbers[rows]))) + 1
     begin, end = capture.end_ns[rows[firsts - 1]], capture.table.start_ns[rows[firsts]]
-    return int(np.median(np.maximum(end - begin - busy.overlap_ns(begin, end), 0))) if len(firsts) else 0
+    step = capture.table.number("step")
+    skips = step[rows[firsts]] - step[rows[np.append(0, firsts)[:-1]]] > 1
+    return _Pauses(end, np.maximum(end - begin - busy.overlap_ns(begin, end), 0), skips)
+
+
+def recorded_span_us(capture: Capture) -> float:
+    """From the first warm kernel's start to the last one's end, less the gaps where steps are missing."""
+    start, end = capture.table.start_ns[capture.warm], capture.end_ns[capture.warm]
+    span_ns = end.max() - start.min()
+    if any(finding.code == STEPS_MISSING for finding in capture.findings):
+        pauses = _pauses(capture, Cover(start, end))
+        span_ns -= pauses.idle_ns[pauses.skips].sum()
+    return float(span_ns) / 1000
 
 
 def launch_gaps_us(capture: Capture) -> np.ndarray:

@@ -24,7 +24,7 @@ from pytest_fusionscope.capture.families import in_families, is_twin, kernel_fam
 from pytest_fusionscope.capture.model import Capture, end_times
 from pytest_fusionscope.capture.opening import opened
 from pytest_fusionscope.capture.qualification import qualify
-from pytest_fusionscope.capture.step_ids import with_steps_filled
+from pytest_fusionscope.capture.step_ids import skipped_steps, with_steps_filled
 from pytest_fusionscope.capture.summary_join import with_summary_counters
 from pytest_fusionscope.capture.table import KernelTable, Labels, group_rows
 from pytest_fusionscope.capture.table_builder import TableBuilder
@@ -141,7 +141,7 @@ def _capture(
     )
     unread = strangers(table, op, family, catalogue, impossible)
     impossible &= ~communication
-    found = (*qualify(table, ~communication, impossible), *filled, *findings)
+    found = (*qualify(table, ~communication, impossible), *filled, *skipped_steps(table), *findings)
     return Capture(
         capture_id,
         source.root,

@@ -1,4 +1,4 @@
-"""Rows whose `Step Id` is blank, in a capture that records steps."""
+"""Step ids that are blank or skipped, in a capture that records steps."""
 
 from __future__ import annotations
 
@@ -8,6 +8,21 @@ import numpy as np
 
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.capture.table import KernelTable
+
+STEPS_MISSING = "steps-missing"
+
+
+def skipped_steps(table: KernelTable) -> list[Finding]:
+    step = table.number("step")
+    ids = np.unique(step[np.append(True, step[1:] != step[:-1]) & ~np.isnan(step)])
+    gaps = np.flatnonzero(np.diff(ids) > 1)
+    if not len(gaps):
+        return []
+    message = (
+        f"the step ids jump from {ids[gaps[0]]:.0f} to {ids[gaps[0] + 1]:.0f}, and no period or idle time is "
+        "taken across such a gap; profile consecutive steps to see the pause between them"
+    )
+    return [warning(STEPS_MISSING, message)]
 
 
 def with_steps_filled(table: KernelTable) -> tuple[KernelTable, list[Finding]]:

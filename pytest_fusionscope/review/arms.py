@@ -36,7 +36,7 @@ class AlikeSteps:
     known: Kinds
     # By capture: its number in the arm, and a matrix of capture positions.
     rows: dict[Capture, tuple[int, Integers]]
-    # From each step's first kernel to the next step's; NaN for the last one.
+    # From each step's first kernel to the next step's; NaN where that one was not recorded.
     period_us: Floats
 
     def __len__(self) -> int:
@@ -130,9 +130,16 @@ def _lined_up(runs: Sequence[SteppedCapture], steps: dict[int, list[int]], kinds
             in_order = np.take_along_axis(index, np.argsort(numbers[index], axis=1, kind="stable"), 1)
             index[:, np.argsort(wanted[model], kind="stable")] = in_order
         rows[run.capture] = number, run.rows[index]
-        start_ns = run.capture.table.start_ns
-        following = start_ns[run.rows[np.minimum(ends, len(run.rows) - 1)]]
-        periods.append(
-            np.where(ends < run.steps[-1, 1], (following - start_ns[run.rows[starts]]) / 1000, np.nan)
-        )
+        periods.append(_periods_us(run, starts, ends))
     return AlikeSteps(kinds, rows, np.concatenate(periods))
+
+
+def _periods_us(run: SteppedCapture, starts: Integers, ends: Integers) -> Floats:
+    table, stand_ins = run.capture.table, run.capture.stand_ins
+    first, following = run.rows[starts], run.rows[np.minimum(ends, len(run.rows) - 1)]
+    known = ends < run.steps[-1, 1]
+    if not run.inferred:
+        known &= table.number("step")[following] - table.number("step")[first] <= 1
+    if stand_ins:  # a stand-in's start is a guess
+        known &= ~(stand_ins.borrowed[first] | stand_ins.borrowed[following])
+    return np.where(known, (table.start_ns[following] - table.start_ns[first]) / 1000, np.nan)

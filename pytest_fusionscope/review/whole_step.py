@@ -31,7 +31,7 @@ _SLOW_STEPS = 2
 class WholeStep:
     # Elapsed compute, with the collectives that a fusion absorbed.
     compute: Change
-    # From one step's first kernel to the next one's. None with one step in an arm.
+    # From one step's first kernel to the next one's. None if an arm has no consecutive steps.
     period: Change | None
     repeats: tuple[int, int]
     # How the step got slower beyond its noise and its sites' own losses, if it did.
@@ -87,12 +87,13 @@ class _Step:
 
     def _periods(self) -> tuple[Sample, Sample]:
         """A last step has no period. If it is alone of its kind, it gets its span and the usual pause."""
+        periods, spans = self._samples(lambda group: group.period_us), self._samples(_span_us)
+        if any(np.isnan(period.values).all() for period in periods):
+            return spans  # the pause that only one arm shows is no change
         filled = []
-        for period, span in zip(
-            self._samples(lambda group: group.period_us), self._samples(_span_us), strict=True
-        ):
+        for period, span in zip(periods, spans, strict=True):
             known = ~np.isnan(period.values)
-            pause = np.median((period.values - span.values)[known]) if known.any() else 0.0
+            pause = np.median((period.values - span.values)[known])
             alone = ~np.isin(period.strata, period.strata[known])
             filled.append(replace(period, values=np.where(alone, span.values + pause, period.values)))
         return filled[0], filled[1]

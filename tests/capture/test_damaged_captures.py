@@ -2,8 +2,10 @@
 
 import pytest
 
+from pytest_fusionscope.api import review
+
 from made_up import capture_rows, collective, write_rows
-from review_kernels import ADD, CONTROLS, NORM
+from review_kernels import ADD, CONTROLS, MATMUL, NORM, add_norm
 from support import analysis_of, load, made, vec
 
 # 220 us of compute, and 7 gaps of 1 us.
@@ -103,3 +105,32 @@ def test_a_cut_step_beside_steps_that_each_lost_a_row(tmp_path):
     analysis = analysis_of(from_rows(tmp_path, [r for at, r in enumerate(rows) if at not in (3, 51, 99)]))
     assert (analysis.step.count, analysis.step.compute_us) == (3, pytest.approx(6 * 220))
     assert codes(analysis) == ["rows-lost", "incomplete-steps"]
+
+
+def only_steps(folder, kept, step=STEP):
+    """Of five steps, with 100 us between any two kernels."""
+    return from_rows(folder, [row for row in capture_rows([step] * 5, gap_us=100) if row[0] in kept])
+
+
+@pytest.mark.parametrize(
+    ("kept", "idle_us", "span_us"),
+    # A step spans 220 + 600 us. Without consecutive steps, the pause between two is unknown.
+    [((1, 2, 3), 700, 3 * 820 + 200), ((1, 2, 5), 700, 3 * 820 + 100), ((1, 3, 5), 600, 3 * 820)],
+)
+def test_no_idle_time_is_taken_across_missing_steps(tmp_path, kept, idle_us, span_us):
+    analysis = analysis_of(only_steps(tmp_path, kept))
+    assert (analysis.step.idle_us, analysis.step.period_us) == pytest.approx((idle_us, 220 + idle_us))
+    assert analysis.blocks[0].view.elapsed_us == pytest.approx(span_us)
+    assert codes(analysis) == ["steps-missing"] * (kept != (1, 2, 3))
+
+
+@pytest.mark.parametrize(("kept", "periods"), [((1, 2, 5), (920, 812)), ((1, 3, 5), (None, None))])
+def test_no_period_is_taken_across_missing_steps(tmp_path, kept, periods):
+    after = only_steps(tmp_path / "after", range(6), [add_norm(12), *CONTROLS])
+    result = review(only_steps(tmp_path / "before", kept), after)
+    assert (result.report.step_period_us, result.holds) == (periods, True)
+
+
+def test_a_pause_that_only_one_arm_shows_is_no_loss(tmp_path):
+    before = only_steps(tmp_path / "before", (1, 3, 5), [ADD, NORM.but(us=11), MATMUL])
+    assert review(before, only_steps(tmp_path / "after", range(6), [ADD, NORM, MATMUL])).report.sound
