@@ -55,7 +55,7 @@ def step_sentences(step: StepReport, unit: TimeUnit = _US) -> Iterator[str]:
     if step.peer_wait_us:
         yield (
             f"{unit.time(step.peer_wait_us)} of the communication waits for peers, "
-            "and is left out of the plan's shares."
+            "and is left out wherever a saving is a share of the step."
         )
 
 

@@ -136,7 +136,10 @@ def _note(capture: CaptureReport, block: BlockReport, unit: UnitReport) -> Itera
     yield f"规则 {unit.rule}" + ("，收益为增量" if unit.table == 2 else "")
     if unit.benefit_pct:
         yield unit.unit_class or "类别未知"
-        yield f"{model} 每处 {span(unit.saved_us[model])} us，占整个 step 的 {percent_span(unit.step_pct)}"
+        whole = (
+            "整个 step（含等待对端的时间）" if capture.step and capture.step.peer_wait_us else "整个 step "
+        )
+        yield f"{model} 每处 {span(unit.saved_us[model])} us，占{whole}的 {percent_span(unit.step_pct)}"
     else:
         yield "仅结构，收益未估算"
     if unit.benefit_pct and block.noise_us is None:

@@ -6,7 +6,8 @@ from pytest import approx
 
 from pytest_fusionscope.api import analyze
 
-from made_up import cube, write_capture
+from made_up import collective, cube, write_capture
+from review_kernels import ADD, MATMUL, NORM
 from support import X, vec
 
 PAIR = [vec("Relu"), vec("Neg")]
@@ -68,3 +69,17 @@ def test_captures_that_run_different_kernels_neither_agree_nor_disagree(tmp_path
 def test_ranks_are_compared_in_microseconds(tmp_path):
     assert "agree on every unit" in str(ranks(tmp_path, a=PAIR, b=PAIR))
     assert "Relu+Neg: differs in c" in str(ranks(tmp_path, c=[vec("Relu", 20), vec("Neg", 20)]))
+
+
+def test_a_unit_and_its_item_show_one_share_of_the_step(command, tmp_path):
+    """The step is 200 us of compute and 200 us of waiting for a peer."""
+    waiting = collective(200).but(op="hcom_receive_", name="hcom_receive__1_0")
+    run = write_capture(tmp_path / "run", [[ADD, NORM, MATMUL.but(us=180), waiting]] * 3, gap_us=0)
+    [report] = command("analyze", run, "--json").json["captures"]
+    [item], [unit] = report["plan"], [unit for block in report["blocks"] for unit in block["units"]]
+    low, high = item["saved_us"]
+    assert [*item["step_pct"], *unit["step_pct"]] == approx([low / 2, high / 2, low / 4, high / 4])
+    shares = f"{low / 2:.2f}%-{high / 2:.2f}%"
+    lines = command("analyze", run).out.splitlines()
+    assert any(line.endswith(shares) for line in lines)
+    assert any(f"({shares} of the step)" in line for line in lines)
