@@ -16,6 +16,7 @@ _MOST_LOST_A_STEP, _MOST_LOST = 0.1, 0.04
 # The chance that random losses are taken for a branch of the program.
 _FALSE_ALARM = 0.001
 _END = -1
+_UNISON, _READ_AHEAD = 8, 256
 
 
 def aligned_steps(tokens: Integers, edges: Integers) -> Iterator[Integers]:
@@ -53,7 +54,7 @@ def _all_equal(tokens: Integers, starts: Integers, ends: Integers) -> bool:
 
 def _by_majority(tokens: Integers, starts: Integers, ends: Integers) -> Integers | None:
     """All steps are read side by side. The next kernel is the one that most show, and the others wait."""
-    at, columns, last = starts.copy(), [], _END
+    at, columns, last, in_unison = starts.copy(), [], _END, 0
     middle, padded = len(starts) // 2, np.append(tokens, _END)
     while True:
         shown = padded[np.where(at < ends, at, len(tokens))]
@@ -68,14 +69,24 @@ def _by_majority(tokens: Integers, starts: Integers, ends: Integers) -> Integers
         agrees = shown == last
         if not goes_on and np.count_nonzero(agrees) <= middle:
             return None
-        columns.append(np.where(agrees, at, -1))
+        columns.append(np.where(agrees, at, -1)[:, None])
         at += agrees
+        # Few losses leave long stretches that are alike in all steps, and those are read in one go.
+        in_unison = in_unison + 1 if agrees.all() else 0
+        if in_unison >= _UNISON and (alike := _alike_from(tokens, at, ends)).size:
+            columns.append(alike)
+            at, last = alike[:, -1] + 1, tokens[alike[0, -1]]
     if not columns:
         return None
-    slots = np.stack(columns, axis=1)
+    slots = np.concatenate(columns, axis=1)
     # A step with kernels left over has some that the others lack.
-    fitting = slots[(at == ends) & ((slots < 0).sum(axis=1) <= max(2, _MOST_LOST_A_STEP * len(columns)))]
+    fitting = slots[(at == ends) & ((slots < 0).sum(axis=1) <= max(2, _MOST_LOST_A_STEP * slots.shape[1]))]
     return fitting if len(fitting) >= MIN_REPEATS else None
+
+
+def _alike_from(tokens: Integers, at: Integers, ends: Integers) -> Integers:
+    ahead = at[:, None] + np.arange(min(_READ_AHEAD, (ends - at).min()))
+    return np.asarray(ahead[:, np.logical_and.accumulate((tokens[ahead] == tokens[ahead[0]]).all(axis=0))])
 
 
 def _took_a_branch(lost: Mask) -> Mask:

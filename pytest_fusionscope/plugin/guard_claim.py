@@ -16,15 +16,23 @@ class GuardClaim:
 
     def __init__(self, item: pytest.Item, guard: Guard) -> None:
         self._item, self._guard = item, guard
+        self._warned: set[str] = set()
 
     def __repr__(self) -> str:
         return f"<fusion_guard {self._guard.capture.id}>"
+
+    def _warn_of_rows(self) -> None:
+        for message in self._guard.row_warnings():
+            if message not in self._warned:
+                self._warned.add(message)
+                warnings.warn(pytest.PytestWarning(message), stacklevel=3)
 
     def assert_engaged(
         self, operator: str, *, replaces: str | None = None, everywhere: bool = True, at_least: int = 1
     ) -> None:
         """It runs, and no unfused site of it survives. For a kernel of your own, say what it `replaces`."""
         __tracebackhide__ = True
+        self._warn_of_rows()
         if fault := self._guard.not_engaged(operator, replaces, everywhere=everywhere, at_least=at_least):
             raise AssertionError(fault)
         if everywhere and not replaces and not self._guard.knows_unfused(operator):
@@ -37,6 +45,7 @@ class GuardClaim:
     def assert_absent(self, chain: str) -> None:
         """This chain of operators runs nowhere."""
         __tracebackhide__ = True
+        self._warn_of_rows()
         if fault := self._guard.present(chain):
             raise AssertionError(fault)
 
@@ -48,4 +57,7 @@ class GuardClaim:
             table = self._guard.regressions_since(path, time=time)
             return table and f"some operators no longer run as the record says\n{table}"
 
-        record_files.check(self._item, "guard", self._guard.write_record, regressions_since)
+        try:
+            record_files.check(self._item, "guard", self._guard.write_record, regressions_since)
+        finally:
+            self._warn_of_rows()

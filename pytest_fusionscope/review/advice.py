@@ -118,7 +118,7 @@ def _noise(measured: Measurement) -> str:
     sides = {"before": measured.before, "after": measured.after}
     if measured.time.noise_known:
         return f"the noise is {measured.time.noise:.1f} us; profile more steps"
-    few = [arm for arm, side in sides.items() if side and len(side.time) < 3] or list(sides)
+    few = [arm for arm, side in sides.items() if side and len(side.time.known()) < 3] or list(sides)
     return f"the noise is unknown; profile three or more steps of this shape in {_arms(few)}"
 
 

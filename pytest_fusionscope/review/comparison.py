@@ -15,6 +15,7 @@ from pytest_fusionscope.review import named
 from pytest_fusionscope.review.arms import alike_steps
 from pytest_fusionscope.review.deciding import Surroundings
 from pytest_fusionscope.review.drift import find_drift
+from pytest_fusionscope.review.dropped_rows import doubt_of_removal, fill_findings, filled
 from pytest_fusionscope.review.judging import judge, not_engaged
 from pytest_fusionscope.review.kinds import Kinds
 from pytest_fusionscope.review.measuring import Measurement, measure, with_noise_of_other_shapes
@@ -64,6 +65,7 @@ def compare(
     for capture in (*before, *after):
         if not len(capture.critical.rows):
             raise FusionscopeError(f"{capture.id} holds only communication, so there is nothing to review")
+    before, after = ([filled(capture) for capture in arm] for arm in (before, after))
     kinds = Kinds([*before, *after])
     old, new = ([cut_into_steps(capture, kinds) for capture in arm] for arm in (before, after))
     old_ops, new_ops = (split_chain(chain) if chain else () for chain in (replaced, fused))
@@ -85,6 +87,7 @@ def compare(
 
 def _arms(before: Runs, after: Runs, request: _Request) -> _Arms:
     findings = [finding for run in after for finding in launch_bursts(before[0], run)]
+    findings += [finding for run in (*before, *after) for finding in fill_findings(run.capture)]
     lengths = len(request.replaced), len(request.fused) or 1
     before, after = reconciled(before, after, lengths)
     old, new = (
@@ -107,16 +110,17 @@ def _stage(arms: _Arms, request: _Request, fused_is_absent: bool) -> Stage:
     replacements, missed = ([], []) if needs_names else _replacements(pairing, request, findings)
     captures = [run.capture for run in (*arms.before, *arms.after)]
     cores = cache(lambda cube: cores_seen(captures, cube=cube))
-    measured: list[tuple[Measurement, int]] = []
+    measured: list[tuple[Measurement, int, str | None]] = []
     for each in replacements:
         unfused = survivors(each, request.after, request.kinds)
         if figures := measure(each, pairing, drift, configuration, cores, partly_fused=bool(unfused)):
-            measured.append((figures, unfused))
-    every = [figures for figures, _ in measured]
+            measured.append((figures, unfused, None if request.replaced else doubt_of_removal(each, pairing)))
+    every = [figures for figures, _, _ in measured]
     measured = [
-        (with_noise_of_other_shapes(figures, every, configuration.settings), n) for figures, n in measured
+        (with_noise_of_other_shapes(figures, every, configuration.settings), n, doubt)
+        for figures, n, doubt in measured
     ]
-    step = whole_step(pairing, [figures for figures, _ in measured], drift, configuration.settings)
+    step = whole_step(pairing, [figures for figures, _, _ in measured], drift, configuration.settings)
     incomparable = next((f.message for f in findings if f.code in (NOT_STEADY, DRIFTED)), None)
     if different := mismatch(pairing, replacements + missed):
         findings.append(warning("different-workloads", different))
@@ -124,11 +128,11 @@ def _stage(arms: _Arms, request: _Request, fused_is_absent: bool) -> Stage:
         judge(
             figures,
             Surroundings(
-                incomparable, different, step.slower, step.in_doubt, unfused, bool(request.replaced)
+                incomparable, different, step.slower, doubt or step.in_doubt, unfused, bool(request.replaced)
             ),
             configuration.settings,
         )
-        for figures, unfused in measured
+        for figures, unfused, doubt in measured
     ]
     reviews += [not_engaged(Side(each.before, pairing, by_load=False), request.fused) for each in missed]
     reviews += [not_engaged(None, request.fused)] if fused_is_absent else []

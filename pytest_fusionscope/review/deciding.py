@@ -22,7 +22,7 @@ class Surroundings:
     mismatch: str | None
     # How the step got slower.
     step_slower: str | None
-    # Why it may have, though that is not clear of the noise.
+    # Why it may have, though that is not clear of the noise, or why the step may not have this gain.
     step_in_doubt: str | None
     survivors: int
     # Whether the user named the replaced kernels.

@@ -8,6 +8,7 @@ from statistics import median
 
 import numpy as np
 
+from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.records import GuardRecord, RecordedOperator
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.capture.model import Capture
@@ -24,11 +25,11 @@ _LEAST_NOISE = 0.05
 _LEAST_SHARE = 0.001
 
 
-def guard_record(capture: Capture, settings: Settings) -> GuardRecord:
+def guard_record(capture: Capture, settings: Settings, findings: list[Finding]) -> GuardRecord:
     kinds = Kinds([capture])
     cut = cut_into_steps(capture, kinds)
     op = Labels.of(map(stable_op, capture.op.values), capture.op.codes)
-    run, codes, size = complete_steps(cut, []), op.codes[cut.rows], len(op.values)
+    run, codes, size = complete_steps(cut, findings), op.codes[cut.rows], len(op.values)
     outside = [(0, cut.steps[0, 0]), (cut.steps[-1, 1], len(codes))]
     calls = np.array([np.bincount(codes[low:high], minlength=size) for low, high in (*run.steps, *outside)])
     # The usual step is the shortest of the frequent kinds of step, at its most frequent size.

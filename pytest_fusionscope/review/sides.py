@@ -14,7 +14,7 @@ from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.counters import Counters
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.table import Floats, Integers
+from pytest_fusionscope.capture.table import Floats, Integers, Mask
 from pytest_fusionscope.review.arms import AlikeSteps
 from pytest_fusionscope.review.pairing import Pairing
 from pytest_fusionscope.review.replacements import Sites
@@ -68,7 +68,7 @@ class Side:
     @property
     def first_rows(self) -> tuple[int, ...]:
         capture, rows = self._example
-        return tuple(capture.table.row[rows[0]].tolist())
+        return tuple(capture.table.row[capture.recorded_sites(rows)[0]].tolist())
 
     @cached_property
     def calls(self) -> float:
@@ -118,12 +118,23 @@ class Side:
                 Sample(
                     total(group) / (self.shared_by or len(sites)),
                     group.capture_numbers,
-                    self.strata(group),
+                    np.where(self._mostly_filled_in(group), LEFT_OUT, self.strata(group)),
                     self.by_load and group in self.pairing.mixed,
                 )
                 for group, sites in self.sites.items()
             ]
         )
+
+    def _mostly_filled_in(self, group: AlikeSteps) -> Mask:
+        """By step. A copy of another step's time is no repeat, and would shrink the noise."""
+
+        def borrowed(capture: Capture, rows: Integers) -> Mask:
+            return capture.stand_ins.borrowed[rows] if capture.stand_ins else np.zeros(rows.shape, bool)
+
+        if not any(capture.stand_ins for capture in group.rows):
+            return np.zeros(len(group), bool)
+        mostly = group.matrix(borrowed, self.places(group)).mean(axis=1) >= 0.5
+        return np.asarray(mostly & ~mostly.all())
 
     def places(self, group: AlikeSteps) -> Integers:
         return np.concatenate(self.sites[group])

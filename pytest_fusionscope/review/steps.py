@@ -10,6 +10,7 @@ from statistics import median
 import numpy as np
 
 from pytest_fusionscope.base.findings import Finding, warning
+from pytest_fusionscope.capture.lost_rows import STEPS_DIFFER
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import find_runs, scrambled
 from pytest_fusionscope.capture.table import Integers, Mask
@@ -146,13 +147,34 @@ def complete_steps(run: SteppedCapture, findings: list[Finding]) -> SteppedCaptu
     if lost.any():
         message = f"{lost.sum()} of {len(lost)} steps are cut short or have lost rows, and are left out"
         findings.append(warning("incomplete-steps", f"{run.capture.id}: {message}"))
+    whole = replace(run, steps=run.steps[~lost])
+    if _differ_slightly(whole):
+        message = (
+            "its steps differ by a few kernels, and are taken as they stand. Unless the model branches, "
+            "the profiler dropped rows, which may look like a change; profile again"
+        )
+        findings.append(warning(STEPS_DIFFER, f"{run.capture.id}: {message}"))
     if run.inferred and len(lengths) > 1:
         outside = len(run.rows) - int(lengths.sum())
         message = f"no Step Id, so each of {len(lengths):,} repeats of {lengths[0]} kernels counts as a step"
         findings.append(
             warning("steps-inferred", f"{run.capture.id}: {message}; {outside} rows lie outside them")
         )
-    return replace(run, steps=run.steps[~lost])
+    return whole
+
+
+def _differ_slightly(run: SteppedCapture) -> bool:
+    """No step is the usual one, so nothing says which rows are missing."""
+    times = Counter(run.contents(run.names))
+    if len(times) == 1 or 2 * max(times.values()) > len(run.steps):
+        return False
+    size = int(run.names.max()) + 1
+    first, *others = (
+        np.bincount(run.names[low:high], minlength=size) for low, high in run.steps[:_WHOLE_STEPS_TRIED]
+    )
+    apart = [int(np.abs(other - first).sum()) for other in others]
+    # Steps that take turns, as under gradient accumulation, each come again.
+    return min(times.values()) == 1 and 0 < max(apart) <= 2 * max(1, _FEW_ROWS * first.sum())
 
 
 def _incomplete(run: SteppedCapture) -> Mask:

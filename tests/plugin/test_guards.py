@@ -253,3 +253,15 @@ def test_a_slower_step_fails_each_assertion_of_the_readme(run, pytester):
     result.stdout.fnmatch_lines(
         ["E*AssertionError: the step's compute rose from 220.0 to 262.0 us; what grew: Exp*"] * 3
     )
+
+
+def test_dropped_rows_warn_and_a_kernel_that_every_step_lacks_fails(run, pytester):
+    pytester.makepyfile(GUARDS)
+    write_capture(pytester.path / "p", [PLAIN] * 3)
+    run(*FLAGS, "--fusion-update").assert_outcomes(passed=4, warnings=0)
+    write_capture(pytester.path / "p", [PLAIN[:at] + PLAIN[at + 1 :] for at in (6, 15, 30)])
+    result = run(*FLAGS, "-W", "always::pytest.PytestWarning")
+    result.assert_outcomes(passed=4, warnings=4)
+    result.stdout.fnmatch_lines(["*rows-lost: p: 3 kernels*"])
+    write_capture(pytester.path / "p", [PLAIN[:15] + PLAIN[16:]] * 3)
+    run(*FLAGS).assert_outcomes(passed=2, failed=2)

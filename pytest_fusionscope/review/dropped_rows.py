@@ -1,0 +1,52 @@
+"""Rows that the profiler dropped are no change in the code."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from pytest_fusionscope.base.findings import Finding
+from pytest_fusionscope.capture.lost_rows import ROWS_LOST, with_lost_rows_filled
+from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.qualification import ORDER_LOST
+from pytest_fusionscope.review.pairing import Pairing
+from pytest_fusionscope.review.replacements import Replacement
+
+
+def filled(capture: Capture) -> Capture:
+    """Only its own steps are asked, so a kernel that every step lacks stays missing."""
+    if any(finding.code == ORDER_LOST for finding in capture.findings):
+        return capture
+    rows = capture.critical.rows
+    starts = np.flatnonzero(np.diff(capture.step_numbers[rows])) + 1
+    # Most captures lost nothing, and this shows it without reading their shapes.
+    orders = {step.tobytes() for step in np.split(capture.op.codes[rows], starts)}
+    return capture if len(orders) == 1 else with_lost_rows_filled(capture)
+
+
+def fill_findings(capture: Capture) -> list[Finding]:
+    found = (finding for finding in capture.findings if finding.code == ROWS_LOST)
+    return [replace(finding, message=f"{capture.id}: {finding.message}") for finding in found]
+
+
+def doubt_of_removal(removal: Replacement, pairing: Pairing) -> str | None:
+    """Where rows could not be filled in, only its showing in step after step tells a removal from a loss."""
+    if removal.after:
+        return None
+    steps, lacking, mostly_run = {}, {}, True
+    for pair in (pair for pair in pairing.pairs if pair.before in removal.before):
+        tokens = pair.old[np.concatenate(removal.before[pair.before])]
+        old, new = (np.bincount(own, minlength=len(pair.varying))[tokens] for _, own in pair.sides)
+        steps[pair.after] = len(pair.after)
+        if (new < old).all():
+            lacking[pair.after] = len(pair.after)
+            mostly_run &= bool((2 * new >= old).all())
+    some, every = sum(lacking.values()), sum(steps.values())
+    if 2 * some > every and not (mostly_run and (some < every or every == 1)):
+        return None
+    where = "the after arm's only step" if every == 1 else f"only {some} of the after arm's {every} steps"
+    return (
+        f"the kernels are missing from {where}, as when the profiler drops rows; profile three or more "
+        "steps with a Step Id or, if they were removed, name them with replaced"
+    )

@@ -1,0 +1,72 @@
+"""Rows that the profiler dropped are no change in the code, and a real change still is."""
+
+import pytest
+
+from pytest_fusionscope.api import review
+
+from made_up import ADD_RMS_NORM, demo_steps
+from review_kernels import ADD, CONTROLS, NORM, add_norm, only
+from support import made, vec
+
+BASELINE, FUSED = demo_steps(1), demo_steps(2, add_norm=[ADD_RMS_NORM])
+
+
+def less(steps, *places):
+    """One place for each step, or None."""
+    return [[k for at, k in enumerate(step) if at != lost] for step, lost in zip(steps, places, strict=True)]
+
+
+def codes(result):
+    return [finding.code for finding in result.findings]
+
+
+@pytest.mark.parametrize("lossy", [0, 1])
+def test_a_capture_less_three_rows_is_the_same_code(lossy):
+    arms = [made(BASELINE), made(BASELINE)]
+    arms[lossy] = made(less(BASELINE, 18, 20, 36))
+    result = review(*arms)
+    assert (result.reviews, codes(result)) == ((), ["rows-lost"])
+    assert result.findings[0].message.startswith("made-up: 3 kernels")
+
+
+def test_a_fusion_less_three_rows_is_confirmed():
+    assert FUSED[2][60].op == "AddRmsNorm"
+    result = review(made(BASELINE), made(less(FUSED, 18, 32, 60)))
+    found = only(result)
+    assert (result.holds, found.work, found.sites, found.state) == (True, "equal", (12, 12), "验收态")
+    assert (found.before_us, found.after_us) == pytest.approx((18 + 16, 21), rel=0.005)
+
+
+@pytest.mark.parametrize("also_lost", [(None, None, None), (5, 40, 70)])
+def test_a_kernel_that_every_step_lacks_was_removed(also_lost):
+    found = only(review(made(BASELINE), made(less(less(BASELINE, 18, 18, 18), *also_lost))))
+    assert (found.title, found.verdict) == ("Cos -> removed", "confirmed")
+
+
+@pytest.mark.parametrize(
+    ("places", "step_ids", "said"),
+    [
+        ((18,), True, "the after arm's only step"),
+        ((18, 20), True, "only 1 of the after arm's 2 steps"),
+        ((18, 20, 36), False, "the after arm's only step"),
+    ],
+)
+def test_rows_that_cannot_be_filled_confirm_nothing(places, step_ids, said):
+    steps = BASELINE[: len(places)]
+    result = review(made(steps, step_ids=step_ids), made(less(steps, *places), step_ids=step_ids))
+    assert {(each.verdict, said in each.reason) for each in result.reviews} == {("needs-evidence", True)}
+    assert ("steps-differ" in codes(result)) == (len(places) == 2)
+
+
+def test_a_single_step_shows_a_removal_that_is_named_or_total():
+    step = BASELINE[0]
+    named = review(made([step]), made(less([step], 18)), replaced="Cos")
+    total = review(made([step]), made([[k for k in step if k.op != "Cos"]]))
+    assert ("drops rows" in only(named).reason, only(total).verdict) == (False, "confirmed")
+
+
+def test_a_filled_in_time_is_no_repeat():
+    rest = [*CONTROLS, *(vec("Neg", 5, str(size), str(size)) for size in range(20, 40))]
+    after = made(less([[*rest, add_norm(12), *CONTROLS]] * 3, None, 25, None))
+    found = only(review(made([[*rest, ADD, NORM, *CONTROLS]] * 3), after))
+    assert (found.after_us, found.state) == (12, "[探索]")
