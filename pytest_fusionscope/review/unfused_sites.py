@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -26,6 +27,7 @@ from pytest_fusionscope.catalogue.pattern_language import Matcher
 from pytest_fusionscope.catalogue.ready_made import COPIES, ReadyMade
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.dataflow.linking import Linker
+from pytest_fusionscope.review.chain_names import COLLECTIVES, asks_for_a_version, common_name, require_known
 from pytest_fusionscope.review.kinds import Kinds
 from pytest_fusionscope.review.steps import SteppedCapture, cut_into_steps
 from pytest_fusionscope.scope.declared import find_chain, is_named
@@ -47,10 +49,9 @@ _ALIASES = {
     "addrmsnormbias": "addrmsnorm",
 }
 _ATTENTION, _ROPE = "flashattentionscore", "rotarypositionembedding"
-_COLLECTIVES = ("allreduce", "allgather", "reducescatter", "alltoallv", "alltoall")
 # The words that a fused operator's name is made of, and other names for them.
 _PART = re.compile(
-    "|".join(_COLLECTIVES) + "|(?:grouped|batch)?matmul|(?:rms|layer|group)norm|(?:dynamic|de)?quant"
+    "|".join(COLLECTIVES) + "|(?:grouped|batch)?matmul|(?:rms|layer|group)norm|(?:dynamic|de)?quant"
     "|add|mul|cast|swiglu|geglu|gelu|silu|relu|sigmoid|tanh|softmax|rope"
 )
 _SPELLINGS = {
@@ -115,8 +116,19 @@ class Searcher:
         return capture.warm & (named | names.where(is_named(operator, name) for name in names.values))
 
     def chain(self, ops: Sequence[str]) -> list[Site]:
+        """By its members' types in any version, or by their kernels' names."""
+        require_known(ops, self._capture, self._configuration.catalogue)
+        meant = {} if asks_for_a_version(ops) else {common_name(op): op for op in ops}
+        wanted = [meant.get(common_name(op), op) for op in ops]
+
+        def as_asked(kernel: Kernel) -> Kernel:
+            name = meant.get(common_name(kernel.op))
+            by_own_name = any(is_named(op, kernel.name) for op in wanted)
+            return replace(kernel, name=name) if name and not by_own_name else kernel
+
         def search(graph: Graph) -> Iterator[Members]:
-            for site in find_chain(graph, ops, graph.ring):
+            renamed = replace(graph, kernels=list(map(as_asked, graph.kernels)))
+            for site in find_chain(renamed, wanted, graph.ring):
                 if all(
                     _may_be_joined(*pair) for pair in pairwise(graph.kernels[member] for member in site)
                 ) or (len(graph.links_within(site)) >= len(site) - 1):
@@ -140,7 +152,7 @@ class Searcher:
         for op in self._types(operator):
             names, parts = self._catalogued(op), _parts(op)
             # The catalogue's patterns with a collective need a block that repeats.
-            by_name = len(parts) > 1 and (not names or not set(parts).isdisjoint(_COLLECTIVES))
+            by_name = len(parts) > 1 and (not names or not set(parts).isdisjoint(COLLECTIVES))
             for sites, patterns, (_, positions) in zip(by_line, self._patterns, self._lines, strict=True):
                 sites += _recognised(patterns, names)
                 sites += _spelled(patterns.graph, self._stages(patterns, positions), parts) if by_name else ()

@@ -265,3 +265,41 @@ def test_dropped_rows_warn_and_a_kernel_that_every_step_lacks_fails(run, pyteste
     result.stdout.fnmatch_lines(["*rows-lost: p: 3 kernels*"])
     write_capture(pytester.path / "p", [PLAIN[:15] + PLAIN[16:]] * 3)
     run(*FLAGS).assert_outcomes(passed=2, failed=2)
+
+
+PRODUCT = cube("MatMulV3", 50, "64,32;32,256", X)
+
+
+@pytest.mark.parametrize(
+    ("chain", "said"),
+    [
+        ("MatMul+Gelu", "*MatMulV3+Gelu at data rows*"),
+        ("MatMul+GELU", "*MatMulV3+Gelu at data rows*"),
+        ("matmulv2 + gelu", "*MatMulV3+Gelu at data rows*"),
+        ("Silu+Mul", "*Swish+Mul at data rows*"),
+        ("MatMul", "*MatMulV3 at data rows*"),
+        ("up_proj+Gelu", "*MatMulV3+Gelu at data rows*"),
+        ("Add+norm", "*'norm' is neither in p nor an operator that we know*RmsNorm*"),
+        ("Add+RmsNrom", "*'RmsNrom' is neither*nearest: RmsNorm*"),
+        ("Add, RmsNorm", "*join operator names with '+'*"),
+        ("my_old_kernel+Mul", "*declare it in a fusionscope_operator_families hook*"),
+        ("Add+RmsNorm", None),
+        ("MatMul+Relu", None),
+        ("MatMul+AllReduce", None),
+        ("MatMulV2", None),
+        ("my_declared_kernel+Mul", None),
+    ],
+)
+def test_a_chain_is_absent_only_if_it_could_have_been_found(run, pytester, profile, chain, said):
+    profile([PRODUCT.but(name="up_proj"), vec("Gelu"), add_norm(12), vec("Swish"), vec("Mul")])
+    pytester.makeconftest(
+        "from pytest_fusionscope import Family\n"
+        "def fusionscope_operator_families(): return [Family('activation', ['my_declared_kernel'])]"
+    )
+    pytester.makepyfile(
+        f"def test_x(fusion_guard): fusion_guard.assert_absent({chain!r})\n"
+        f"def test_x2(fusion_guard): fusion_guard.assert_engaged('AddRmsNorm', replaces={chain!r})"
+    )
+    result = run("--fusion-profile=p", "-k", "test_x")
+    result.assert_outcomes(**{"failed" if said else "passed": 2})
+    result.stdout.fnmatch_lines([said] * 2 if said else [])

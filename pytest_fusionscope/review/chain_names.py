@@ -1,0 +1,69 @@
+"""Read the chain that a guard names. A name that can match nothing would make the guard pass for ever."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.catalogue.extensions import Catalogue
+from pytest_fusionscope.catalogue.kernel_types import LISTED
+from pytest_fusionscope.catalogue.known import COMPOSED, DECOMPOSED
+from pytest_fusionscope.catalogue.operators import stem
+from pytest_fusionscope.catalogue.ready_made import ReadyMade
+
+# The name that torch or one backend gives an operator, and the type under which another runs it.
+_SYNONYMS = {
+    "silu": "swish",
+    "div": "realdiv",
+    "power": "pow",
+    "where": "select",
+    "clamp": "clipbyvalue",
+    "mm": "matmul",
+    "addmm": "matmul",
+    "bmm": "batchmatmul",
+    "rope": "rotarypositionembedding",
+    "rotarymul": "rotarypositionembedding",
+}
+_VERSION = re.compile(r"(?<=.)v\d+$")
+COLLECTIVES = ("allreduce", "allgather", "reducescatter", "alltoallv", "alltoall")
+
+
+def common_name(op: str) -> str:
+    """The same for every case, version and synonym of an operator."""
+    name = _VERSION.sub("", stem(op)).removeprefix("hcom_").rstrip("_")
+    return _SYNONYMS.get(name, name)
+
+
+def asks_for_a_version(ops: Sequence[str]) -> bool:
+    """One operator with its version may be a guard against that version alone."""
+    return len(ops) == 1 and bool(_VERSION.search(ops[0].lower()))
+
+
+def require_known(ops: Sequence[str], capture: Capture, catalogue: Catalogue) -> None:
+    """A fusion takes its members out of the capture, so the catalogue's names count too."""
+    spelled = {common_name(op): op for op in (*_catalogued(catalogue), *capture.op.values)}
+    kernel_names = {name.lower() for name in capture.table.text("name").values}
+    for op in ops:
+        if common_name(op) in spelled or catalogue.lists(op) or op.lower() in kernel_names:
+            continue
+        fault = f"{op!r} is neither in {capture.id} nor an operator that we know, so it could never be found"
+        if re.search(r"[\s,;|>]", op):
+            raise FusionscopeError(f"{fault}; join operator names with '+', as in 'Add+RmsNorm'")
+        near = [spelled[name] for name in get_close_matches(common_name(op), spelled)]
+        raise FusionscopeError(
+            fault
+            + (f"; nearest: {', '.join(near)}" if near else "")
+            + ". If it is spelt right, declare it in a fusionscope_operator_families hook"
+        )
+
+
+def _catalogued(catalogue: Catalogue) -> Iterator[str]:
+    yield from COLLECTIVES
+    yield from catalogue.added_families
+    for pattern in catalogue.patterns:
+        yield from re.findall(r"(?<![@\w-])[A-Za-z_]\w*", pattern.sequence)
+    yield from (entry.kernel for entry in (*DECOMPOSED, *COMPOSED) if isinstance(entry, ReadyMade))
+    yield from (op for names in LISTED.values() for op in names.split())
