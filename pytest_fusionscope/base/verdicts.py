@@ -58,6 +58,7 @@ class Cause(Enum):
     STEP_SLOWER = auto()
     STEP_IN_DOUBT = auto()
     GAIN = auto()
+    UNFUSED = auto()
     WORK_UNVERIFIED = auto()
     NO_COUNTS = auto()
     HIDDEN = auto()
@@ -80,6 +81,8 @@ class Facts(NamedTuple):
     incomparable: bool = False
     # Nothing computes any more what no model can do without, such as a norm or a rotation.
     work_vanished: bool = False
+    # It is the before side that is fused, and stock operators do its work after.
+    unfused: bool = False
     # The members ran behind other work.
     hidden: bool = False
     step_slower: bool = False
@@ -109,6 +112,7 @@ def decide(facts: Facts) -> tuple[Verdict, Cause]:
         (facts.step_slower and not lost, Verdict.STEP_LOSS, Cause.STEP_SLOWER),
         (facts.step_in_doubt and not lost, Verdict.NEEDS_EVIDENCE, Cause.STEP_IN_DOUBT),
         (facts.outcome is Outcome.GAIN, Verdict.CONFIRMED, Cause.GAIN),
+        (facts.unfused, Verdict.NOT_ENGAGED, Cause.UNFUSED),
         (flat and facts.looks_faster and not facts.hidden, Verdict.NEEDS_EVIDENCE, Cause.LOOKS_FASTER),
         (facts.work is WorkStatus.UNVERIFIED, Verdict.NEEDS_EVIDENCE, Cause.WORK_UNVERIFIED),
         (not facts.busy_known, Verdict.NEEDS_EVIDENCE, Cause.NO_COUNTS),

@@ -76,6 +76,11 @@ def reason(cause: Cause, measured: Measurement, around: Surroundings) -> str:
             return "a gain beyond the noise" + (
                 "" if verified else f", though the work is unverified ({measured.work.why})"
             )
+        case Cause.UNFUSED:
+            return (
+                f"the fused kernel {' and '.join(measured.came_apart)} no longer runs here, and separate "
+                "kernels do its work; find what bypasses it, unless the before and after arms are swapped"
+            )
         case Cause.WORK_UNVERIFIED:
             return f"{result}, and {_missing_work(measured)}"
         case Cause.NO_COUNTS:

@@ -53,6 +53,7 @@ def facts_of(measured: Measurement, around: Surroundings, settings: Settings) ->
         survivors=bool(around.survivors),
         incomparable=bool(around.incomparable),
         work_vanished=bool(measured.lost_functions) and not around.named,
+        unfused=bool(measured.came_apart),
         hidden=measured.hidden,
         step_slower=bool(around.step_slower),
         step_in_doubt=bool(around.step_in_doubt),

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.boundary import joins_two
 from pytest_fusionscope.capture.kernels import Kernel
-from pytest_fusionscope.catalogue.operators import stem
+from pytest_fusionscope.catalogue.operators import is_already_fused, listed_family, stem
 
 # Each function, the names that compute it, and the names that may hold it as a part.
 _FUNCTIONS = {
@@ -49,6 +49,37 @@ _INDISPENSABLE = frozenset(
 )
 # With one of these, a removed chain makes a constant: zeros, a mask or a table.
 _CONSTANT = frozenset({"@fill", "cos", "sin", "tril", "triu"})
+# Stock operators that a framework may fall back to writing out.
+_DECOMPOSABLE = frozenset(
+    {OpFamily.ATTENTION, OpFamily.NORM, OpFamily.ROPE, OpFamily.SOFTMAX, OpFamily.ACTIVATION}
+)
+
+
+def came_apart(before: Sequence[Kernel], after: Sequence[Kernel]) -> tuple[str, ...]:
+    """The fused operators whose work more launches of stock operators now do."""
+    old, new = ({stem(kernel.op) for kernel in side} for side in (before, after))
+    gone = [kernel for kernel in before if stem(kernel.op) not in new]
+    fused = [kernel for kernel in gone if _is_fused(kernel)]
+    # Another stock operator with Casts or copies around it is a swap, not a decomposition.
+    launches = [
+        sum(not (k.family is OpFamily.LAYOUT or "cast" in k.words) for k in side) for side in (before, after)
+    ]
+    has_more = len(after) > len(before) if fused else launches[1] > launches[0]
+    fused = fused or [kernel for kernel in gone if kernel.family in _DECOMPOSABLE]
+    # A new fused kernel has an author, who may have a defect to mend. A graph compiler's has none.
+    has_new_kernel = any(
+        _is_fused(kernel)
+        and not any(stem(kernel.op) in name for name in old)
+        and kernel.op != "AutomaticBufferFusionOp"
+        for kernel in after
+    )
+    return tuple(dict.fromkeys(kernel.op for kernel in fused)) if has_more and not has_new_kernel else ()
+
+
+def _is_fused(kernel: Kernel) -> bool:
+    """Or it may be: a kernel that no table lists is taken for someone's own."""
+    is_stock = listed_family(kernel.op) or kernel.family is OpFamily.COMMUNICATION
+    return is_already_fused(kernel.op, kernel.family) or not is_stock
 
 
 def indispensable(removed: Sequence[Kernel]) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ from pytest_fusionscope.capture.boundary import Work, work_of
 from pytest_fusionscope.dataflow.linking import Linker
 from pytest_fusionscope.review.drift import Drift
 from pytest_fusionscope.review.equal_work import WorkCheck, compare_work, names_of, removed_work
-from pytest_fusionscope.review.functions import indispensable, lost_functions
+from pytest_fusionscope.review.functions import came_apart, indispensable, lost_functions
 from pytest_fusionscope.review.pairing import Pairing
 from pytest_fusionscope.review.replacements import Replacement
 from pytest_fusionscope.review.samples import Change, Sample, change
@@ -64,6 +64,11 @@ class Measurement:
     @property
     def hidden(self) -> bool:
         return self.before.hidden_share >= _HIDDEN_SHARE
+
+    @property
+    def came_apart(self) -> tuple[str, ...]:
+        """The before side's fused operators, if the after side is their unfused form."""
+        return came_apart(self.before.kernels, self.after.kernels) if self.after else ()
 
 
 def measure(

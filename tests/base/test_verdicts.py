@@ -18,6 +18,7 @@ ROWS = [
     ({"busy_known": False}, "needs-evidence", Cause.NO_COUNTS),
     ({"work": WorkStatus.UNVERIFIED}, "needs-evidence", Cause.WORK_UNVERIFIED),
     ({"looks_faster": True, "hidden": False}, "needs-evidence", Cause.LOOKS_FASTER),
+    ({"unfused": True}, "not-engaged", Cause.UNFUSED),
     (GAIN, "confirmed", Cause.GAIN),
     ({"step_in_doubt": True}, "needs-evidence", Cause.STEP_IN_DOUBT),
     ({"step_slower": True}, "step-loss", Cause.STEP_SLOWER),

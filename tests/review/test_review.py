@@ -378,3 +378,23 @@ def test_combine(command, tmp_path, together_us, additive, residuals):
         additive,
     )
     assert (list(figures["residual_us"].values()), result.status) == (residuals, int(not additive))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "verdict"),
+    [
+        ([add_norm(12)], [ADD, NORM], "not-engaged"),
+        ([add_norm(20)], [ADD, NORM], "not-engaged"),
+        ([add_norm(12).but(counters=False)], [ADD, NORM], "not-engaged"),
+        ([fused_matmul(100, 80)], [MATMUL, GELU], "not-engaged"),
+        ([vec("Swish")], [vec("Sigmoid"), vec("Mul", inputs=ADD.inputs)], "not-engaged"),
+        ([fused_matmul(100, 80).but(op="matmul_gelu")], [MATMUL, GELU], "not-engaged"),
+        ([add_norm(30)], [ADD, NORM], "confirmed"),
+        ([add_norm(12)], [ADD, NORM.but(op="my_norm_kernel")], "epilogue-defect"),
+    ],
+)
+def test_a_fused_baseline_blames_no_stock_kernel(before, after, verdict):
+    found = only(review([*before, *CONTROLS], [*after, *CONTROLS]))
+    assert found.verdict == verdict
+    said = f"{before[0].op} no longer runs" in found.reason and "swapped" in found.reason
+    assert said == (verdict == "not-engaged") and (found.recoverable_us is None or not said)
