@@ -20,6 +20,7 @@ from pytest_fusionscope.review.judging import judge, not_engaged
 from pytest_fusionscope.review.kinds import Kinds
 from pytest_fusionscope.review.measuring import Measurement, measure, with_noise_of_other_shapes
 from pytest_fusionscope.review.pairing import Pairing, pair_steps
+from pytest_fusionscope.review.ranks import slow_ranks
 from pytest_fusionscope.review.replacements import Replacement, found_unaided, survivors
 from pytest_fusionscope.review.results import Comparison, Review, Stage
 from pytest_fusionscope.review.sides import Side, cores_seen
@@ -124,16 +125,14 @@ def _stage(arms: _Arms, request: _Request, fused_is_absent: bool) -> Stage:
     incomparable = next((f.message for f in findings if f.code in (NOT_STEADY, DRIFTED)), None)
     if different := mismatch(pairing, replacements + missed):
         findings.append(warning("different-workloads", different))
-    reviews: list[Review] = [
-        judge(
-            figures,
-            Surroundings(
-                incomparable, different, step.slower, doubt or step.in_doubt, unfused, bool(request.replaced)
-            ),
-            configuration.settings,
-        )
-        for figures, unfused, doubt in measured
-    ]
+    reviews: list[Review] = []
+    for figures, unfused, doubt in measured:
+        slow = slow_ranks(figures, configuration.settings)
+        in_doubt = doubt or next((rank.message for rank in slow if not rank.gains), step.in_doubt)
+        around = Surroundings(incomparable, different, step.slower, in_doubt, unfused, bool(request.replaced))
+        reviews.append(judge(figures, around, configuration.settings))
+        if reviews[-1].outcome is not Outcome.UNKNOWN:
+            findings += [warning("slow-rank", rank.message) for rank in slow]
     reviews += [not_engaged(Side(each.before, pairing, by_load=False), request.fused) for each in missed]
     reviews += [not_engaged(None, request.fused)] if fused_is_absent else []
     if step.compute.outcome is Outcome.GAIN and step.period and step.period.outcome is Outcome.LOSS:

@@ -15,8 +15,8 @@ from pytest_fusionscope.review.arms import AlikeSteps
 from pytest_fusionscope.review.drift import Drift
 from pytest_fusionscope.review.measuring import Measurement
 from pytest_fusionscope.review.pairing import Pairing
+from pytest_fusionscope.review.ranks import REVIEW_IT_ALONE, Rank, ranks_of
 from pytest_fusionscope.review.samples import LEFT_OUT, Change, Sample, change
-from pytest_fusionscope.review.stages import rank_of
 from pytest_fusionscope.review.workloads import unpaired_and_slower
 
 # How far idle time and waits for peers move between runs of unchanged code. Public reruns show 4%.
@@ -71,6 +71,7 @@ class _Step:
         old, new = self._samples(lambda g: g.exposed_us[:, self._members[g] | ~g.communication].sum(axis=1))
         self.compute = old, new.divided(drift.time)
         self.period = self._periods()
+        self._ranks = ranks_of(pairing, self.compute)
 
     def _samples(self, value: Callable[[AlikeSteps], Floats]) -> tuple[Sample, Sample]:
         strata, mixed = self._pairing.strata, self._pairing.mixed
@@ -123,8 +124,12 @@ class _Step:
             (replace(old, by_mean=True), replace(new, by_mean=True))
             for old, new in (self.compute, self.period)
         ]
-        views = [("", self.compute, self.period), (" on average", means[0], means[1]), *self._ranks()]
-        for where, compute, period in views:
+        views: list[tuple[str, Sequence[Sample], Sequence[Sample], Rank | None]]
+        views = [("", self.compute, self.period, None), (" on average", means[0], means[1], None)]
+        views += [
+            (f" on {r.label}", r.of(self.compute), r.of(self.period), r) for r in self._ranks if r.is_known
+        ]
+        for where, compute, period, rank in views:
             busy, whole = self.changes(compute, period)
             if busy is None or (whole and whole.outcome is Outcome.GAIN):
                 continue
@@ -133,7 +138,7 @@ class _Step:
                     waits = (whole.after - busy.after) - (whole.before - busy.before) if whole else 0.0
                     return (
                         f"the step's {what} rose from {figure.before:,.1f} to {figure.after:,.1f} us{where}; "
-                        f"{self._what_grew(waits)}"
+                        f"{self._what_grew(waits, rank)}"
                     )
         return None
 
@@ -170,31 +175,27 @@ class _Step:
                 f"the step's compute went from {busy.before:,.1f} to {busy.after:,.1f} us, within a noise of "
                 f"{busy.noise:,.1f}; {self._what_grew(None)}; profile more steps"
             )
-        return unpaired_and_slower(self._pairing, self._settings)
+        return unpaired_and_slower(self._pairing, self._settings) or self._slow_capture()
+
+    def _slow_capture(self) -> str | None:
+        """Without rank numbers, a slow capture may be a slow rank or only a bad run."""
+        for rank in (rank for rank in self._ranks if not rank.is_known):
+            busy, whole = self.changes(rank.of(self.compute), rank.of(self.period))
+            if busy is None or (whole and whole.outcome is Outcome.GAIN):
+                continue
+            if -busy.saved - self._own_losses > max(busy.noise, _CLEARLY_SLOWER * busy.before):
+                return (
+                    f"the step's compute rose from {busy.before:,.1f} to {busy.after:,.1f} us "
+                    f"on {rank.label}; {self._what_grew(None, rank)}; {REVIEW_IT_ALONE}"
+                )
+        return None
 
     @property
     def _own_losses(self) -> float:
         return self._a_step(lambda time: -time.saved if time.outcome is Outcome.LOSS else 0.0)
 
-    def _ranks(self) -> list[tuple[str, tuple[Sample, Sample], tuple[Sample, Sample]]]:
-        """A job waits for its slowest rank, which a mean over ranks would hide."""
-        numbers: dict[int | None, tuple[list[int], list[int]]] = {}
-        for side in (0, 1):
-            for capture, number in {
-                c: n for g in self._pairing.groups(side) for c, (n, _) in g.rows.items()
-            }.items():
-                numbers.setdefault(rank_of(capture), ([], []))[side].append(number)
-
-        def of(samples: tuple[Sample, Sample], own: tuple[list[int], list[int]]) -> tuple[Sample, Sample]:
-            return samples[0].where(np.isin(samples[0].captures, own[0])), samples[1].where(
-                np.isin(samples[1].captures, own[1])
-            )
-
-        ranks = numbers.items() if len(numbers) > 1 else ()
-        return [(f" on rank {rank}", of(self.compute, own), of(self.period, own)) for rank, own in ranks]
-
-    def _what_grew(self, waits_us: float | None) -> str:
-        old, new = self._time_by_operator(0), self._time_by_operator(1)
+    def _what_grew(self, waits_us: float | None, rank: Rank | None = None) -> str:
+        old, new = self._time_by_operator(0, rank), self._time_by_operator(1, rank)
         growth = {op: new[op] - old[op] for op in new}
         collectives = {
             g.kernel(int(p)).op
@@ -206,7 +207,11 @@ class _Step:
         named[f"idle time (by {idle_us:,.1f} us a step, so look at host dispatch)"] = idle_us
         for each in self._measured:
             if each.after and each.time.outcome is not Outcome.LOSS:
-                was, now = (float(side.time.values.mean()) for side in (each.before, each.after))
+                times = each.before.time, each.after.time
+                times = rank.of(times) if rank else times
+                if not all(map(len, times)):
+                    continue
+                was, now = (float(time.values.mean()) for time in times)
                 named[
                     f"{'+'.join(each.after.ops)} itself ({was:,.1f} to {now:,.1f} us a site, on average)"
                 ] = (now - was) * each.before.calls
@@ -214,14 +219,16 @@ class _Step:
         grown = sorted((text for text in named if named[text] >= most / 4), key=lambda text: -named[text])
         return f"what grew: {', '.join(grown[:_GROWERS_NAMED])}" if most > 0 else "no one kernel shows why"
 
-    def _time_by_operator(self, side: int) -> dict[str, float]:
+    def _time_by_operator(self, side: int, rank: Rank | None) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
         groups, strata = self._pairing.groups(side), self._pairing.strata
-        steps = sum(int((strata[group] != LEFT_OUT).sum()) for group in groups) * (
-            (side and self._drift) or 1
-        )
+        kept = {
+            g: (strata[g] != LEFT_OUT) & (np.isin(g.capture_numbers, rank.captures[side]) if rank else True)
+            for g in groups
+        }
+        steps = sum(int(own.sum()) for own in kept.values()) * ((side and self._drift) or 1)
         for group in groups:
-            times = group.exposed_us[strata[group] != LEFT_OUT].sum(axis=0) / steps
+            times = group.exposed_us[kept[group]].sum(axis=0) / steps
             for place in np.flatnonzero(~self._members[group]).tolist():
                 totals[group.kernel(place).op] += times[place]
         return totals

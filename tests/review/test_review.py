@@ -390,7 +390,7 @@ def test_combine(command, tmp_path, together_us, additive, residuals):
         ([vec("Swish")], [vec("Sigmoid"), vec("Mul", inputs=ADD.inputs)], "not-engaged"),
         ([fused_matmul(100, 80).but(op="matmul_gelu")], [MATMUL, GELU], "not-engaged"),
         ([add_norm(30)], [ADD, NORM], "confirmed"),
-        ([add_norm(12)], [ADD, NORM.but(op="my_norm_kernel")], "epilogue-defect"),
+        ([add_norm(12)], [ADD, NORM.but(op="my_norm_kernel")], "needs-evidence"),
     ],
 )
 def test_a_fused_baseline_blames_no_stock_kernel(before, after, verdict):

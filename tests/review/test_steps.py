@@ -369,3 +369,51 @@ def test_a_decomposition_in_every_layer_is_no_autotuning():
 def test_a_kernel_without_counters_in_a_capture_that_has_them():
     found = only(review([ADD, NORM, *CONTROLS], [add_norm(30, counters=False, core="AI_CPU"), *CONTROLS]))
     assert "AddRmsNorm in the after arm has no pipe counters" in found.reason
+
+
+def eight_ranks(folder, usual, odd, numbered):
+    write_ranks(folder, dict.fromkeys(range(8), usual) | {5: odd})
+    for info in [] if numbered else list(folder.glob("*/profiler_info_*")):
+        info.unlink()
+    return folder
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+@pytest.mark.parametrize(("odd_us", "holds"), [(26.4, False), (20, False), (16, True)])
+def test_one_slow_rank_is_named(tmp_path, numbered, odd_us, holds):
+    result = review_arms(
+        eight_ranks(tmp_path / "before", UNFUSED, UNFUSED, numbered),
+        eight_ranks(tmp_path / "after", FUSED, [add_norm(odd_us), *CONTROLS], numbered),
+    )
+    name = "rank 5" if numbered else "run5"
+    [finding] = result.findings
+    assert (result.holds, finding.code) == (holds, "slow-rank")
+    assert finding.message.startswith(
+        f"on {name}, AddRmsNorm takes {odd_us:.1f} us a site, against 12.0 on the others and 20.0 before"
+    )
+    assert holds or (name in only(result).reason and "AddRmsNorm" in only(result).reason)
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(UNFUSED, [add_norm(14), *CONTROLS]), (slower(UNFUSED, 2.2), slower(FUSED, 2.2))],
+    ids=["a little slower", "as slow before"],
+)
+def test_a_rank_that_does_not_stand_out(tmp_path, numbered, before, after):
+    result = review_arms(
+        eight_ranks(tmp_path / "before", UNFUSED, before, numbered),
+        eight_ranks(tmp_path / "after", FUSED, after, numbered),
+    )
+    assert (only(result).outcome, result.findings) in {("gain", ()), ("indistinguishable", ())}
+
+
+@pytest.mark.parametrize(("numbered", "verdict"), [(True, "step-loss"), (False, "needs-evidence")])
+def test_what_grew_is_that_ranks_own(tmp_path, numbered, verdict):
+    found = only(
+        review_arms(
+            eight_ranks(tmp_path / "before", UNFUSED, UNFUSED, numbered),
+            eight_ranks(tmp_path / "after", FUSED, with_exp(FUSED, 70), numbered),
+        )
+    )
+    assert (found.verdict, "what grew: Exp (40.0 to 70.0 us a step)" in found.reason) == (verdict, True)
