@@ -18,6 +18,7 @@ RECOLLECT = (
 ORDER_LOST = "start-times-rounded"
 COARSE_NS = 10_000
 _ROWS_PAST_CHANCE = 3
+_ONLY_ROUGH = "so any plan is rough and no unit is priced"
 _PIPES = ("vec", "mac", "mte2", "mte3")
 
 
@@ -34,10 +35,10 @@ def qualify(table: KernelTable, compute: Mask, impossible: Mask) -> Iterator[Fin
         names = ", ".join(f"{pipe}_ratio" for pipe in missing)
         yield Finding(
             "no-pipe-ratios",
-            f"no row has a usable {names}, so no benefit is estimated. {_remedy(table, missing)}",
+            f"no row has a usable {names}, {_ONLY_ROUGH}. {_remedy(table, missing)}",
         )
     elif not active:
-        yield Finding("zero-pipe-ratios", f"every pipe ratio is 0, so no benefit is estimated. {RECOLLECT}")
+        yield Finding("zero-pipe-ratios", f"every pipe ratio is 0, {_ONLY_ROUGH}. {RECOLLECT}")
     if impossible.any():
         yield warning(
             "impossible-counters",

@@ -108,12 +108,15 @@ def lead_sentence(groups: Sequence[GroupView]) -> str:
         why = f"All {len(first.captures)} captures that were analysed run the same operators."
     else:
         why = "Only one capture could be analysed."
-    if first.straggles_pct:
-        why += (
-            f" {first.captures[0].id} has {first.straggles_pct:.0f}% more compute than the median of its "
+    return " ".join([why, *straggler_sentences(groups)])
+
+
+def straggler_sentences(groups: Sequence[GroupView]) -> Iterator[str]:
+    for group in (group for group in groups if group.straggles_pct):
+        yield (
+            f"{group.captures[0].id} has {group.straggles_pct:.0f}% more compute than the median of its "
             "group; if they are ranks of one job, find out why first."
         )
-    return why
 
 
 def disagreement(entry: ChainAcrossCaptures) -> str | None:

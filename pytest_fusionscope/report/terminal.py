@@ -20,8 +20,10 @@ from pytest_fusionscope.report.ranks import (
     compare_ranks,
     disagreement,
     group_sentences,
+    group_views,
     groups_of,
     step_share,
+    straggler_sentences,
 )
 
 _MAX_UNITS, _MAX_UNITS_EACH, _MAX_DISAGREEMENTS = 20, 5, 8
@@ -152,6 +154,7 @@ def _disagreement_lines(captures: Sequence[CaptureReport]) -> Iterator[str]:
     differing = [entry for entry in compare_ranks(captures) if entry.absent or entry.outliers]
     groups = groups_of(captures)
     yield from map(printable, group_sentences(groups))
+    yield from map(printable, straggler_sentences(group_views(captures)))
     within = "the captures" if len(groups) == 1 else "the captures of one group"
     if differing:
         yield f"units on which {within} disagree: {len(differing)}"

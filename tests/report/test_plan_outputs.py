@@ -83,3 +83,17 @@ def test_a_unit_and_its_item_show_one_share_of_the_step(command, tmp_path):
     lines = command("analyze", run).out.splitlines()
     assert any(line.endswith(shares) for line in lines)
     assert any(f"({shares} of the step)" in line for line in lines)
+
+
+def test_the_terminal_names_a_slow_rank(tmp_path):
+    def said(folder, us):
+        return str(ranks(tmp_path / folder, a=PAIR, b=PAIR, c=[vec("Relu", us), vec("Neg")]))
+
+    assert "c has 20% more compute than the median of its group" in said("slow", 14)
+    assert "more compute than the median" not in said("usual", 10.5)
+
+
+def test_a_rough_plan_is_not_called_no_estimate(command, tmp_path):
+    blind = [kernel.but(counters=False) for kernel in (ADD, NORM, MATMUL)]
+    out = command("analyze", write_capture(tmp_path / "run", [blind] * 3)).out
+    assert ("any plan is rough" in out, "roughly" in out, "no benefit" in out) == (True, True, False)
