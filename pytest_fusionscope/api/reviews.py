@@ -23,7 +23,7 @@ from pytest_fusionscope.report.report_files import review_files
 from pytest_fusionscope.report.review_model import ComparisonReport, ReviewReport, SizesReport
 from pytest_fusionscope.report.review_report import comparison_report
 from pytest_fusionscope.report.review_summary import verdict_line, why_no_review
-from pytest_fusionscope.report.review_text import comparison_text
+from pytest_fusionscope.report.review_text import comparison_text, short_title
 from pytest_fusionscope.report.terminal import table_text
 from pytest_fusionscope.review.comparison import compare
 from pytest_fusionscope.review.isolation import leaks
@@ -31,7 +31,15 @@ from pytest_fusionscope.review.records import record_of, regressions
 from pytest_fusionscope.review.results import Comparison
 from pytest_fusionscope.review.sizes import check_sizes
 
-__all__ = ["ReviewReport", "ReviewResult", "review", "review_in", "verdict_line", "why_no_review"]
+__all__ = [
+    "ReviewReport",
+    "ReviewResult",
+    "review",
+    "review_in",
+    "short_title",
+    "verdict_line",
+    "why_no_review",
+]
 
 _TABLE_WIDTH = 110
 

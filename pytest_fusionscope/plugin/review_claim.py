@@ -8,7 +8,13 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_fusionscope.api.profile import Profile
-from pytest_fusionscope.api.reviews import ReviewReport, ReviewResult, verdict_line, why_no_review
+from pytest_fusionscope.api.reviews import (
+    ReviewReport,
+    ReviewResult,
+    short_title,
+    verdict_line,
+    why_no_review,
+)
 from pytest_fusionscope.base.text import as_lines, printable
 from pytest_fusionscope.base.verdicts import CLOSING, Outcome, Verdict, WorkStatus
 from pytest_fusionscope.plugin import record_files
@@ -121,14 +127,15 @@ def _work_fault(review: ReviewReport) -> str | None:
         return None
     if review.verdict is Verdict.UNEQUAL_WORK:
         return verdict_line(review)
-    return f"the work of {review.title} is {review.work}: {review.work_arithmetic}"
+    return f"the work of {short_title(review)} is {review.work}: {review.work_arithmetic}"
 
 
 def _busy_fault(review: ReviewReport) -> str | None:
+    title = short_title(review)
     if review.work is WorkStatus.UNEQUAL:
         return _work_fault(review)
     if review.busy_ratio is None:
-        return f"the busy counts of {review.title} are unavailable; collect both arms with pipe counters"
+        return f"the busy counts of {title} are unavailable; collect both arms with pipe counters"
     if review.busy_higher:
-        return f"{review.title} keeps the core busy {review.busy_ratio:.2f} times as long"
+        return f"{title} keeps the core busy {review.busy_ratio:.2f} times as long"
     return None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pytest_fusionscope.base.verdicts import Outcome, State, Verdict, WorkStatus
 from pytest_fusionscope.report.review_model import ComparisonReport, ReviewReport
-from pytest_fusionscope.report.review_text import NO_FUSION, claim_lines, headline
+from pytest_fusionscope.report.review_text import NO_FUSION, claim_lines, headline, short_title
+from pytest_fusionscope.review.workloads import DIFFERENT_WORKLOADS, NEEDS_NAMES
 
 STATES = {State.ACCEPTED: "acceptance-grade", State.EXPLORATORY: "exploratory"}
 _MEND = "Keep the idea and mend the kernel: escalation.md has the evidence for its author."
@@ -20,6 +21,8 @@ _NEXT_STEPS = {
     Verdict.STEP_LOSS: "Hold the change back until you have mended what slows the step.",
 }
 _NEAR_TO_NOTHING = 0.05
+# The warnings that stop a comparison. The others only qualify it.
+_VOIDING = (NEEDS_NAMES, DIFFERENT_WORKLOADS)
 
 
 def failing_first(comparison: ComparisonReport) -> list[ReviewReport]:
@@ -27,13 +30,15 @@ def failing_first(comparison: ComparisonReport) -> list[ReviewReport]:
 
 
 def verdict_line(review: ReviewReport) -> str:
-    return f"{review.verdict} for {review.title}: {review.reason}"
+    return f"{review.verdict} for {short_title(review)}: {review.reason}"
 
 
 def why_no_review(comparison: ComparisonReport) -> str:
     """Where the arms could not be compared, nothing is known about a fusion."""
     if comparison.outcome is Outcome.UNKNOWN:
-        return ": ".join([headline(comparison), *(finding.message for finding in comparison.findings[:1])])
+        causes = [f.message for f in comparison.findings if f.severity == "error" or f.code in _VOIDING]
+        causes += [each.reason for each in comparison.reviews if each.verdict is Verdict.UNEQUAL_WORK]
+        return ": ".join([headline(comparison), *causes[:1]])
     return NO_FUSION
 
 

@@ -18,7 +18,18 @@ from pytest_fusionscope.review.sides import PIPES
 UNAVAILABLE = "unavailable"
 NO_FUSION = "no fusion found: no kernels were replaced by others"
 _DRIFT_WORTH_SAYING_PCT = 2
+_MOST_NAMED = 10
 _OPPOSED = {Outcome.GAIN, Outcome.LOSS}
+
+
+def short_title(review: ReviewReport) -> str:
+    """Arms that share no kernel make the whole step one change, which would fill the screen."""
+
+    title = review.title
+    for ops in sorted((review.replaced, review.fused), key=len, reverse=True):
+        if len(ops) > _MOST_NAMED:
+            title = title.replace("+".join(ops), f"{ops[0]}+{ops[1]}+... ({len(ops):,} kernels)", 1)
+    return title
 
 
 def busy_rows(review: ReviewReport) -> list[tuple[str, float | None, float | None]]:
@@ -134,13 +145,13 @@ def comparison_text(comparison: ComparisonReport) -> str:
     lines += [f"{finding.severity}: {finding.code}: {finding.message}" for finding in comparison.findings]
     lines += [f"error: {text}" for text in untold_objections(comparison)]
     for review in comparison.reviews:
-        lines += ["", f"{review.verdict} {review.state}: {review.title}", f"  {review.reason}"]
+        lines += ["", f"{review.verdict} {review.state}: {short_title(review)}", f"  {review.reason}"]
         lines += [f"  {label}: {text}" for label, text in review_facts(review)]
         lines += [
             *(f"  note: {note}" for note in review.notes),
             *(f"  suspect: {each}" for each in review.suspects),
         ]
-    if not comparison.reviews:
+    if not comparison.reviews and comparison.outcome is not Outcome.UNKNOWN:
         lines += ["", NO_FUSION]
     return "\n".join(map(printable, [*lines, *claim_lines(comparison)]))
 

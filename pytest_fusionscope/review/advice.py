@@ -10,6 +10,7 @@ from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.review.deciding import Surroundings, benefit_to_see_us
 from pytest_fusionscope.review.measuring import Measurement
 from pytest_fusionscope.review.sides import Side
+from pytest_fusionscope.review.workloads import other_shapes
 
 _ABOUT_DOUBLE = 1.8
 _SCALAR_HEAVY = 0.5
@@ -45,6 +46,8 @@ def reason(cause: Cause, measured: Measurement, around: Surroundings) -> str:
             )
         case Cause.INCOMPARABLE:
             return f"the times mean nothing yet: {around.incomparable}"
+        case Cause.UNEQUAL_WORK if example := other_shapes(measured.before, measured.after):
+            return f"the shapes differ ({example}); check that both arms ran the same inputs"
         case Cause.UNEQUAL_WORK:
             why = around.mismatch or measured.work.why
             return (

@@ -34,7 +34,14 @@ from pytest_fusionscope.review.steps import (
     reconciled,
 )
 from pytest_fusionscope.review.whole_step import whole_step
-from pytest_fusionscope.review.workloads import DRIFTED, cube_work_lost_elsewhere, mismatch, workload_findings
+from pytest_fusionscope.review.workloads import (
+    DIFFERENT_WORKLOADS,
+    DRIFTED,
+    NEEDS_NAMES,
+    cube_work_lost_elsewhere,
+    mismatch,
+    workload_findings,
+)
 from pytest_fusionscope.scope.declared import split_chain
 
 
@@ -107,7 +114,7 @@ def _stage(arms: _Arms, request: _Request, fused_is_absent: bool) -> Stage:
         message = (
             "the before arm repeats one kernel and has no Step Id, so names cannot say how many make one call"
         )
-        findings.append(warning("needs-names", f"{message}; give replaced (such as Add+Add+Add) and fused"))
+        findings.append(warning(NEEDS_NAMES, f"{message}; give replaced (such as Add+Add+Add) and fused"))
     replacements, missed = ([], []) if needs_names else _replacements(pairing, request, findings)
     captures = [run.capture for run in (*arms.before, *arms.after)]
     cores = cache(lambda cube: cores_seen(captures, cube=cube))
@@ -124,7 +131,7 @@ def _stage(arms: _Arms, request: _Request, fused_is_absent: bool) -> Stage:
     step = whole_step(pairing, [figures for figures, _, _ in measured], drift, configuration.settings)
     incomparable = next((f.message for f in findings if f.code in (NOT_STEADY, DRIFTED)), None)
     if different := mismatch(pairing, replacements + missed):
-        findings.append(warning("different-workloads", different))
+        findings.append(warning(DIFFERENT_WORKLOADS, different))
     reviews: list[Review] = []
     for figures, unfused, doubt in measured:
         slow = slow_ranks(figures, configuration.settings)

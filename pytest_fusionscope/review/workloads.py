@@ -9,14 +9,16 @@ import numpy as np
 
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.base.tensors import describe
 from pytest_fusionscope.capture.boundary import Work, work_of
 from pytest_fusionscope.review.drift import Drift
 from pytest_fusionscope.review.pairing import Pairing
 from pytest_fusionscope.review.replacements import Replacement
 from pytest_fusionscope.review.samples import LEFT_OUT
+from pytest_fusionscope.review.sides import Side
 from pytest_fusionscope.review.steps import BURST_LAUNCHES, NOT_STEADY, WARM_UP
 
-DRIFTED = "different-conditions"
+DRIFTED, DIFFERENT_WORKLOADS, NEEDS_NAMES = "different-conditions", "different-workloads", "needs-names"
 _SAME_MACS = 0.02
 
 
@@ -42,6 +44,25 @@ def mismatch(pairing: Pairing, replacements: Sequence[Replacement]) -> str | Non
             f"{len(differing)} of {shared} kinds of kernel in both arms run a different number of times a "
             "step"
         )
+    return None
+
+
+def other_shapes(before: Side, after: Side | None) -> str | None:
+    """An example, if the arms run the same kernels at other shapes: this site's, or most of the step's."""
+    pairs = list(zip(before.kernels, after.kernels, strict=True)) if after and before.ops == after.ops else []
+    pair = next(pair for pair in before.pairing.pairs if pair.before in before.sites)
+    if not pairs and not pair.one_load:
+        kinds = [group.kinds[step] for (group, _), step in zip(pair.sides, pair.example_steps, strict=True)]
+        known = pair.before.known
+        old, new = (np.bincount(known.name[own], minlength=known.name.max() + 1) for own in kinds)
+        # A kernel that runs another number of times may be packed, with other shapes by design.
+        for name in np.flatnonzero((old == new) & (old > 0)).tolist():
+            was, now = (known.kernel(int(own[np.argmax(known.name[own] == name)])) for own in kinds)
+            pairs.append((was, now))
+    for was, now in pairs:
+        for one, other in zip(was.inputs or (), now.inputs or (), strict=False):
+            if one.shape and other.shape and one.shape != other.shape:
+                return f"{was.op} takes {describe((one,))} before and {describe((other,))} after"
     return None
 
 
