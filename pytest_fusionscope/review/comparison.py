@@ -122,7 +122,9 @@ def _stage(arms: _Arms, request: _Request, fused_is_absent: bool) -> Stage:
     for each in replacements:
         unfused = survivors(each, request.after, request.kinds)
         if figures := measure(each, pairing, drift, configuration, cores, partly_fused=bool(unfused)):
-            measured.append((figures, unfused, None if request.replaced else doubt_of_removal(each, pairing)))
+            measured.append(
+                (figures, unfused, None if request.replaced else doubt_of_removal(each, pairing, findings))
+            )
     every = [figures for figures, _, _ in measured]
     measured = [
         (with_noise_of_other_shapes(figures, every, configuration.settings), n, doubt)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from pytest_fusionscope.base.findings import Finding
-from pytest_fusionscope.capture.lost_rows import ROWS_LOST, with_lost_rows_filled
+from pytest_fusionscope.capture.cut_steps import INCOMPLETE_STEPS
+from pytest_fusionscope.capture.lost_rows import ROWS_LOST, STEPS_DIFFER, with_lost_rows_filled
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.qualification import ORDER_LOST
+from pytest_fusionscope.capture.repeats import MIN_REPEATS
 from pytest_fusionscope.review.pairing import Pairing
 from pytest_fusionscope.review.replacements import Replacement
 
@@ -30,7 +33,7 @@ def fill_findings(capture: Capture) -> list[Finding]:
     return [replace(finding, message=f"{capture.id}: {finding.message}") for finding in found]
 
 
-def doubt_of_removal(removal: Replacement, pairing: Pairing) -> str | None:
+def doubt_of_removal(removal: Replacement, pairing: Pairing, findings: Sequence[Finding]) -> str | None:
     """Where rows could not be filled in, only its showing in step after step tells a removal from a loss."""
     if removal.after:
         return None
@@ -43,9 +46,12 @@ def doubt_of_removal(removal: Replacement, pairing: Pairing) -> str | None:
             lacking[pair.after] = len(pair.after)
             mostly_run &= bool((2 * new >= old).all())
     some, every = sum(lacking.values()), sum(steps.values())
-    if 2 * some > every and not (mostly_run and (some < every or every == 1)):
+    codes = {finding.code for finding in findings}
+    is_ragged = STEPS_DIFFER in codes or (INCOMPLETE_STEPS in codes and every < MIN_REPEATS)
+    if 2 * some > every and not (mostly_run and (some < every or every == 1 or is_ragged)):
         return None
     where = "the after arm's only step" if every == 1 else f"only {some} of the after arm's {every} steps"
+    where = "the steps of a capture that has other holes too" if some == every > 1 else where
     return (
         f"the kernels are missing from {where}, as when the profiler drops rows; profile three or more "
         "steps with a Step Id or, if they were removed, name them with replaced"

@@ -21,7 +21,7 @@ _MAX_INFERRED_STEP = 20_000
 _MIN_INFERRED_COVERAGE = 0.8
 _WHOLE_STEPS_TRIED = 4
 # The share of a step that an overflow of the profiler's buffer may lose.
-_FEW_ROWS = 0.02
+_FEW_ROWS = 0.1
 # Autotuning shows as launches by the hundred that no other step or arm has.
 BURST_LAUNCHES, _BURST_FACTOR = 500, 5
 WARM_UP = "let autotuning and compilation finish in warm-up steps, then profile again"
@@ -174,7 +174,7 @@ def _differ_slightly(run: SteppedCapture) -> bool:
     )
     apart = [int(np.abs(other - first).sum()) for other in others]
     # Steps that take turns, as under gradient accumulation, each come again.
-    return min(times.values()) == 1 and 0 < max(apart) <= 2 * max(1, _FEW_ROWS * first.sum())
+    return min(times.values()) == 1 and 0 < max(apart) <= max(2, _FEW_ROWS * first.sum())
 
 
 def _incomplete(run: SteppedCapture) -> Mask:

@@ -70,3 +70,14 @@ def test_a_filled_in_time_is_no_repeat():
     after = made(less([[*rest, add_norm(12), *CONTROLS]] * 3, None, 25, None))
     found = only(review(made([[*rest, ADD, NORM, *CONTROLS]] * 3), after))
     assert (found.after_us, found.state) == (12, "[探索]")
+
+
+def test_steps_too_damaged_to_fill_are_warned_of_and_confirm_nothing():
+    """Each step lacks a Sin. Two lack the same one, so no majority shows where it belongs."""
+    result = review(
+        made(BASELINE), made(less(less(less(BASELINE, 94, None, None), 71, 20, 20), 12, None, None))
+    )
+    assert (codes(result), "confirmed" in {each.verdict for each in result.reviews}) == (
+        ["incomplete-steps"],
+        False,
+    )
