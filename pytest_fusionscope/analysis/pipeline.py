@@ -19,7 +19,7 @@ from pytest_fusionscope.analysis.plan import plan_of
 from pytest_fusionscope.analysis.recordings import part_of
 from pytest_fusionscope.analysis.refusals import refusals_from
 from pytest_fusionscope.analysis.results import AlreadyFused, Analysis, BlockPlan
-from pytest_fusionscope.analysis.step_account import account, top_kernels
+from pytest_fusionscope.analysis.step_account import account, recorded_span_us, top_kernels
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.origins import Origin
@@ -29,7 +29,7 @@ from pytest_fusionscope.base.vocabulary import OpFamily, RefusalCode
 from pytest_fusionscope.benefit.theory import capture_theory
 from pytest_fusionscope.capture.blocks import Block, find_blocks
 from pytest_fusionscope.capture.chips import detect_chips
-from pytest_fusionscope.capture.lost_rows import with_lost_rows_filled
+from pytest_fusionscope.capture.cut_steps import with_whole_steps
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.qualification import ORDER_LOST
 from pytest_fusionscope.capture.stacks import read_origins
@@ -66,7 +66,7 @@ def analyze(capture: Capture, configuration: Configuration, progress: Progress =
     if not drawn and any(finding.code == ORDER_LOST for finding in capture.findings):
         return Analysis(capture, configuration, (), capture.findings, chip=chip)
     capture.require_order()
-    capture = with_lost_rows_filled(capture)
+    capture = with_whole_steps(capture)
     findings = [*capture.findings, *_stream_findings(capture, settings)]
     blocks = find_blocks(capture)
     origins = _origins(capture, blocks, findings, progress) if settings.stacks else {}
@@ -74,7 +74,7 @@ def analyze(capture: Capture, configuration: Configuration, progress: Progress =
     evidenced = configuration.recordings.for_capture(capture, parts)
     findings += evidenced.findings
     matcher, linker, names = Matcher(catalogue.patterns, catalogue.family), Linker(evidenced.clues), Names()
-    elapsed_us = float(capture.end_ns[capture.warm].max() - capture.table.start_ns[capture.warm].min()) / 1000
+    elapsed_us = recorded_span_us(capture)
     plans = []
     for block, part in zip(blocks, parts, strict=True):
         graph, overruled = linker.block(

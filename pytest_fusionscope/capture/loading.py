@@ -19,11 +19,12 @@ from pytest_fusionscope.capture.counters import impossible_rows
 from pytest_fusionscope.capture.csv_reader import read_csv
 from pytest_fusionscope.capture.database import SQLITE_MAGIC, read_database
 from pytest_fusionscope.capture.discovery import Source, find_sources, summary_parts
+from pytest_fusionscope.capture.duplicates import without_duplicates
 from pytest_fusionscope.capture.families import in_families, is_twin, kernel_families, strangers
 from pytest_fusionscope.capture.model import Capture, end_times
 from pytest_fusionscope.capture.opening import opened
 from pytest_fusionscope.capture.qualification import qualify
-from pytest_fusionscope.capture.step_ids import with_steps_filled
+from pytest_fusionscope.capture.step_ids import skipped_steps, with_steps_filled
 from pytest_fusionscope.capture.summary_join import with_summary_counters
 from pytest_fusionscope.capture.table import KernelTable, Labels, group_rows
 from pytest_fusionscope.capture.table_builder import TableBuilder
@@ -87,7 +88,7 @@ def _read_slices(files: Sequence[Path], findings: list[Finding], progress: Progr
         findings.append(
             warning("slice-missing", f"reading starts at slice {slices[0]}; earlier ones are absent")
         )
-    table, counts = read_csv(files, progress)
+    table, counts = read_csv(files, findings, progress)
     if len(set(iterations)) > 1 and np.isnan(table.number("step")).all():
         return replace(
             table, numbers={**table.numbers, "step": np.repeat(np.array(iterations, float), counts)}
@@ -122,13 +123,15 @@ def _in_start_order(table: KernelTable) -> KernelTable:
 def _capture(
     capture_id: str, source: Source, table: KernelTable, catalogue: Catalogue, findings: list[Finding]
 ) -> Capture:
-    table, filled = with_steps_filled(table)
     name, recorded_type = table.text("name"), table.text("type")
     groups, first = group_rows(name, recorded_type)
     op = Labels.of((operator_of(name[row], recorded_type[row]) for row in first.tolist()), groups)
     impossible = impossible_rows(table)
     family = kernel_families(table, op, catalogue)
     communication, twin = in_families(family, OpFamily.COMMUNICATION), is_twin(table)
+    if once := without_duplicates(table, communication):
+        return _capture(capture_id, source, once[0], catalogue, [*findings, once[1]])
+    table, filled = with_steps_filled(table)
     repeated = repeated_collectives(
         table.start_ns,
         end_times(table),
@@ -138,7 +141,7 @@ def _capture(
     )
     unread = strangers(table, op, family, catalogue, impossible)
     impossible &= ~communication
-    found = (*qualify(table, ~communication, impossible), *filled, *findings)
+    found = (*qualify(table, ~communication, impossible), *filled, *skipped_steps(table), *findings)
     return Capture(
         capture_id,
         source.root,

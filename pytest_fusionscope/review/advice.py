@@ -10,6 +10,7 @@ from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.review.deciding import Surroundings, benefit_to_see_us
 from pytest_fusionscope.review.measuring import Measurement
 from pytest_fusionscope.review.sides import Side
+from pytest_fusionscope.review.workloads import other_shapes
 
 _ABOUT_DOUBLE = 1.8
 _SCALAR_HEAVY = 0.5
@@ -45,6 +46,8 @@ def reason(cause: Cause, measured: Measurement, around: Surroundings) -> str:
             )
         case Cause.INCOMPARABLE:
             return f"the times mean nothing yet: {around.incomparable}"
+        case Cause.UNEQUAL_WORK if example := other_shapes(measured.before, measured.after):
+            return f"the shapes differ ({example}); check that both arms ran the same inputs"
         case Cause.UNEQUAL_WORK:
             why = around.mismatch or measured.work.why
             return (
@@ -75,6 +78,11 @@ def reason(cause: Cause, measured: Measurement, around: Surroundings) -> str:
             verified = measured.work.status is WorkStatus.EQUAL
             return "a gain beyond the noise" + (
                 "" if verified else f", though the work is unverified ({measured.work.why})"
+            )
+        case Cause.UNFUSED:
+            return (
+                f"the fused kernel {' and '.join(measured.came_apart)} no longer runs here, and separate "
+                "kernels do its work; find what bypasses it, unless the before and after arms are swapped"
             )
         case Cause.WORK_UNVERIFIED:
             return f"{result}, and {_missing_work(measured)}"
@@ -118,7 +126,7 @@ def _noise(measured: Measurement) -> str:
     sides = {"before": measured.before, "after": measured.after}
     if measured.time.noise_known:
         return f"the noise is {measured.time.noise:.1f} us; profile more steps"
-    few = [arm for arm, side in sides.items() if side and len(side.time) < 3] or list(sides)
+    few = [arm for arm, side in sides.items() if side and len(side.time.known()) < 3] or list(sides)
     return f"the noise is unknown; profile three or more steps of this shape in {_arms(few)}"
 
 

@@ -15,10 +15,12 @@ from pytest_fusionscope.review import named
 from pytest_fusionscope.review.arms import alike_steps
 from pytest_fusionscope.review.deciding import Surroundings
 from pytest_fusionscope.review.drift import find_drift
+from pytest_fusionscope.review.dropped_rows import doubt_of_removal, fill_findings, filled
 from pytest_fusionscope.review.judging import judge, not_engaged
 from pytest_fusionscope.review.kinds import Kinds
 from pytest_fusionscope.review.measuring import Measurement, measure, with_noise_of_other_shapes
 from pytest_fusionscope.review.pairing import Pairing, pair_steps
+from pytest_fusionscope.review.ranks import slow_ranks
 from pytest_fusionscope.review.replacements import Replacement, found_unaided, survivors
 from pytest_fusionscope.review.results import Comparison, Review, Stage
 from pytest_fusionscope.review.sides import Side, cores_seen
@@ -32,7 +34,14 @@ from pytest_fusionscope.review.steps import (
     reconciled,
 )
 from pytest_fusionscope.review.whole_step import whole_step
-from pytest_fusionscope.review.workloads import DRIFTED, cube_work_lost_elsewhere, mismatch, workload_findings
+from pytest_fusionscope.review.workloads import (
+    DIFFERENT_WORKLOADS,
+    DRIFTED,
+    NEEDS_NAMES,
+    cube_work_lost_elsewhere,
+    mismatch,
+    workload_findings,
+)
 from pytest_fusionscope.scope.declared import split_chain
 
 
@@ -64,6 +73,7 @@ def compare(
     for capture in (*before, *after):
         if not len(capture.critical.rows):
             raise FusionscopeError(f"{capture.id} holds only communication, so there is nothing to review")
+    before, after = ([filled(capture) for capture in arm] for arm in (before, after))
     kinds = Kinds([*before, *after])
     old, new = ([cut_into_steps(capture, kinds) for capture in arm] for arm in (before, after))
     old_ops, new_ops = (split_chain(chain) if chain else () for chain in (replaced, fused))
@@ -85,6 +95,7 @@ def compare(
 
 def _arms(before: Runs, after: Runs, request: _Request) -> _Arms:
     findings = [finding for run in after for finding in launch_bursts(before[0], run)]
+    findings += [finding for run in (*before, *after) for finding in fill_findings(run.capture)]
     lengths = len(request.replaced), len(request.fused) or 1
     before, after = reconciled(before, after, lengths)
     old, new = (
@@ -103,33 +114,34 @@ def _stage(arms: _Arms, request: _Request, fused_is_absent: bool) -> Stage:
         message = (
             "the before arm repeats one kernel and has no Step Id, so names cannot say how many make one call"
         )
-        findings.append(warning("needs-names", f"{message}; give replaced (such as Add+Add+Add) and fused"))
+        findings.append(warning(NEEDS_NAMES, f"{message}; give replaced (such as Add+Add+Add) and fused"))
     replacements, missed = ([], []) if needs_names else _replacements(pairing, request, findings)
     captures = [run.capture for run in (*arms.before, *arms.after)]
     cores = cache(lambda cube: cores_seen(captures, cube=cube))
-    measured: list[tuple[Measurement, int]] = []
+    measured: list[tuple[Measurement, int, str | None]] = []
     for each in replacements:
         unfused = survivors(each, request.after, request.kinds)
         if figures := measure(each, pairing, drift, configuration, cores, partly_fused=bool(unfused)):
-            measured.append((figures, unfused))
-    every = [figures for figures, _ in measured]
+            measured.append(
+                (figures, unfused, None if request.replaced else doubt_of_removal(each, pairing, findings))
+            )
+    every = [figures for figures, _, _ in measured]
     measured = [
-        (with_noise_of_other_shapes(figures, every, configuration.settings), n) for figures, n in measured
+        (with_noise_of_other_shapes(figures, every, configuration.settings), n, doubt)
+        for figures, n, doubt in measured
     ]
-    step = whole_step(pairing, [figures for figures, _ in measured], drift, configuration.settings)
+    step = whole_step(pairing, [figures for figures, _, _ in measured], drift, configuration.settings)
     incomparable = next((f.message for f in findings if f.code in (NOT_STEADY, DRIFTED)), None)
     if different := mismatch(pairing, replacements + missed):
-        findings.append(warning("different-workloads", different))
-    reviews: list[Review] = [
-        judge(
-            figures,
-            Surroundings(
-                incomparable, different, step.slower, step.in_doubt, unfused, bool(request.replaced)
-            ),
-            configuration.settings,
-        )
-        for figures, unfused in measured
-    ]
+        findings.append(warning(DIFFERENT_WORKLOADS, different))
+    reviews: list[Review] = []
+    for figures, unfused, doubt in measured:
+        slow = slow_ranks(figures, configuration.settings)
+        in_doubt = doubt or next((rank.message for rank in slow if not rank.gains), step.in_doubt)
+        around = Surroundings(incomparable, different, step.slower, in_doubt, unfused, bool(request.replaced))
+        reviews.append(judge(figures, around, configuration.settings))
+        if reviews[-1].outcome is not Outcome.UNKNOWN:
+            findings += [warning("slow-rank", rank.message) for rank in slow]
     reviews += [not_engaged(Side(each.before, pairing, by_load=False), request.fused) for each in missed]
     reviews += [not_engaged(None, request.fused)] if fused_is_absent else []
     if step.compute.outcome is Outcome.GAIN and step.period and step.period.outcome is Outcome.LOSS:

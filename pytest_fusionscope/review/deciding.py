@@ -22,7 +22,7 @@ class Surroundings:
     mismatch: str | None
     # How the step got slower.
     step_slower: str | None
-    # Why it may have, though that is not clear of the noise.
+    # Why it may have, though that is not clear of the noise, or why the step may not have this gain.
     step_in_doubt: str | None
     survivors: int
     # Whether the user named the replaced kernels.
@@ -53,6 +53,7 @@ def facts_of(measured: Measurement, around: Surroundings, settings: Settings) ->
         survivors=bool(around.survivors),
         incomparable=bool(around.incomparable),
         work_vanished=bool(measured.lost_functions) and not around.named,
+        unfused=bool(measured.came_apart),
         hidden=measured.hidden,
         step_slower=bool(around.step_slower),
         step_in_doubt=bool(around.step_in_doubt),
