@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from pytest_fusionscope.analysis.offers import Change, Offer
 from pytest_fusionscope.base.vocabulary import Evidence, ItemKind
-from pytest_fusionscope.benefit.estimates import batched
+from pytest_fusionscope.benefit.estimates import Estimate, batched
 from pytest_fusionscope.capture.families import in_families
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import find_runs
@@ -76,16 +77,21 @@ def loop_offers(capture: Capture) -> Iterator[Offer]:
         else ~capture.communication
     )
     kept = np.flatnonzero(small[rows])
-    codes = capture.op.codes[rows[kept]].astype(np.int64)
+    codes = capture.op.codes[rows[kept]]
     breaks = np.flatnonzero((np.diff(kept) > 1) | (np.diff(capture.step_numbers[rows[kept]]) != 0)) + 1
     tokens = np.insert(codes, breaks, len(stems) + np.arange(len(breaks)))
     positions = np.insert(rows[kept], breaks, -1)
+    # One loop of the code runs in every step, and all those runs make one offer.
+    loops: dict[tuple[bytes, ...], list[Integers]] = defaultdict(list)
+    shapes = capture.table.text("input_shapes").codes
     for run in find_runs(tokens, _LONGEST_BODY):
         if run.coverage >= _LEAST_TURNS * run.period:
             turns = positions[run.start : run.start + run.coverage].reshape(-1, run.period)
-            body = [stems[code] for code in tokens[run.start : run.start + run.period].tolist()]
-            if offer := _sync(capture, turns, body) or _over_tensors(capture, turns, body):
-                yield offer
+            loops[capture.op.codes[turns[0]].tobytes(), shapes[turns].tobytes()].append(turns)
+    for runs in loops.values():
+        body = [stems[code] for code in capture.op.codes[runs[0][0]].tolist()]
+        if offer := _sync(capture, np.concatenate(runs), body) or _over_tensors(capture, runs, body):
+            yield offer
 
 
 def _ops(capture: Capture, turns: Integers) -> tuple[str, ...]:
@@ -106,9 +112,9 @@ def _sync(capture: Capture, turns: Integers, body: list[str]) -> Offer | None:
     return Offer(_SYNC, _ops(capture, turns), turns, None, gone, everything, (condition,), (Evidence.ORDER,))
 
 
-def _over_tensors(capture: Capture, turns: Integers, body: list[str]) -> Offer | None:
+def _over_tensors(capture: Capture, runs: list[Integers], body: list[str]) -> Offer | None:
     """Turns on tensors of different shapes cannot be a chain, so they walk a list."""
-    shapes = capture.table.text("input_shapes").codes[turns]
+    turns, shapes = np.concatenate(runs), capture.table.text("input_shapes").codes[runs[0]]
     if not (capture.trains and all(name in _FOREACH for name in body) and (shapes != shapes[0]).any()):
         return None
     sized = [
@@ -126,10 +132,9 @@ def _over_tensors(capture: Capture, turns: Integers, body: list[str]) -> Offer |
     )
     if "lpnorm" in body and {_FOREACH[name] for name in body} <= {"norm", "pow", "add"}:
         change = FOREACH_NORM
-    estimate = batched(capture.duration_us[turns].ravel().tolist(), len(body))
-    each = estimate._replace(
-        low=estimate.low / len(turns), likely=estimate.likely / len(turns), high=estimate.high / len(turns)
-    )
+    estimates = [batched(capture.duration_us[run].ravel().tolist(), len(body)) for run in runs]
+    low, likely, high = (np.sum([each[:3] for each in estimates], axis=0) / len(turns)).tolist()
+    each = Estimate(low, likely, high, estimates[0].by)
     condition = "confirm that each turn works on tensors of its own, all of one dtype"
     everything = tuple(range(len(body)))
     return Offer(

@@ -110,8 +110,12 @@ class Capture:
     def step_numbers(self) -> Integers:
         """Each warm row's step, counted from 0. Without step ids, the capture is one step."""
         step = self.table.number("step")
-        known = np.unique(step[self.warm & ~self.communication & ~np.isnan(step)])
-        return np.minimum(np.searchsorted(known, step).astype(np.int32), max(len(known) - 1, 0))
+        # Ids come in long runs, so each run is looked up once.
+        starts = np.flatnonzero(np.append(True, step[1:] != step[:-1]))
+        ids, computes = step[starts], np.logical_or.reduceat(self.warm & ~self.communication, starts)
+        known = np.unique(ids[computes & ~np.isnan(ids)])
+        numbers = np.minimum(np.searchsorted(known, ids).astype(np.int32), max(len(known) - 1, 0))
+        return np.repeat(numbers, np.diff(starts, append=self.rows))
 
     @cached_property
     def critical(self) -> CriticalStream:

@@ -32,16 +32,14 @@ def find_runs(tokens: Integers, max_period: int) -> list[PeriodicStretch]:
     windows, by prefix hash, costs n/p for each period and n log(max_period) in all.
     """
     count = len(tokens)
-    powers = np.ones(count + 1, np.uint64)
-    powers[1:] = np.cumprod(np.full(count, _BASE, np.uint64))
-    prefix = np.zeros(count + 1, np.uint64)
-    np.cumsum(scrambled(tokens) * powers[:-1], out=prefix[1:])
+    prefix = _prefix_hashes(tokens)
     # How far a run already found reaches from each position; a longer period inside it is a multiple.
-    reach = np.zeros(count, np.int64)
+    reach = np.zeros(count, np.int32)
     runs = []
     for period in range(1, min(max_period, count // MIN_REPEATS) + 1):
-        windows = np.diff(prefix[::period])
-        squares = np.flatnonzero(windows[:-1] * powers[period] == windows[1:]) * period
+        edges = prefix[::period]
+        windows, shift = edges[1:] - edges[:-1], np.uint64(pow(_BASE, period, 2**64))
+        squares = (windows[:-1] * shift == windows[1:]).nonzero()[0] * period
         squares = squares[reach[squares] < squares + 2 * period]
         if not len(squares):
             continue
@@ -60,12 +58,23 @@ def find_runs(tokens: Integers, max_period: int) -> list[PeriodicStretch]:
     return runs
 
 
+def _prefix_hashes(tokens: Integers) -> np.ndarray:
+    prefix = np.full(len(tokens) + 1, _BASE, np.uint64)
+    np.cumprod(prefix, out=prefix)
+    prefix[0] = 0
+    prefix[1:] *= scrambled(tokens)
+    return np.cumsum(prefix, out=prefix)
+
+
 def scrambled(tokens: Integers) -> np.ndarray:
     """Spread small integers over 64 bits, so that sums of them rarely collide."""
-    mixed = (tokens.astype(np.uint64) + np.uint64(1)) * np.uint64(_BASE)
+    mixed = tokens.astype(np.uint64)
+    mixed += np.uint64(1)
+    mixed *= np.uint64(_BASE)
     mixed ^= mixed >> np.uint64(29)
     mixed *= np.uint64(0xBF58476D1CE4E5B9)
-    return np.asarray(mixed ^ (mixed >> np.uint64(32)))
+    mixed ^= mixed >> np.uint64(32)
+    return mixed
 
 
 def _agreement(tokens: Integers, edges: Integers, direction: int, period: int) -> Integers:

@@ -64,8 +64,10 @@ class KernelTable:
 
     def number(self, *columns: str) -> Floats:
         """The first of `columns` that the table has."""
-        present = (self.numbers[column] for column in columns if column in self.numbers)
-        return next(present, np.broadcast_to(np.float64("nan"), len(self)))
+        for column in columns:
+            if column in self.numbers:
+                return self.numbers[column]
+        return np.broadcast_to(np.float64("nan"), len(self))
 
     def take(self, index: Integers) -> KernelTable:
         return KernelTable(
@@ -86,12 +88,15 @@ def group_rows(*columns: Labels) -> tuple[Integers, Integers]:
         if capacity * len(labels.values) >= 2**62:
             distinct, key = np.unique(key, return_inverse=True)
             capacity = len(distinct)
-        key = key * len(labels.values) + labels.codes
+        key *= len(labels.values)
+        key += labels.codes
         capacity *= len(labels.values)
     # A hash table numbers values as they appear, and needs no sort.
     encoded = pc.dictionary_encode(pa.Array.from_buffers(pa.int64(), len(key), [None, pa.py_buffer(key)]))
     groups = np.frombuffer(encoded.indices.buffers()[1], np.int32, len(key))
-    return groups, np.flatnonzero(np.diff(np.maximum.accumulate(groups), prepend=-1))
+    return groups, np.searchsorted(
+        np.maximum.accumulate(groups), np.arange(len(encoded.dictionary), dtype=np.int32)
+    )
 
 
 def column_medians(values: Floats) -> Floats:

@@ -19,6 +19,7 @@ _LEAN_LIBRARIES = {
     "NUMPY_MADVISE_HUGEPAGE": "0",
     "ARROW_DEFAULT_MEMORY_POOL": "system",
 }
+_REUSED_BYTES = 31 * 2**20
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,6 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if function != "measure_peaks":
         for name, value in _LEAN_LIBRARIES.items():
             os.environ.setdefault(name, value)
+        # Once glibc has freed a block this large, it reuses smaller ones instead of mapping each anew.
+        # A large capture makes hundreds of them, and their page faults cost a sixth of the time.
+        bytes(_REUSED_BYTES)
     return run(getattr(import_module(f"pytest_fusionscope.cli.{module}"), function), args)
 
 
