@@ -48,6 +48,7 @@ _MASK_WORDS = frozenset(
         "greater",
     }
 )
+_WAVES = frozenset({"cos", "sin"})
 _TABLE_WORDS = frozenset({"cast", "mul", "@layout", "@assemble", "@slice", "repeatinterleave"})
 # A layer has self-attention, and may have cross-attention.
 _MOST_ATTENTIONS_IN_A_LAYER = 2
@@ -55,7 +56,8 @@ _MOST_ATTENTIONS_IN_A_LAYER = 2
 
 def tables_and_masks(view: BlockView) -> Iterator[Offer]:
     graph = view.graph
-    waves = _chains(graph, [at for at in range(len(graph)) if _is_wave(graph, at)], _TABLE_WORDS)
+    trigonometric = (at for at, kernel in enumerate(graph.kernels) if not kernel.words.isdisjoint(_WAVES))
+    waves = _chains(graph, [at for at in trigonometric if _takes_angles(graph, at)], _TABLE_WORDS)
     sines = _holding(graph, waves, {"sin"})
     for cosine in _holding(graph, waves, {"cos"}):
         # The two are launched one after the other, on angles of one shape.
@@ -79,10 +81,10 @@ def tables_and_masks(view: BlockView) -> Iterator[Offer]:
             yield offer_at(view, _MASK, part, None, conditions)
 
 
-def _is_wave(graph: Graph, position: int) -> bool:
+def _takes_angles(graph: Graph, position: int) -> bool:
     """Angles may be an outer product of positions and frequencies, but are no projection's result."""
     makers = (graph.kernels[link.producer] for link in graph.inputs[position] if link.firm)
-    return bool(graph.kernels[position].words & {"cos", "sin"}) and not any(map(_is_projection, makers))
+    return not any(map(_is_projection, makers))
 
 
 def _is_projection(kernel: Kernel) -> bool:

@@ -126,7 +126,7 @@ def _with_its_collective(view: BlockView, offer: Offer) -> Offer:
     return replace(offer, estimate=estimate, gone=(0, 1), calls_gone=(1,))
 
 
-def builds(plan: BlockPlan, lost: set[int]) -> Iterator[Offer]:
+def buildable_sites(plan: BlockPlan, lost: set[int]) -> Iterator[tuple[Change, Members]]:
     """What is left of each drawn unit without the kernels in `lost`. The plan has thresholds of its own."""
     view = plan.view
     drawn = [unit for unit in plan.units if unit.table == 1]
@@ -138,22 +138,21 @@ def builds(plan: BlockPlan, lost: set[int]) -> Iterator[Offer]:
         for site in each.sites
     ]
     for site in dict.fromkeys(part for whole in sites for part in _parts(view.graph, whole, lost)):
-        candidate = view.patterns.named(site, Rule.VECTOR)
-        objection = site_objection(view, candidate)
-        # The framework launches these on its own, so the model has no place to call a kernel from.
-        only_conversions = all("transdata" in view.graph.kernels[member].words for member in site)
-        if only_conversions or (objection and objection.code in CANNOT_PAY):
-            continue
-        miss = candidate.found.nearest_miss if candidate.found and candidate.whole else None
-        conditions = [*([miss] if miss else []), *notes.hazards(view, candidate)]
-        conditions += [_INFERRED] * any(k.evidence in _GUESSES for k in view.graph.links_within(site))
-        yield offer_at(
-            view,
-            _building(view.graph.ops(site)),
-            site,
-            estimates.fused(_site(view, site), _model(view)),
-            tuple(dict.fromkeys(conditions)),
-        )
+        yield _building(view.graph.ops(site)), site
+
+
+def build_offer(view: BlockView, change: Change, site: Members) -> Offer | None:
+    candidate = view.patterns.named(site, Rule.VECTOR)
+    objection = site_objection(view, candidate)
+    # The framework launches these on its own, so the model has no place to call a kernel from.
+    only_conversions = all("transdata" in view.graph.kernels[member].words for member in site)
+    if only_conversions or (objection and objection.code in CANNOT_PAY):
+        return None
+    miss = candidate.found.nearest_miss if candidate.found and candidate.whole else None
+    conditions = [*([miss] if miss else []), *notes.hazards(view, candidate)]
+    conditions += [_INFERRED] * any(k.evidence in _GUESSES for k in view.graph.links_within(site))
+    estimate = estimates.fused(_site(view, site), _model(view))
+    return offer_at(view, change, site, estimate, tuple(dict.fromkeys(conditions)))
 
 
 def _parts(graph: Graph, site: Members, lost: set[int]) -> list[Members]:

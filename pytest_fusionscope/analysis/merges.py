@@ -62,7 +62,13 @@ def later_rounds(view: BlockView, first: FirstRound, names: Names) -> tuple[list
     seen = {
         site for refusal in first.refusals if refusal.code is not RefusalCode.RIVAL for site in refusal.sites
     }
-    while merges := _possible_merges(view, piece, seen, refusals):
+    linked = [
+        (link.producer, position)
+        for position in piece
+        for link in graph.inputs[position]
+        if link.firm and link.producer in piece
+    ]
+    while merges := _possible_merges(view, [(piece[a], piece[b]) for a, b in linked], seen, refusals):
         proposals = [(_merged_unit(view, group), group) for group in merges]
         changed: set[int] = set()
         for unit, group in sorted(proposals, key=lambda each: -(each[0].benefit_pct or (0, 0))[1]):
@@ -93,27 +99,22 @@ def _parts(view: BlockView, merge: _Merge) -> tuple[str, ...]:
 
 
 def _possible_merges(
-    view: BlockView, piece: dict[int, _Piece], seen: set[Members], refusals: list[Refusal]
+    view: BlockView, linked: list[_Merge], seen: set[Members], refusals: list[Refusal]
 ) -> list[list[_Merge]]:
     """Linked pairs of pieces not yet judged, grouped by what they would be. A group's sites are disjoint."""
     graph = view.graph
     groups: dict[tuple[tuple[str, ...], ...], dict[Members, _Merge]] = defaultdict(dict)
     held: dict[tuple[tuple[str, ...], ...], set[int]] = defaultdict(set)
     unpriced = []
-    for position in piece:
-        for link in graph.inputs[position]:
-            if not link.firm or link.producer not in piece or piece[link.producer] == piece[position]:
-                continue
-            merge = (piece[link.producer], piece[position])
-            members = _members(merge)
-            if members in seen or may_return(graph, members):
-                continue
-            if objection := objection_to(graph, members) or too_long(members):
-                unpriced.append(objection)
-                seen.add(members)
-            elif held[key := (graph.ops(members), _parts(view, merge))].isdisjoint(members):
-                groups[key][members] = merge
-                held[key].update(members)
+    for merge in linked:
+        if merge[0] == merge[1] or (members := _members(merge)) in seen or may_return(graph, members):
+            continue
+        if objection := objection_to(graph, members) or too_long(members):
+            unpriced.append(objection)
+            seen.add(members)
+        elif held[key := (graph.ops(members), _parts(view, merge))].isdisjoint(members):
+            groups[key][members] = merge
+            held[key].update(members)
     unprofitable = []
     for group in groups.values():
         brief = too_brief(view, list(group))

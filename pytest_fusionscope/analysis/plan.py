@@ -10,7 +10,7 @@ import numpy as np
 
 from pytest_fusionscope.analysis.backward import tied_backward
 from pytest_fusionscope.analysis.cacheable import TABLE, is_built_in_each_layer, recorded_constants
-from pytest_fusionscope.analysis.fusions import builds, calls
+from pytest_fusionscope.analysis.fusions import build_offer, buildable_sites, calls
 from pytest_fusionscope.analysis.items import Item, Plan, Total
 from pytest_fusionscope.analysis.loops import FOREACH_NORM, loop_offers
 from pytest_fusionscope.analysis.offers import Change, Offer
@@ -23,9 +23,11 @@ from pytest_fusionscope.base.vocabulary import ItemKind
 from pytest_fusionscope.benefit.estimates import REMOVAL
 from pytest_fusionscope.benefit.models import DURATIONS
 from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.table import Integers
 from pytest_fusionscope.dataflow.recording.launches import any_layer
 
 _PLACES_NAMED = 3
+_ROUNDING = 1e-9
 _HIDDEN = "it runs under a collective that the step then waits for, so the period may not fall at all"
 
 
@@ -42,11 +44,7 @@ def plan_of(capture: Capture, blocks: Sequence[BlockPlan], step: StepAccount, se
     exclusive = [offer for block in blocks for offer in calls(block, exclusive=True)]
     board.take([*exclusive, *tied_backward([block.view for block in recorded])])
     board.take(loops)
-    rivals = [
-        offer
-        for block in blocks
-        for offer in (*calls(block, exclusive=False), *builds(block, board.lost(block)))
-    ]
+    rivals = [*(offer for block in blocks for offer in calls(block, exclusive=False)), *board.builds(blocks)]
     # Of two that gain about the same, the one that exists already.
     board.take(
         sorted(
@@ -82,6 +80,15 @@ class _Board:
         taken = np.flatnonzero(self._taken[block.view.block.rows].mean(axis=0) > 0.5)
         return set(map(block.view.graph.ring.in_line, taken.tolist()))
 
+    def builds(self, blocks: Sequence[BlockPlan]) -> list[Offer]:
+        """A kernel too small to be listed is not priced, and keeps no rival out."""
+        sites = [(block.view, *each) for block in blocks for each in buildable_sites(block, self.lost(block))]
+        kernels: dict[Change, list[Integers]] = defaultdict(list)
+        for view, change, site in sites:
+            kernels[change].append(view.positions([site]).ravel())
+        large = {change for change, parts in kernels.items() if self._could_matter(np.concatenate(parts))}
+        return [offer for each in sites if each[1] in large and (offer := build_offer(*each))]
+
     def gain_us(self, offer: Offer) -> float:
         return (offer.estimate.likely if offer.estimate else 0.0) + self._host_us(offer) / len(
             offer.positions
@@ -91,18 +98,28 @@ class _Board:
         """Earlier offers choose first. An item that is not worth listing gives its kernels back."""
         pools: dict[object, list[Offer]] = defaultdict(list)
         for offer in offers:
-            free = offer.positions[~self._taken[offer.positions].any(axis=1)]
-            if len(free):
-                self._taken[free] = True
-                is_whole = len(free) == len(offer.positions)
-                pools[_pool(offer)].append(offer if is_whole else replace(offer, positions=free))
+            if np.count_nonzero(taken := self._taken[offer.positions]):
+                offer = replace(offer, positions=offer.positions[~taken.any(axis=1)])
+            if len(offer.positions):
+                self._taken[offer.positions] = True
+                pools[_pool(offer)].append(offer)
         for pool in pools.values():
-            item = self._item(sorted(pool, key=lambda offer: (offer.follows, offer.positions[0, 0])))
-            if self._is_worth_listing(item, pool):
+            kernels = np.concatenate([offer.positions.ravel() for offer in pool])
+            pool.sort(key=lambda offer: (offer.follows, offer.positions[0, 0]))
+            if self._could_matter(kernels) and self._is_worth_listing(
+                item := self._item(pool, kernels), pool
+            ):
                 self.items.append(item)
             else:
-                for offer in pool:
-                    self._taken[offer.positions] = False
+                self._taken[kernels] = False
+
+    def _could_matter(self, kernels: Integers) -> bool:
+        """Even if they went altogether, with the gaps before them."""
+        share = self.settings.min_step_pct / 100 * self.step.count * (1 - _ROUNDING)
+        return bool(
+            self.capture.duration_us[kernels].sum() >= share * self.step.compute_us
+            or self._idle_us[kernels].sum() >= share * self.step.own_period_us
+        )
 
     def _is_worth_listing(self, item: Item, pool: Sequence[Offer]) -> bool:
         if pool[0].change is TABLE:
@@ -114,13 +131,17 @@ class _Board:
         return on_device or (item.host_us > 0 and item.host_us >= share * self.step.own_period_us)
 
     def _host_us(self, offer: Offer) -> float:
-        return float(self._idle_us[offer.positions[:, list(offer.calls_gone)]].sum())
+        return (
+            float(self._idle_us.take(offer.positions.take(offer.calls_gone, axis=1)).sum())
+            if offer.calls_gone
+            else 0.0
+        )
 
     def share_pct(self, low: float, high: float) -> tuple[float, float]:
         period_us = self.step.own_period_us or 1.0
         return 100 * low / period_us, 100 * high / period_us
 
-    def _item(self, pool: Sequence[Offer]) -> Item:
+    def _item(self, pool: Sequence[Offer], kernels: Integers) -> Item:
         first, duration, steps = _at_the_commonest_place(pool), self.capture.duration_us, self.step.count
         figures = np.zeros(3)
         for offer in pool:
@@ -128,12 +149,12 @@ class _Board:
                 figures += np.array(offer.estimate[:3]) * len(offer.positions)
             else:
                 figures += duration[offer.positions[:, list(offer.gone)]].sum()
-        members_us = sum(float(duration[offer.positions].sum()) for offer in pool) / steps
+        members_us = float(duration[kernels].sum()) / steps
         low, likely, high = (figures / steps * min(1.0, members_us * steps / (figures[2] or 1))).tolist()
         rough = (
             offer.estimate.by for offer in pool if offer.estimate and offer.estimate.by == DURATIONS.name
         )
-        hidden_us = sum(duration[offer.positions[self._hidden[offer.positions]]].sum() for offer in pool)
+        hidden_us = duration[kernels[self._hidden[kernels]]].sum()
         is_hidden = bool(hidden_us > members_us * steps / 2)
         outline = first.outline()
         return Item(

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from statistics import fmean
 
 import numpy as np
@@ -33,11 +35,15 @@ def grouped(view: BlockView, candidates: Iterable[Candidate]) -> list[list[Candi
 
 
 def unit_name(ops: Sequence[str], candidate: Candidate | None = None) -> str:
-    if candidate and candidate.rejoined and candidate.pattern:
-        ops = [candidate.pattern.name]
-    elif len(ops) > _NAMED_OPS:
-        distinct = list(dict.fromkeys(ops))
-        ops = distinct if len(distinct) <= _NAMED_OPS else [*distinct[:2], *distinct[-2:]]
+    rejoined = candidate.pattern if candidate and candidate.rejoined else None
+    return _name_of((rejoined.name,) if rejoined else tuple(ops))
+
+
+@lru_cache(maxsize=4096)
+def _name_of(ops: tuple[str, ...]) -> str:
+    if len(ops) > _NAMED_OPS:
+        distinct = tuple(dict.fromkeys(ops))
+        ops = distinct if len(distinct) <= _NAMED_OPS else (*distinct[:2], *distinct[-2:])
     return "Fused_" + "_".join(re.sub(r"\W+", "_", op, flags=re.ASCII).strip("_")[:40] or "op" for op in ops)
 
 
@@ -126,4 +132,9 @@ def _with_figures(unit: Unit, sites: Sequence[Candidate], already: Sequence[Sequ
 def _idle_gap_us(view: BlockView, positions: np.ndarray) -> float:
     """The median time per site that the stream stood idle just before a member other than the first."""
     capture, later = view.capture, positions[:, 1:]
-    return float(np.median(capture.idle_before_ns[later].sum(axis=1))) / 1000
+    gaps_ns = np.sort(capture.idle_before_ns[later].sum(axis=1))  # np.median is slow on a handful
+    return (
+        float(gaps_ns[(len(gaps_ns) - 1) // 2] + gaps_ns[len(gaps_ns) // 2]) / 2000
+        if len(gaps_ns)
+        else math.nan
+    )

@@ -54,14 +54,12 @@ class Kernel:
     # It is known only by name, and may be attention or a collective.
     opaque: bool = False
     is_cube: bool = field(init=False)
+    # No unit holds or crosses it.
+    is_wall: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.is_cube = self.family in CUBE_FAMILIES or self.uses_cube
-
-    @property
-    def is_wall(self) -> bool:
-        """No unit holds or crosses it."""
-        return self.family in HARD_ANCHORS or self.opaque
+        self.is_wall = self.family in HARD_ANCHORS or self.opaque
 
     @property
     def is_custom(self) -> bool:
@@ -98,25 +96,27 @@ def median_kernels(capture: Capture, rows: Integers) -> list[Kernel]:
             )
     typical = rows[typical_repeat(capture, rows)]
     labels = (capture.op, *map(capture.table.text, ("name", *TENSOR_COLUMNS)))
-    texts = zip(
-        *([each.values[code] for code in each.codes[typical].tolist()] for each in labels), strict=True
-    )
-    kernels = []
+    texts = [map(each.values.__getitem__, each.codes[typical].tolist()) for each in labels]
     families = [FAMILIES[code] for code in capture.family.codes[typical].tolist()]
-    flags = zip(*(mask[typical].tolist() for mask in capture.strangers), strict=True)
-    for (op, name, *cells), figures, family, (uses_cube, opaque) in zip(
-        texts, medians.tolist(), families, flags, strict=True
-    ):
-        duration_us, *pipe_times = figures
-        pipes = None if math.isnan(sum(pipe_times)) else Pipes(*pipe_times)
-        inputs, outputs = parse_tensors(*cells[:3]), parse_tensors(*cells[3:])
-        words = _words(
-            op, family, _operand_word("Muls_" in name, op, inputs) if family is OpFamily.ELEMENTWISE else ""
-        )
-        kernels.append(
-            Kernel(name, op, family, inputs, outputs, duration_us, pipes, words, uses_cube, opaque)
-        )
-    return kernels
+    flags = (mask[typical].tolist() for mask in capture.strangers)
+    pipes: list[Pipes | None] = list(map(Pipes._make, medians[:, 1:].tolist()))
+    for position in np.flatnonzero(np.isnan(medians[:, 1:].sum(axis=1))).tolist():
+        pipes[position] = None
+    described = map(_described, families, *texts)
+    rest = zip(described, medians[:, 0].tolist(), pipes, *flags, strict=True)
+    return [
+        Kernel(name, op, family, inputs, outputs, duration_us, own_pipes, words, uses_cube, opaque)
+        for (name, op, family, inputs, outputs, words), duration_us, own_pipes, uses_cube, opaque in rest
+    ]
+
+
+@lru_cache(maxsize=2**14)
+def _described(
+    family: OpFamily, op: str, name: str, *cells: str
+) -> tuple[str, str, OpFamily, Tensors | None, Tensors | None, frozenset[str]]:
+    inputs, outputs = parse_tensors(*cells[:3]), parse_tensors(*cells[3:])
+    operand_word = _operand_word("Muls_" in name, op, inputs) if family is OpFamily.ELEMENTWISE else ""
+    return name, op, family, inputs, outputs, _words(op, family, operand_word)
 
 
 @lru_cache(maxsize=4096)
@@ -124,7 +124,6 @@ def _words(op: str, family: OpFamily, operand_word: str) -> frozenset[str]:
     return words_for(op, family, *operand_word.split())
 
 
-@lru_cache(maxsize=4096)
 def _operand_word(is_named_muls: bool, op: str, inputs: Tensors | None) -> str:
     shapes = sorted((tensor.shape for tensor in inputs or () if tensor.shape is not None), key=math.prod)
     if stem(op) == "mul" and (is_named_muls or (len(shapes) == 2 and shapes[0] in ((), (1,)))):

@@ -8,12 +8,13 @@ from functools import lru_cache
 from itertools import accumulate
 from operator import mul
 
-from pytest_fusionscope.base.tensors import Tensor
+from pytest_fusionscope.base.tensors import Tensor, Tensors
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.catalogue.operators import is_backward
 
 Shape = tuple[int, ...]
+Slots = tuple[tuple[int, Tensor], ...]
 # Later inputs of these are offsets, axes or permutations.
 _ONE_DATA_INPUT = frozenset({OpFamily.LAYOUT, OpFamily.SLICE, OpFamily.REDUCTION})
 
@@ -40,12 +41,17 @@ def likeness(one: Shape, other: Shape) -> Likeness:
     return Likeness.PERMUTED if sorted(mine) == sorted(theirs) else Likeness.REGROUPED
 
 
-def data_inputs(kernel: Kernel) -> list[tuple[int, Tensor]]:
+def data_inputs(kernel: Kernel) -> Slots:
     """The slots that another kernel may have written."""
-    if kernel.family is OpFamily.FILL:  # takes only its input's shape
-        return []
-    slots = [each for each in enumerate(kernel.inputs or ()) if each[1].shape and each[1].elements]
-    return slots[:1] if kernel.family in _ONE_DATA_INPUT else slots
+    return _data_inputs(kernel.family, kernel.inputs)
+
+
+@lru_cache(maxsize=2**14)
+def _data_inputs(family: OpFamily, inputs: Tensors | None) -> Slots:
+    if family is OpFamily.FILL:  # takes only its input's shape
+        return ()
+    slots = tuple(each for each in enumerate(inputs or ()) if each[1].shape and each[1].elements)
+    return slots[:1] if family in _ONE_DATA_INPUT else slots
 
 
 def are_twins(one: Kernel, other: Kernel) -> bool:
@@ -61,8 +67,7 @@ def are_two_gradients(one: Kernel, other: Kernel) -> bool:
     """Two products of tensors that have an operand in common."""
     if one.family is not other.family or not (_is_product(one) and _is_product(other)):
         return False
-    mine, theirs = ({tensor for _, tensor in data_inputs(kernel)} for kernel in (one, other))
-    return not mine.isdisjoint(theirs)
+    return any(mine == theirs for _, mine in data_inputs(one) for _, theirs in data_inputs(other))
 
 
 def _is_product(kernel: Kernel) -> bool:

@@ -22,10 +22,10 @@ def infer_links(kernels: Sequence[Kernel], *, cyclic: bool) -> list[tuple[Link, 
     first = -count if cyclic else 0
     for position in range(first, count):
         walk.step(position)
-        links = walk.links[position]
-        is_blind = position > first and _only_order_is_known(kernels[position - 1], kernels[position])
-        if is_blind and all(link.producer != position - 1 for link in links):
-            links.append(Link(position - 1, position, Evidence.ORDER, False))
+        if position > first and _only_order_is_known(kernels[position - 1], kernels[position]):
+            links = walk.links[position]
+            if all(link.producer != position - 1 for link in links):
+                links.append(Link(position - 1, position, Evidence.ORDER, False))
     for position in range(count if cyclic else 0):
         # The previous repeat has met the kernels that follow it, which may have cast doubt on a link.
         doubted = {link.shifted(count) for link in walk.links[position - count] if not link.firm}

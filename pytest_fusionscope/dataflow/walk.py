@@ -32,6 +32,9 @@ _NEIGHBOURHOOD = 48
 _MATCHES_WEIGHED = 8
 # A gradient's reader may follow a weight's gradient and its accumulation.
 _BACKWARD_REACH = 4
+# Looking up an enum's member costs as much as a call, and this module runs for every input of every kernel.
+_MATMUL, _SLICE, _LAYOUT, _SHAPE = OpFamily.MATMUL, OpFamily.SLICE, OpFamily.LAYOUT, Evidence.SHAPE
+_PERMUTED, _REGROUPED, _VIEW, _EQUAL = sorted(Likeness)
 
 
 @dataclass(slots=True, eq=False)
@@ -64,22 +67,23 @@ class Walk:
         if own in self.called:
             links += (link.shifted(position - own) for link in self.called[own])
             settled = {link.input_slot for link in links}
-            inputs = [each for each in inputs if each[0] not in settled]
+            inputs = tuple(each for each in inputs if each[0] not in settled)
         taken: list[_Result] = []
-        is_backward, is_matmul = own >= self.backward_from, kernel.family is OpFamily.MATMUL
+        is_backward, is_matmul = own >= self.backward_from, kernel.family is _MATMUL
         partner = self._other_gradient(position) if is_backward else None
         for slot, tensor in inputs:
             made = self.made.get((tensor.dtype, tensor.elements))
             if not made or made[-1].position < earliest:
                 continue
             near = made[: -_MATCHES_WEIGHED - 1 : -1]
-            if taken or partner is not None or near[-1].position < earliest:
-                near = [
-                    r for r in near if r.position >= earliest and r not in taken and r.position != partner
-                ]
-            fresh = [result for result in near if result.reader is None]
+            while near[-1].position < earliest:
+                near.pop()
+            if taken or partner is not None:
+                near = [r for r in near if r not in taken and r.position != partner]
             if is_matmul:
                 near, fresh = self._for_a_matmul(kernel, slot, tensor.shape or (), near)
+            else:
+                fresh = [result for result in near if result.reader is None]
             if not near:
                 continue
             if fresh:
@@ -93,7 +97,7 @@ class Walk:
             else:
                 result, firm = self._read_again(position, tensor.shape or (), near)
             taken.append(result)
-            links.append(Link(result.position, position, Evidence.SHAPE, firm, result.slot, slot))
+            links.append(Link(result.position, position, _SHAPE, firm, result.slot, slot))
         for slot, tensor in enumerate(kernel.outputs or ()):
             if tensor.shape and tensor.elements and (own, slot) not in self.private:
                 self.made[tensor.dtype, tensor.elements].append(_Result(position, slot, tensor.shape))
@@ -101,9 +105,9 @@ class Walk:
     def _other_gradient(self, position: int) -> int | None:
         """Autograd launches a product's two gradients together, and neither reads the other."""
         kernels, before = self.kernels, position - 1
-        if before not in self.links or before in self.second_gradients:
+        if before not in self.links or kernels[before].family is not kernels[position].family:
             return None
-        if not are_two_gradients(kernels[before], kernels[position]):
+        if before in self.second_gradients or not are_two_gradients(kernels[before], kernels[position]):
             return None
         self.second_gradients.add(position)
         return before
@@ -113,36 +117,41 @@ class Walk:
     ) -> tuple[_Result, bool]:
         """Any input may be a saved tensor, and a weight's gradient goes unread, so only the near is firm."""
         if fresh[0].position == position - 1 and self.kernels[position - 1].is_cube:
-            return fresh[0], likeness(fresh[0].shape, shape) > Likeness.PERMUTED
-        near = [result for result in fresh if position - result.position <= _BACKWARD_REACH]
+            return fresh[0], likeness(fresh[0].shape, shape) > _PERMUTED
+        if not firm or position - chosen.position > _BACKWARD_REACH:
+            return chosen, False
         # Of two gradients of one size, either may be the weight's.
         one, other = self.kernels[chosen.position], self.kernels[chosen.position + 1]
         if one.is_cube and other.is_cube and one.outputs == other.outputs:
             return chosen, False
         # A weight's gradient may hold as many elements as an activation, in other axes.
-        if one.is_cube and likeness(chosen.shape, shape) < Likeness.VIEW:
+        likest = likeness(chosen.shape, shape)
+        if one.is_cube and likest < _VIEW:
             return chosen, False
         sources = {
             result.position
-            for result in near
-            if likeness(result.shape, shape) >= likeness(chosen.shape, shape)
+            for result in fresh
+            if position - result.position <= _BACKWARD_REACH and likeness(result.shape, shape) >= likest
         }
-        return chosen, firm and chosen in near and len(sources) <= room
+        return chosen, len(sources) <= room
 
     def _for_a_matmul(
         self, kernel: Kernel, slot: int, shape: Shape, near: list[_Result]
     ) -> tuple[list[_Result], list[_Result]]:
         """What it may read, and which of those are unread. Projections share an input, and form no chain."""
 
-        def is_sibling(position: int | None) -> bool:
-            return position is not None and are_siblings(self.kernels[position], kernel)
-
+        kernels = self.kernels
         near = [
             r
             for r in near
-            if likeness(r.shape, shape) is not Likeness.REGROUPED and not is_sibling(r.position)
+            if likeness(r.shape, shape) is not _REGROUPED and not are_siblings(kernels[r.position], kernel)
         ]
-        shared = next((r for r in near if is_sibling(r.reader) and not (slot or r.reader_slot)), None)
+        read_first = (r for r in near if r.reader is not None and not r.reader_slot)
+        shared = (
+            None
+            if slot
+            else next((r for r in read_first if are_siblings(kernels[r.reader or 0], kernel)), None)
+        )
         fresh = [
             r for r in near if r.reader is None and (shared is None or r.position > (shared.reader or 0))
         ]
@@ -162,7 +171,7 @@ class Walk:
                     likeness(r.shape, shape) < likest or are_twins(kernels[r.position], kernel)
                     for r in others
                 )
-            if chosen.position < position - 1 or likeness(chosen.shape, shape) < Likeness.VIEW:
+            if chosen.position < position - 1 or likeness(chosen.shape, shape) < _VIEW:
                 chosen = max(fresh, key=lambda result: likeness(result.shape, shape))
             likest = likeness(chosen.shape, shape)
             rivals = [
@@ -175,14 +184,14 @@ class Walk:
                 batch = [r for r in batch if chosen.position - r.position < _MATCHES_WEIGHED]
                 return batch[-1], self._twins_ahead(position) >= len(batch)
         # Code reads what it has just made, but a slice reaches into any tensor that is alive.
-        is_next = chosen.position == position - 1 and kernel.family is not OpFamily.SLICE
-        if (kernel.family is OpFamily.SLICE and self._is_being_sliced(position, chosen, near)) or (
+        is_next = chosen.position == position - 1 and kernel.family is not _SLICE
+        if (kernel.family is _SLICE and self._is_being_sliced(position, chosen, near)) or (
             math.prod(shape) == 1 and position - chosen.position > _MATCHES_WEIGHED
         ):
             return chosen, False
         return chosen, (
             (is_next or len(rivals) < room)
-            and (likeness(chosen.shape, shape) > Likeness.PERMUTED or kernel.is_cube)
+            and (likeness(chosen.shape, shape) > _PERMUTED or kernel.is_cube)
             and not is_loop_over_tensors(kernels[chosen.position], kernel)
         )
 
@@ -200,7 +209,7 @@ class Walk:
     def _next_in_turn(self, position: int, fresh: list[_Result], near: list[_Result]) -> _Result | None:
         """If a twin of this kernel read one of a batch of twins' results, the next of that batch."""
         kernels = self.kernels
-        if kernels[position].family is OpFamily.SLICE:
+        if kernels[position].family is _SLICE:
             return None
         for read in near:
             if read.reader is not None and are_twins(kernels[read.reader], kernels[position]):
@@ -231,34 +240,35 @@ class Walk:
                     k._replace(firm=False) if k.input_slot == result.reader_slot else k for k in links
                 ]
                 return result, False
-        if kernel.family is OpFamily.MATMUL and near[0].shape[-1:] != shape[-1:]:
+        if kernel.family is _MATMUL and near[0].shape[-1:] != shape[-1:]:
             return near[0], False  # heads that were merged for one projection are no input of the next
         # Projections share their input, and the slices of one tensor come together.
-        if kernel.family in (OpFamily.MATMUL, OpFamily.SLICE):
+        if kernel.family in (_MATMUL, _SLICE):
             read = next((result for result in near if result.reader is not None), near[0])
             if read.reader is not None and are_siblings(kernels[read.reader], kernel):
                 return read, any(k.firm and k.input_slot == read.reader_slot for k in self.links[read.reader])
-        alike = (result for result in near if likeness(result.shape, shape) > Likeness.PERMUTED)
+        alike = (result for result in near if likeness(result.shape, shape) > _PERMUTED)
         return next(alike, near[0]), len(near) == 1
 
     def _has_better_claim(self, kernel: Kernel, shape: Shape, result: _Result, has_others: bool) -> bool:
         """Whether this kernel explains the result as well as its first reader, who would read another."""
-        if likeness(result.shape, shape) < Likeness.VIEW:
+        alike = _EQUAL if result.shape == shape else likeness(result.shape, shape)
+        if alike < _VIEW:
             return False
         producer, reader = self.kernels[result.position], self.kernels[result.reader or 0]
         # A MatMul's second operand is most often a weight, which no kernel makes.
-        if reader.family is OpFamily.MATMUL and result.reader_slot and not kernel.is_cube:
+        if result.reader_slot and reader.family is _MATMUL and not kernel.is_cube:
             return True
         # Code seldom converts a tensor straight back, or converts it twice.
-        if undoes(reader, producer):
+        if reader.op == producer.op and undoes(reader, producer):
             return True
-        is_conversion = kernel.family is OpFamily.LAYOUT or "cast" in kernel.words
+        is_conversion = kernel.family is _LAYOUT or "cast" in kernel.words
         if is_conversion and are_twins(reader, kernel):
             return True
         read: Tensor = (reader.inputs or ())[result.reader_slot]
         return (
             has_others
-            and kernel.family is not OpFamily.SLICE
-            and likeness(result.shape, shape) is Likeness.EQUAL
-            and ((read.shape or ())[-1:] != result.shape[-1:] or reader.family is OpFamily.SLICE)
+            and alike is _EQUAL
+            and kernel.family is not _SLICE
+            and (reader.family is _SLICE or (read.shape or ())[-1:] != result.shape[-1:])
         )

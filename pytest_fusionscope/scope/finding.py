@@ -153,9 +153,8 @@ class _Finder:
         first, last = min(node.members[0] for node in laid.nodes), max(node.position for node in laid.nodes)
         flow, words = self._flow, leading_words(side)
         near = range(max(0, first - SPAN // 2), min(len(flow.graph), last + SPAN // 2))
-        alike = (
-            at for at in near if flow.graph.region[at] == flow.graph.region[last] and flow.has(at, words)
-        )
+        region = flow.graph.region
+        alike = (at for at in near if region[at] == region[last] and flow.has(at, words))
         for position in sorted(alike, key=lambda at: max(first - at, at - last)):
             for node in flow.nodes_at(position):
                 if node not in laid.nodes:

@@ -66,6 +66,7 @@ class Flow:
         self._nodes: dict[int, tuple[Node, ...]] = {}
         # A node inside a rejoined operator stands for that operator if it gives its result, else for nothing.
         self._replaced: dict[Node, Node | None] = {}
+        self._regions: dict[frozenset[str], set[int]] = {}
         self._rejoined: set[int] = set()
         self.at_word: dict[str, list[int]] = defaultdict(list)
         alike: dict[frozenset[str], list[int]] = defaultdict(list)
@@ -85,8 +86,10 @@ class Flow:
                 self.at_word[word].append(position)
 
     def regions_with(self, words: frozenset[str]) -> set[int]:
-        region = self.graph.region
-        return {region[position] for word in words for position in self.at_word.get(word, ())}
+        if words not in self._regions:
+            region = self.graph.region
+            self._regions[words] = {region[at] for word in words for at in self.at_word.get(word, ())}
+        return self._regions[words]
 
     def reads_by_its_links(self, position: int) -> bool:
         """Unlike a fused kernel, a rejoined operator, or one that has only launch order to go by."""
@@ -158,6 +161,7 @@ class Flow:
         self._replaced |= dict.fromkeys(whole.parts)
         self._replaced[last] = whole
         self._rejoined.add(last.position)
+        self._regions.clear()
         for word in whole.words:
             self.at_word[word].append(last.position)
 

@@ -54,15 +54,18 @@ def _vector_groups(patterns: Patterns, closed: set[int], objections: list[Object
     anchors_before = [0, *accumulate(is_anchor)]
     for position, kernel in enumerate(graph.kernels):
         for link in graph.inputs[position]:
-            pair = (link.producer, position)
-            if link.producer < 0 or link.evidence is Evidence.ORDER:
+            if link.producer < 0 or not (link.firm or link.producer == position - 1):
                 continue
+            if link.evidence is Evidence.ORDER:
+                continue
+            pair = (link.producer, position)
             if link.producer not in groups or position not in groups:
-                objections += _unknown_neighbour(graph, pair) if link.firm else ()
+                is_unknown = kernel.opaque or graph.kernels[link.producer].opaque
+                objections += _unknown_neighbour(graph, pair) if link.firm and is_unknown else ()
             elif groups[link.producer] is groups[position]:
                 continue
             elif not link.firm:
-                if link.producer == position - 1 and not any(other.firm for other in graph.inputs[position]):
+                if not any(other.firm for other in graph.inputs[position]):
                     reason = (
                         f"{kernel.op}'s input matches several outputs, or the two are one loop over tensors"
                     )
@@ -88,26 +91,27 @@ def _unknown_neighbour(graph: Graph, pair: Members) -> Iterator[Objection]:
             yield from filter(None, [objection_to(graph, pair)])
 
 
-def _cube_led(patterns: Patterns, cube: int, objections: list[Objection]) -> Candidate | None:
-    graph = patterns.graph
+def _following(patterns: Patterns, cube: int) -> list[Node]:
+    """What is launched soon enough after a Cube to be its epilogue."""
+    kernels, region = patterns.graph.kernels, patterns.graph.region
     following, cubes_passed = [], 0
-    for position in range(cube + 1, min(len(graph), cube + 4 * MAX_MEMBERS)):
-        if graph.region[position] != graph.region[cube]:
+    for position in range(cube + 1, min(len(kernels), cube + 4 * MAX_MEMBERS)):
+        cubes_passed += kernels[position].is_cube
+        if region[position] != region[cube] or cubes_passed > _CUBES_PASSED:
             break
-        if graph.kernels[position].is_cube:
-            cubes_passed += 1
-            if cubes_passed > _CUBES_PASSED:
-                break
-        elif position not in patterns.set_aside:
+        if not kernels[position].is_cube and position not in patterns.set_aside:
             following.append(patterns.node(position))
-    nodes = [node for node in dict.fromkeys(following) if node.members[0] > cube]
+    return [node for node in dict.fromkeys(following) if node.members[0] > cube]
 
-    seed = {cube}
+
+def _cube_led(patterns: Patterns, cube: int, objections: list[Objection]) -> Candidate | None:
+    graph, sites, seed = patterns.graph, patterns.led_by(cube), {cube}
+    nodes = _following(patterns, cube) if sites or any(k.usable for k in graph.outputs[cube]) else []
     if patterns.matcher.has("cube"):
         linked = _downstream(graph, seed, nodes, for_pattern=True)
         match = patterns.leading([patterns.node(cube), *linked], "cube")
         seed = set(match[1]) if match and not objection_to(graph, match[1]) else seed
-    if len(seed) == 1 and (sites := patterns.led_by(cube)):
+    if len(seed) == 1 and sites:
         seed = set(sites[0].members)
     members = tuple(sorted(seed))
     for node in _downstream(graph, seed, nodes, for_pattern=False):

@@ -148,7 +148,7 @@ def _size(tensor: Tensor) -> tuple[str, int | None]:
 
 
 def _slots(kernel: Kernel) -> list[tuple[int, Tensor]]:
-    slots = data_inputs(kernel)
+    slots = list(data_inputs(kernel))
     if "viewcopy" in kernel.words:  # sizes and strides stand between its target and its source
         return slots[:1] + ([each for each in slots[1:] if each[1].dtype != "INT64"] or slots[1:2])[:1]
     return slots
