@@ -93,11 +93,12 @@ def huge(args):
 
 
 def jobs(args):
-    job = args.scratch / "job"
-    for rank in range(RANKS):
-        built(repeated, args.capture, job / f"rank{rank}_ascend_pt", ROWS)
-    commands = {"--jobs 1": analyze(job, "--jobs", "1"), "by default": analyze(job)}
-    compare(f"{RANKS} ranks of {ROWS:,} rows", commands, args.scratch, args.runs)
+    for kind in ("clean", "names"):
+        job = args.scratch / f"job-{kind}"
+        for rank in range(RANKS):
+            built(repeated, args.capture, job / f"rank{rank}_ascend_pt", ROWS, kind)
+        commands = {"--jobs 1": analyze(job, "--jobs", "1"), "by default": analyze(job)}
+        compare(f"{RANKS} ranks of {ROWS:,} rows, {kind}", commands, args.scratch, args.runs)
 
 
 def main():

@@ -12,6 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from pytest_fusionscope.api.workspace import Workspace
+from pytest_fusionscope.base.allocator import reuse_large_blocks
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.capture.discovery import Source
@@ -45,13 +46,18 @@ def in_processes(
 
     # Forking is unsafe once the CSV reader's threads have run.
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(count, context, signal.signal, (signal.SIGINT, signal.SIG_DFL)) as pool:
+    with ProcessPoolExecutor(count, context, _start_a_worker) as pool:
         try:
             return list(pool.map(partial(_work_on, work, settings), sources))
         except BrokenProcessPool as error:
             raise FusionscopeError(
                 "a worker process died, perhaps for lack of memory; give fewer --jobs"
             ) from error
+
+
+def _start_a_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    reuse_large_blocks()
 
 
 def _work_on(work: Callable[[Workspace, Source], T], settings: Settings, source: Source) -> T:

@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 from pytest_fusionscope.api.options import OPTIONS, PEAK_OPTIONS, PRICING_OPTIONS, add_options
+from pytest_fusionscope.base.allocator import reuse_large_blocks
 from pytest_fusionscope.cli.running import add_json_flag, run
 
 _PATH_HELP = "a capture's CSV or database, or any folder above one"
@@ -19,7 +20,6 @@ _LEAN_LIBRARIES = {
     "NUMPY_MADVISE_HUGEPAGE": "0",
     "ARROW_DEFAULT_MEMORY_POOL": "system",
 }
-_REUSED_BYTES = 31 * 2**20
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,9 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if function != "measure_peaks":
         for name, value in _LEAN_LIBRARIES.items():
             os.environ.setdefault(name, value)
-        # Once glibc has freed a block this large, it reuses smaller ones instead of mapping each anew.
-        # A large capture makes hundreds of them, and their page faults cost a sixth of the time.
-        bytes(_REUSED_BYTES)
+        reuse_large_blocks()
     return run(getattr(import_module(f"pytest_fusionscope.cli.{module}"), function), args)
 
 
