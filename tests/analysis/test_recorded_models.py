@@ -15,7 +15,7 @@ TARGETS = {"RMSNorm": 0.9, "RMSNorm (backward)": 0.9, "RoPE": 0.7, "RoPE (backwa
 @pytest.fixture(scope="module")
 def recording(outside_data, tmp_path_factory):
     for package in ("torch", "transformers", "diffusers"):
-        pytest.importorskip(package, exc_type=ImportError)
+        pytest.importorskip(package)
     models = runpy.run_path(str(outside_data("dataflow") / "models.py"))
     sizes = {"num_key_value_heads": 8, "intermediate_size": 14336}
     builders = models["MODELS"] | {
