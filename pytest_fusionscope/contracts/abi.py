@@ -25,7 +25,12 @@ def check_abi(graph: Path, tiling: Path) -> list[Finding]:
         signatures = [each for source in _sources(tiling) for each in shape_signatures(source, symbols)]
     except Unreadable as error:
         raise FusionscopeError(f"{tiling}:{error}") from error
-    findings += _entry_findings([each for each in signatures if each.function == ENTRY_POINT])
+    entries = [each for each in signatures if each.function == ENTRY_POINT]
+    # A prototype exports nothing, so the definitions decide where there are any.
+    entries = [each for each in entries if each.has_body] or entries
+    findings += _entry_findings(entries)
+    if not all(each.is_private for each in entries):  # a private namesake is then the entry point's helper
+        signatures = [each for each in signatures if not (each.function == ENTRY_POINT and each.is_private)]
     return findings + [finding for signature in signatures for finding in _findings(signature, symbols)]
 
 
@@ -43,7 +48,7 @@ def _entry_findings(entries: list[Signature]) -> Iterator[Finding]:
             'declare it extern "C"'
         )
         yield Finding("FA006", message, line=entries[0].line, column=ENTRY_POINT)
-    elif all(entry.is_mangled for entry in entries):
+    elif all(entry.is_mangled or entry.is_private for entry in entries):
         message = (
             'other functions here are extern "C" and this one is not; unless a header declares it so, '
             "the front end cannot find it"

@@ -50,6 +50,7 @@ class Signature(NamedTuple):
     is_private: bool = False
     # The file marks other functions `extern "C"`, but not this one.
     is_mangled: bool = False
+    has_body: bool = False
 
 
 class Unreadable(ValueError):
@@ -114,7 +115,11 @@ def shape_signatures(source: CppSource, symbols: Collection[str]) -> Iterator[Si
             late = [each.name for each in parameters[len(_leading(parameters)) :] if each.is_symbol]
             names += [name for name in late if name not in symbols or name in names]
             kind = next((each.type for each in shapes if each.is_integer), "uint32_t")
-            yield Signature(function, line, names, kind, is_private, linkages.is_mangled(function))
+            is_mangled, has_body = (
+                linkages.is_mangled(declaration, declarator),
+                declaration.type == "function_definition",
+            )
+            yield Signature(function, line, names, kind, is_private, is_mangled, has_body)
 
 
 def _leading(parameters: list[_Parameter]) -> list[_Parameter]:

@@ -17,25 +17,39 @@ class Linkages:
             last_name(node) for node in outside_bodies if node.type in ("class_specifier", "struct_specifier")
         }
         # One declaration settles it for the definition too.
-        self._plain_names = {last_name(declarator) for node, declarator in functions if is_extern_c(node)}
+        self._plain = {_path(*each) for each in functions if is_extern_c(each[0])}
+        self._static = {_path(*each) for each in functions if _is_static(each[0])}
 
     def is_private(self, declaration: Node, declarator: Node) -> bool:
         """It is static, in a namespace without a name, or a member of a class."""
-        name = declarator.child_by_field_name("declarator")
-        scope = name and name.child_by_field_name("scope")
-        if any(text_of(each) == "static" for each in declaration.children):
+        path = _path(declaration, declarator)
+        if _is_static(declaration):
             return True
-        if scope and last_name(scope) in self._classes:
-            return True
-        return not is_extern_c(declaration) and any(
-            each.type == "field_declaration_list"
-            or (each.type == "namespace_definition" and not each.child_by_field_name("name"))
-            for each in _scopes(declaration)
-        )
+        is_hidden = path in self._static or any(name in self._classes or not name for name in path[:-1])
+        return is_hidden and not is_extern_c(declaration)
 
-    def is_mangled(self, function: str) -> bool:
+    def is_mangled(self, declaration: Node, declarator: Node) -> bool:
         """A file that marks none of its functions may leave that to a header, which is not read."""
-        return bool(self._plain_names) and function not in self._plain_names
+        return bool(self._plain) and _path(declaration, declarator) not in self._plain
+
+
+def _is_static(declaration: Node) -> bool:
+    return any(
+        each.type == "storage_class_specifier" and text_of(each) == "static" for each in declaration.children
+    )
+
+
+def _path(declaration: Node, declarator: Node) -> tuple[str, ...]:
+    """Its namespaces and classes, the outermost first, and then its name. One without a name is ""."""
+    kinds = ("namespace_definition", "class_specifier", "struct_specifier")
+    scopes = [
+        text_of(each.child_by_field_name("name")) for each in _scopes(declaration) if each.type in kinds
+    ]
+    qualified = text_of(declarator.child_by_field_name("declarator"))
+    names = (
+        name for text in (*scopes[::-1], qualified.strip().removeprefix("::")) for name in text.split("::")
+    )
+    return tuple(name.partition("<")[0].strip() for name in names)
 
 
 def is_extern_c(declaration: Node) -> bool:

@@ -46,6 +46,7 @@ FIRST, SECOND = "key->MutableData()[0] = s0;", "key->MutableData()[1U] = static_
 WRONG = entry("uint32_t s1, ")
 HELPER = "void SetTilingRows(uint32_t s1, AutofuseTilingData *data) {}"
 PLAIN = entry().removeprefix('extern "C" ')
+PROTOTYPE = PLAIN.replace("{ return 0; }", ";")
 
 
 @pytest.mark.parametrize(
@@ -365,8 +366,20 @@ def test_no_damaged_source_gives_a_traceback(command, tmp_path, edits):
         (f"struct Tiler {{ {PLAIN} }};", ["FA006"]),
         (f'extern "C" {{ namespace optiling {{ {PLAIN} }} }}', []),
         (PLAIN, []),
+        (f"static {PROTOTYPE} {PLAIN}", ["FA006"]),
+        (f'extern "C" {PROTOTYPE} namespace {{ {PLAIN} }}', ["FA006"]),
+        (f'extern "C" {PROTOTYPE} namespace optiling {{ {PLAIN} }}', ["FA104"]),
+        (
+            f'namespace optiling {{ extern "C" {PROTOTYPE} }} {PLAIN.replace(" Auto", " optiling::Auto", 1)}',
+            [],
+        ),
+        (
+            f"namespace a {{ struct T {{ {PROTOTYPE} }}; }} {PLAIN.replace(' Auto', ' a::T::Auto', 1)}",
+            ["FA006"],
+        ),
+        (f"struct T {{ {PLAIN.replace(BOTH, '')} }}; {entry()}", []),
         (PLAIN + topn(BOTH), ["FA104"]),
-        (entry().replace("{ return 0; }", ";") + PLAIN + topn(BOTH), []),
+        ('extern "C" ' + PROTOTYPE + PLAIN + topn(BOTH), []),
     ],
 )
 def test_the_front_end_must_be_able_to_call_the_entry_point(fusion_abi, tmp_path, tiling, codes):
