@@ -31,6 +31,7 @@ _KEEP = removal(
     "@functools.cache  # one for each size\ndef table(length):\n    return ...  # what these kernels compute",
 )
 _SAME_ANGLES = "the angles must be the same in every layer, as positions are"
+_ONE_STAYS = "the figure counts every site; one site's time stays unless the tables are kept between steps"
 # Without a recording, a chain from a fill is followed through these alone. Anything else may read live data.
 _MASK_WORDS = frozenset(
     {
@@ -66,7 +67,7 @@ def tables_and_masks(view: BlockView) -> Iterator[Offer]:
             site = tuple(sorted({*cosine, *sine}))
             repeats = {graph.facts[m].repeats_itself if m in graph.facts else None for m in site}
             if False not in repeats:
-                yield offer_at(view, TABLE, site, None, [] if repeats == {True} else [_SAME_ANGLES])
+                yield offer_at(view, TABLE, site, None, [*[_SAME_ANGLES] * (repeats != {True}), _ONE_STAYS])
     # A triangle of zeros is no mask.
     fills = [
         at for at, k in enumerate(graph.kernels) if k.family is OpFamily.FILL and "zeroslike" not in k.words

@@ -106,7 +106,10 @@ def _sync(capture: Capture, turns: Integers, body: list[str]) -> Offer | None:
     ):
         return None
     everything = tuple(range(len(body)))
-    condition = "confirm that no turn needs the answer of the one before; one turn's work stays"
+    condition = (
+        "confirm that no turn needs the answer of the one before; "
+        "one turn's work stays, which the figure does not take off"
+    )
     # Work on a large tensor is still to be done, in one call for the whole loop.
     gone = tuple(np.flatnonzero(np.median(capture.duration_us[turns], axis=0) < _MOSTLY_A_LAUNCH_US).tolist())
     return Offer(_SYNC, _ops(capture, turns), turns, None, gone, everything, (condition,), (Evidence.ORDER,))

@@ -12,6 +12,7 @@ from pytest_fusionscope.base.text import printable
 from pytest_fusionscope.capture.cut_steps import INCOMPLETE_STEPS
 from pytest_fusionscope.capture.lost_rows import ROWS_LOST, STEPS_DIFFER
 from pytest_fusionscope.report.terminal import table_text
+from pytest_fusionscope.review.chain_names import common_name, names_for
 from pytest_fusionscope.review.dropped_rows import fill_findings, filled
 from pytest_fusionscope.review.guard_records import guard_record, moved_calls, slower_operators
 from pytest_fusionscope.review.unfused_sites import Searcher, Site
@@ -44,7 +45,10 @@ class Guard:
         self, operator: str, replaces: str | None = None, *, everywhere: bool = True, at_least: int = 1
     ) -> str | None:
         if not self._searcher.runs(operator):
-            near = get_close_matches(operator, self.capture.op.values)
+            ops = self.capture.op.values
+            near = [op for op in ops if common_name(operator) in names_for(op)] or get_close_matches(
+                operator, ops
+            )
             absent = f"{operator} does not run in {self.capture.id}" + (
                 f"; nearest: {', '.join(near)}" if near else ""
             )

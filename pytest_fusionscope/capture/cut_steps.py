@@ -25,6 +25,7 @@ class _ShortEnd(NamedTuple):
     of: int
     # False where it may as well be another kind of step.
     is_cut: bool
+    begins_like_another: bool = False
 
 
 def with_whole_steps(capture: Capture) -> Capture:
@@ -35,6 +36,11 @@ def with_whole_steps(capture: Capture) -> Capture:
     # Holes in the other steps may have hidden a cut.
     filled = with_lost_rows_filled(capture)
     return _without(filled, _short_ends(filled) if filled.stand_ins else ends)
+
+
+def other_kinds_of_step(capture: Capture) -> set[float]:
+    """The ids of end steps that are short, but may be whole: a prefill, or a step without the optimiser."""
+    return {end.step for end in _short_ends(capture) if not end.is_cut and end.begins_like_another}
 
 
 def _short_ends(capture: Capture) -> list[_ShortEnd]:
@@ -82,7 +88,7 @@ def _short_end(capture: Capture, own: Integers, others: list[Integers]) -> _Shor
     # One longer step that ends in other kernels may be the optimiser's, under gradient accumulation.
     has_own_ending = len(wholes) == 1 and 2 * len(own) > len(whole)
     has_own_ending = has_own_ending and np.isin(shapes[whole[len(own) :]], shapes[own]).mean() < 0.5
-    return _ShortEnd(step, len(own), len(whole), same_load and not has_own_ending)
+    return _ShortEnd(step, len(own), len(whole), same_load and not has_own_ending, True)
 
 
 def _without(capture: Capture, ends: list[_ShortEnd]) -> Capture:

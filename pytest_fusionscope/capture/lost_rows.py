@@ -17,6 +17,8 @@ from pytest_fusionscope.capture.usual_step import aligned_steps, are_ragged
 ROWS_LOST, STEPS_DIFFER = "rows-lost", "steps-differ"
 # A few long kernels that one step lacks are likelier a branch, such as the optimiser's, than an accident.
 _MOST_TIME_ADDED = 0.1
+# Work that left no gap in the timeline was skipped and not lost, if it is this share of a step.
+BRANCH_SHARE = 0.05
 
 
 def with_lost_rows_filled(capture: Capture) -> Capture:
@@ -28,6 +30,7 @@ def with_lost_rows_filled(capture: Capture) -> Capture:
         return capture
     tokens, duration_us = signatures(capture).codes[rows], capture.duration_us[rows]
     found = [_stand_ins(slots, duration_us, step) for slots in aligned_steps(tokens, edges)]
+    found = [_with_room(capture, duration_us.sum() / (len(edges) - 1), *each) for each in found]
     added_us = sum(duration_us[donors].sum() for _, donors, _ in found)
     if any(len(each[0]) for each in found) and added_us <= _MOST_TIME_ADDED * duration_us.sum():
         before, donors, steps = map(np.concatenate, zip(*found, strict=True))
@@ -56,6 +59,17 @@ def _stand_ins(slots: Integers, duration_us: Floats, step: Floats) -> tuple[Inte
     lost = ~present & ~cut_off if (~present & cut_off).sum() > 1 or (present | cut_off).all() else ~present
     which, column = np.nonzero(lost)
     return before[lost], donors[column], step[first[which]]
+
+
+def _with_room(
+    capture: Capture, step_us: float, before: Integers, donors: Integers, steps: Floats
+) -> tuple[Integers, Integers, Floats]:
+    """Less the steps that went straight on where a long kernel is missing, which therefore never ran."""
+    rows = capture.critical.rows
+    room_us = capture.idle_before_ns[rows[np.minimum(before, len(rows) - 1)]] / 1000
+    skipped = capture.duration_us[rows[donors]] - room_us > BRANCH_SHARE * step_us
+    kept = ~np.isin(steps, steps[skipped & (before > 0) & (before < len(rows))])
+    return before[kept], donors[kept], steps[kept]
 
 
 def _filled(capture: Capture, before: Integers, donors: Integers, steps: Floats, added_us: float) -> Capture:

@@ -27,6 +27,15 @@ _SYNONYMS = {
     "rope": "rotarypositionembedding",
     "rotarymul": "rotarypositionembedding",
 }
+# What the device launches where an operand is a number.
+_WITH_A_SCALAR = {
+    "adds": "add",
+    "subs": "sub",
+    "muls": "mul",
+    "divs": "realdiv",
+    "pows": "pow",
+    "square": "pow",
+}
 _VERSION = re.compile(r"(?<=.)v\d+$")
 COLLECTIVES = ("allreduce", "allgather", "reducescatter", "alltoallv", "alltoall")
 
@@ -35,6 +44,12 @@ def common_name(op: str) -> str:
     """The same for every case, version and synonym of an operator."""
     name = _VERSION.sub("", stem(op)).removeprefix("hcom_").rstrip("_")
     return _SYNONYMS.get(name, name)
+
+
+def names_for(op: str) -> tuple[str, ...]:
+    """The common names by which a kernel of this type may be asked for, the closest first."""
+    name = common_name(op)
+    return (name, _WITH_A_SCALAR[name]) if name in _WITH_A_SCALAR else (name,)
 
 
 def asks_for_a_version(ops: Sequence[str]) -> bool:

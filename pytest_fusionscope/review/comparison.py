@@ -25,14 +25,8 @@ from pytest_fusionscope.review.replacements import Replacement, found_unaided, s
 from pytest_fusionscope.review.results import Comparison, Review, Stage
 from pytest_fusionscope.review.sides import Side, cores_seen
 from pytest_fusionscope.review.stages import Runs, paired_stages
-from pytest_fusionscope.review.steps import (
-    NOT_STEADY,
-    complete_steps,
-    cut_into_steps,
-    in_phase,
-    launch_bursts,
-    reconciled,
-)
+from pytest_fusionscope.review.steady_steps import NOT_STEADY, complete_steps, launch_bursts
+from pytest_fusionscope.review.steps import cut_into_steps, in_phase, reconciled
 from pytest_fusionscope.review.whole_step import whole_step
 from pytest_fusionscope.review.workloads import (
     DIFFERENT_WORKLOADS,

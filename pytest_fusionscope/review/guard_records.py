@@ -17,7 +17,8 @@ from pytest_fusionscope.capture.table import Labels
 from pytest_fusionscope.review.drift import MIN_CONTROL_KINDS, MOST_DRIFT, SAME_FACTOR
 from pytest_fusionscope.review.kinds import Kinds, stable_op
 from pytest_fusionscope.review.records import Regression
-from pytest_fusionscope.review.steps import complete_steps, cut_into_steps
+from pytest_fusionscope.review.steady_steps import complete_steps
+from pytest_fusionscope.review.steps import cut_into_steps
 
 # Every operator of a step is tested at once, so each gets twice a review's deviations, and at least this.
 _LEAST_NOISE = 0.05

@@ -27,7 +27,13 @@ from pytest_fusionscope.catalogue.pattern_language import Matcher
 from pytest_fusionscope.catalogue.ready_made import COPIES, ReadyMade
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.dataflow.linking import Linker
-from pytest_fusionscope.review.chain_names import COLLECTIVES, asks_for_a_version, common_name, require_known
+from pytest_fusionscope.review.chain_names import (
+    COLLECTIVES,
+    asks_for_a_version,
+    common_name,
+    names_for,
+    require_known,
+)
 from pytest_fusionscope.review.kinds import Kinds
 from pytest_fusionscope.review.steps import SteppedCapture, cut_into_steps
 from pytest_fusionscope.scope.declared import find_chain, is_named
@@ -122,7 +128,7 @@ class Searcher:
         wanted = [meant.get(common_name(op), op) for op in ops]
 
         def as_asked(kernel: Kernel) -> Kernel:
-            name = meant.get(common_name(kernel.op))
+            name = next((meant[each] for each in names_for(kernel.op) if each in meant), None)
             by_own_name = any(is_named(op, kernel.name) for op in wanted)
             return replace(kernel, name=name) if name and not by_own_name else kernel
 

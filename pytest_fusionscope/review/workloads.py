@@ -16,7 +16,7 @@ from pytest_fusionscope.review.pairing import Pairing
 from pytest_fusionscope.review.replacements import Replacement
 from pytest_fusionscope.review.samples import LEFT_OUT
 from pytest_fusionscope.review.sides import Side
-from pytest_fusionscope.review.steps import BURST_LAUNCHES, NOT_STEADY, WARM_UP
+from pytest_fusionscope.review.steady_steps import BURST_LAUNCHES, NOT_STEADY, WARM_UP
 
 DRIFTED, DIFFERENT_WORKLOADS, NEEDS_NAMES = "different-conditions", "different-workloads", "needs-names"
 _SAME_MACS = 0.02

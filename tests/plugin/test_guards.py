@@ -277,6 +277,8 @@ PRODUCT = cube("MatMulV3", 50, "64,32;32,256", X)
         ("MatMul+GELU", "*MatMulV3+Gelu at data rows*"),
         ("matmulv2 + gelu", "*MatMulV3+Gelu at data rows*"),
         ("Silu+Mul", "*Swish+Mul at data rows*"),
+        ("Pow+ReduceMean", "*Pows+ReduceMean at data rows*"),
+        ("Muls", None),
         ("MatMul", "*MatMulV3 at data rows*"),
         ("up_proj+Gelu", "*MatMulV3+Gelu at data rows*"),
         ("Add+norm", "*'norm' is neither in p nor an operator that we know*RmsNorm*"),
@@ -291,7 +293,8 @@ PRODUCT = cube("MatMulV3", 50, "64,32;32,256", X)
     ],
 )
 def test_a_chain_is_absent_only_if_it_could_have_been_found(run, pytester, profile, chain, said):
-    profile([PRODUCT.but(name="up_proj"), vec("Gelu"), add_norm(12), vec("Swish"), vec("Mul")])
+    others = map(vec, ("Swish", "Mul", "Pows", "ReduceMean"))
+    profile([PRODUCT.but(name="up_proj"), vec("Gelu"), add_norm(12), *others])
     pytester.makeconftest(
         "from pytest_fusionscope import Family\n"
         "def fusionscope_operator_families(): return [Family('activation', ['my_declared_kernel'])]"

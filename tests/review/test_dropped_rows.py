@@ -81,3 +81,37 @@ def test_steps_too_damaged_to_fill_are_warned_of_and_confirm_nothing():
         ["incomplete-steps"],
         False,
     )
+
+
+LAYERS = [vec("Exp", 10, str(size), str(size)) for size in range(50, 80)]
+
+
+def at_size(step, size):
+    return [k.but(inputs=f"{size},{k.inputs}", outputs=f"{size},{k.outputs}") for k in step]
+
+
+@pytest.mark.parametrize(("size", "code"), [(512, "steps-differ"), (1, "rows-lost")])
+def test_a_short_step_at_its_own_shapes_is_kept(size, code):
+    def steps(site):
+        whole = [*site, *LAYERS, vec("Tanh")]
+        return made([at_size(whole[:-1], size), *[at_size(whole, 1)] * 4])
+
+    result = review(steps([vec("Neg"), vec("Abs")]), steps([vec("NegAbs", 12)]))
+    assert (result.report.repeats, set(codes(result))) == ((5, 5), {code})
+
+
+@pytest.mark.parametrize(
+    ("ending", "repeats"), [([vec("ApplyAdamW", 1)] * 3, (3, 3)), ([LAYERS[0].but(us=1)] * 3, (3, 2))]
+)
+def test_a_step_without_the_optimiser_has_lost_no_rows(ending, repeats):
+    before, after = [ADD, NORM, *LAYERS], [add_norm(12), *LAYERS]
+    result = review(made([before, before + ending, before]), made([after + ending, after, after + ending]))
+    assert result.report.repeats == repeats
+
+
+@pytest.mark.parametrize(("us", "is_filled"), [(10, True), (40, False)])
+def test_a_long_kernel_that_left_no_gap_is_not_filled_in(us, is_filled):
+    """Of a step of 300 us, 5% is 15 us."""
+    whole = [*LAYERS[:15], vec("TransData", us), *LAYERS[15:]]
+    result = review(made([whole, LAYERS, whole]), made([whole] * 3))
+    assert ("rows-lost" in codes(result), result.report.repeats) == (is_filled, (3, 3))
