@@ -84,6 +84,10 @@ class ComparisonReport(Report, frozen=True, kw_only=True):
     step_period_us: tuple[float | None, float | None]
     period_outcome: Outcome
     repeats: tuple[int, int]
+    # The after arm's captures that the step's figures are from, where the arms hold several stages.
+    step_of: NotInJson[tuple[str, ...] | None]
+    # How one rank slowed as a whole, in any stage.
+    slowed_alone: NotInJson[str | None]
     reviews: tuple[ReviewReport, ...]
     findings: tuple[Finding, ...]
     objections: tuple[str, ...]

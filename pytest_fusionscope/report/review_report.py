@@ -32,6 +32,8 @@ def comparison_report(comparison: Comparison) -> ComparisonReport:
         step_period_us=(period.before, period.after) if period else (None, None),
         period_outcome=period.outcome if period and not stage.void else Outcome.UNKNOWN,
         repeats=stage.step.repeats,
+        slowed_alone=next(filter(None, (each.step.slowed_alone for each in comparison.stages)), None),
+        step_of=stage.after_ids if several else None,
         reviews=tuple(
             _review_report(review, each.before_ids if several else None)
             for each in comparison.stages

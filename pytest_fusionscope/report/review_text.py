@@ -13,6 +13,7 @@ from pytest_fusionscope.report.review_model import (
     ReviewReport,
     SideReport,
 )
+from pytest_fusionscope.review.drift import RANK_DRIFT
 from pytest_fusionscope.review.sides import PIPES
 
 UNAVAILABLE = "unavailable"
@@ -67,7 +68,8 @@ def review_facts(review: ReviewReport) -> Iterator[tuple[str, str]]:
         )
         yield "shapes", f"{len(review.shapes):,}, from {' up to '.join(ends)}"
     if review.stage:
-        yield "stage", ", ".join(review.stage)
+        # These are the captures in which the fused kernel does run, so they must not read as the culprits.
+        yield "measured on" if review.verdict is Verdict.NOT_ENGAGED else "stage", ", ".join(review.stage)
     yield "work", f"{review.work}: {review.work_arithmetic}"
     ratios = f"{review.core_pipe} x{number(review.busy_ratio, 2)}, load x{number(review.load_busy_ratio, 2)}"
     yield "busy counts", UNAVAILABLE if review.busy_ratio is None else ratios
@@ -113,9 +115,13 @@ def headline(comparison: ComparisonReport) -> str:
         review.verdict is Verdict.STEP_LOSS for review in comparison.reviews
     ):
         return f"the step got slower: {comparison.objections[0]}"
+    if outcome is not Outcome.LOSS and comparison.slowed_alone:
+        return f"the step may have got slower: {comparison.slowed_alone}"
     verb = {Outcome.GAIN: "gained", Outcome.LOSS: "got slower"}.get(
         outcome, "did not change beyond its noise"
     )
+    if any(finding.code == RANK_DRIFT for finding in comparison.findings):
+        return f"the step {verb}: {figures} (the compute has each capture's own drift divided out)"
     drift = 100 * ((comparison.drift or 1) - 1)
     aside = f" (untouched kernels moved by {drift:+.0f}%, which only the compute has divided out)"
     return f"the step {verb}: {figures}{aside if abs(drift) >= _DRIFT_WORTH_SAYING_PCT else ''}"
@@ -124,6 +130,8 @@ def headline(comparison: ComparisonReport) -> str:
 def comparison_facts(comparison: ComparisonReport) -> Iterator[tuple[str, str]]:
     before_us, after_us = comparison.step_us
     yield "arms", f"{', '.join(comparison.before)} -> {', '.join(comparison.after)}"
+    if comparison.step_of:
+        yield "step measured on", ", ".join(comparison.step_of)
     yield (
         "compute a step",
         f"{before_us:,.1f} -> {after_us:,.1f} us: {comparison.outcome}, "

@@ -41,7 +41,7 @@ def reason(cause: Cause, measured: Measurement, around: Surroundings) -> str:
     match cause:
         case Cause.SURVIVORS:
             return (
-                f"{around.survivors} unfused sites still run in the after arm; "
+                f"{around.survivors} unfused sites still run in the after arm{around.survivors_on}; "
                 "find what bypasses the fused kernel"
             )
         case Cause.INCOMPARABLE:
@@ -200,10 +200,9 @@ def notes(cause: Cause, facts: Facts, measured: Measurement) -> Iterator[str]:
             f"slower at {len(slower)} of {len(measured.shapes)} shapes, most at {worst.shape}: "
             f"{worst.before_us:.1f} to {worst.after_us:.1f} us"
         )
-    if measured.load_witness:
-        yield (
-            f"the load varies from step to step, as {measured.load_witness} shows; times are at the mean load"
-        )
+    if load := measured.load:
+        how = "step to step" if load.within_captures else "capture to capture"
+        yield f"the load varies from {how}, as {load.witness} shows; times are at the mean load"
     if measured.idle_cores:
         yield f"at least {measured.idle_cores} cores are left idle"
     if not measured.time.noise_known:

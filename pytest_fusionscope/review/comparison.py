@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +12,7 @@ from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.verdicts import Outcome, Verdict
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.review import named
+from pytest_fusionscope.review import named, partners
 from pytest_fusionscope.review.arms import alike_steps
 from pytest_fusionscope.review.deciding import Surroundings
 from pytest_fusionscope.review.drift import find_drift
@@ -118,7 +119,7 @@ def _stage(arms: _Arms, request: _Request, fused_is_absent: bool) -> Stage:
     replacements, missed = ([], []) if needs_names else _replacements(pairing, request, findings)
     captures = [run.capture for run in (*arms.before, *arms.after)]
     cores = cache(lambda cube: cores_seen(captures, cube=cube))
-    measured: list[tuple[Measurement, int, str | None]] = []
+    measured: list[tuple[Measurement, Counter[Capture], str | None]] = []
     for each in replacements:
         unfused = survivors(each, request.after, request.kinds)
         if figures := measure(each, pairing, drift, configuration, cores, partly_fused=bool(unfused)):
@@ -136,13 +137,24 @@ def _stage(arms: _Arms, request: _Request, fused_is_absent: bool) -> Stage:
         findings.append(warning(DIFFERENT_WORKLOADS, different))
     reviews: list[Review] = []
     for figures, unfused, doubt in measured:
-        slow = slow_ranks(figures, configuration.settings)
+        slow = slow_ranks(figures, drift, configuration.settings)
         in_doubt = doubt or next((rank.message for rank in slow if not rank.gains), step.in_doubt)
-        around = Surroundings(incomparable, different, step.slower, in_doubt, unfused, bool(request.replaced))
+        around = Surroundings(
+            incomparable,
+            different,
+            step.slower,
+            in_doubt,
+            unfused.total(),
+            bool(request.replaced),
+            _on(list(unfused), request),
+        )
         reviews.append(judge(figures, around, configuration.settings))
         if reviews[-1].outcome is not Outcome.UNKNOWN:
             findings += [warning("slow-rank", rank.message) for rank in slow]
-    reviews += [not_engaged(Side(each.before, pairing, by_load=False), request.fused) for each in missed]
+    where = _on([run.capture for run in arms.after], request) if missed else ""
+    reviews += [
+        not_engaged(Side(each.before, pairing, by_load=False), request.fused, where) for each in missed
+    ]
     reviews += [not_engaged(None, request.fused)] if fused_is_absent else []
     if step.compute.outcome is Outcome.GAIN and step.period and step.period.outcome is Outcome.LOSS:
         message = (
@@ -155,6 +167,11 @@ def _stage(arms: _Arms, request: _Request, fused_is_absent: bool) -> Stage:
     )
     old_ids, new_ids = (tuple(run.capture.id for run in arm) for arm in (arms.before, arms.after))
     return Stage(old_ids, new_ids, step, drift, tuple(reviews), void, pairing)
+
+
+def _on(captures: Sequence[Capture], request: _Request) -> str:
+    """Names them, unless they are the whole after arm."""
+    return f", on {partners.named(captures)}" if 0 < len(captures) < len(request.after) else ""
 
 
 def _replacements(

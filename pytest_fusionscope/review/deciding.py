@@ -27,6 +27,8 @@ class Surroundings:
     survivors: int
     # Whether the user named the replaced kernels.
     named: bool
+    # Which captures hold the survivors, unless all do.
+    survivors_on: str = ""
 
 
 def benefit_to_see_us(measured: Measurement) -> float:

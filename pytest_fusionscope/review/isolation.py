@@ -82,7 +82,8 @@ def _problems(
         samples.append(
             Sample(means, group.capture_numbers, stage.pairing.strata[group], group in stage.pairing.mixed)
         )
-    time = change(samples[0], samples[1].divided(stage.drift.time), settings, settings.shape_noise_pct)
+    old, new = samples[0], samples[1].divided_by_capture(stage.drift.times)
+    time = change(old, new, settings, settings.shape_noise_pct, partners=stage.drift.partners)
     # Every kernel of the step is tested at once, so the allowance is at least that of a total.
     if time and -time.saved > max(time.noise, settings.total_noise_pct / 100 * time.before):
         yield (

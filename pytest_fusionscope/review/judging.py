@@ -57,9 +57,9 @@ def judge(measured: Measurement, around: Surroundings, settings: Settings) -> Re
     )
 
 
-def not_engaged(before: Side | None, fused: tuple[str, ...]) -> Review:
+def not_engaged(before: Side | None, fused: tuple[str, ...], where: str = "") -> Review:
     reason = f"{'+'.join(fused)} does not run" if fused else "no fused kernel runs"
-    reason += " in the after arm for these members"
+    reason += f" in the after arm for these members{where}"
     if before is None:
         return Review((), fused, Verdict.NOT_ENGAGED, reason)
     return Review(

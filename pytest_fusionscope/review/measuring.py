@@ -22,9 +22,9 @@ from pytest_fusionscope.review.equal_work import WorkCheck, compare_work, names_
 from pytest_fusionscope.review.functions import came_apart, indispensable, lost_functions
 from pytest_fusionscope.review.pairing import Pairing
 from pytest_fusionscope.review.replacements import Replacement
-from pytest_fusionscope.review.samples import Change, Sample, change
+from pytest_fusionscope.review.samples import Change, Partners, Sample, change
 from pytest_fusionscope.review.sides import Side
-from pytest_fusionscope.review.varying_load import shared_load
+from pytest_fusionscope.review.varying_load import Load, shared_load
 
 _HIDDEN_SHARE = 0.8
 
@@ -48,8 +48,8 @@ class Measurement:
     predicted: Estimate | None
     traffic_bytes: tuple[float | None, float | None]
     shapes: tuple[AtShape, ...] = ()
-    # The untouched operator that showed how the load varies.
-    load_witness: str | None = None
+    # How the load varies, where an untouched operator showed it.
+    load: Load | None = None
     # The pipe that does the work: mac, or vec for a pure-Vec unit.
     core_pipe: str = "vec"
     busy: Change | None = None
@@ -84,8 +84,8 @@ def measure(
     settings, by_load = configuration.settings, _shapes_vary(replacement)
     before = Side(replacement.before, pairing, by_load)
     if not replacement.after:
-        return _removal(before, settings)
-    after = Side(replacement.after, pairing, by_load, drift.time, drift.cycles)
+        return _removal(before, settings, drift.partners)
+    after = Side(replacement.after, pairing, by_load, drift.times, drift.cycles)
     if not before.launches.keys() & after.launches.keys():
         return None
     work, traffic = _work(before, after)
@@ -97,13 +97,15 @@ def measure(
         )
     if after.calls != before.calls and work.status is not WorkStatus.UNEQUAL and not partly_fused:
         after = after.spread_over(before.calls)
-    load = shared_load(before, after)
+    load = shared_load(before, after, drift.partners)
 
     def compared(old: Sample | None, new: Sample | None, unknown_noise_pct: float = 0.0) -> Change | None:
         if old is None or new is None:
             return None
-        plain = change(old, new, settings, unknown_noise_pct)
-        level = load and change(old.divided(load.factors[0]), new.divided(load.factors[1]), settings, 0.0)
+        plain = change(old, new, settings, unknown_noise_pct, partners=drift.partners)
+        level = load and change(
+            old.divided(load.factors[0]), new.divided(load.factors[1]), settings, 0.0, partners=drift.partners
+        )
         # If the witness itself got slower, that only looks like a heavier load. So the doubt counts as noise.
         return level.at_least(abs(level.saved - plain.saved)) if level and plain else plain
 
@@ -131,11 +133,11 @@ def measure(
         before,
         after,
         work,
-        _with_site_noise(time, before, after, duration, settings),
+        _with_site_noise(time, before, after, duration, settings, drift.partners),
         _predicted(before, configuration),
         (_known(traffic[0] / before.calls), _known(traffic[1] / (after.shared_by or after.calls))),
         tuple(_at_each_shape(before, after)) if by_load else (),
-        load.witness if load else None,
+        load,
         pipe,
         busy(pipe),
         busy("load"),
@@ -163,10 +165,9 @@ def _known(figure: float) -> float | None:
     return None if math.isnan(figure) else figure
 
 
-def _removal(before: Side, settings: Settings) -> Measurement | None:
-    time = change(
-        before.time, replace(before.time, values=0 * before.time.values), settings, settings.shape_noise_pct
-    )
+def _removal(before: Side, settings: Settings, partners: Partners) -> Measurement | None:
+    nothing, twice = replace(before.time, values=0 * before.time.values), [(was, was) for was, _ in partners]
+    time = change(before.time, nothing, settings, settings.shape_noise_pct, partners=twice)
     if time is None:
         return None
     work = work_of(before.kernels)
@@ -220,10 +221,14 @@ def _at_each_shape(before: Side, after: Side) -> Iterator[AtShape]:
         yield AtShape(before.shapes[stratum], before.launches[stratum][0], old[stratum], new[stratum])
 
 
-def _with_site_noise(time: Change, before: Side, after: Side, duration: Change, settings: Settings) -> Change:
+def _with_site_noise(
+    time: Change, before: Side, after: Side, duration: Change, settings: Settings, partners: Partners
+) -> Change:
     """A single step of many layers still shows a spread, though not how whole runs move."""
     if not time.noise_known:
-        by_site = change(before.site_times, after.site_times, settings, settings.shape_noise_pct)
+        by_site = change(
+            before.site_times, after.site_times, settings, settings.shape_noise_pct, partners=partners
+        )
         if by_site and by_site.noise_known:
             noise = max(by_site.noise, settings.total_noise_pct / 100 * time.before)
             time = replace(time, noise=noise, noise_known=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from statistics import median
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, median
 from typing import NamedTuple
 
 import numpy as np
@@ -11,29 +12,25 @@ import numpy as np
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.verdicts import Outcome
 from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.capture.repeats import MIN_REPEATS
+from pytest_fusionscope.review.drift import Drift
 from pytest_fusionscope.review.measuring import Measurement
 from pytest_fusionscope.review.pairing import Pairing
-from pytest_fusionscope.review.samples import Sample, change
-from pytest_fusionscope.review.stages import rank_of
+from pytest_fusionscope.review.partners import (
+    ENOUGH_OTHERS,
+    Rank,
+    captures_of,
+    numbered_ranks,
+    paired_in_order,
+)
+from pytest_fusionscope.review.samples import Change, Sample, change
 
 REVIEW_IT_ALONE = "a job waits for its slowest rank, so review that one alone"
 # A rank stands out if the change leaves it this many times as slow as it leaves the others.
 _STANDS_OUT = 1.25
 _WAITING = (OpFamily.COMMUNICATION, OpFamily.FUSED_COMMUNICATION)
-
-
-class Rank(NamedTuple):
-    label: str
-    # The numbers of its captures in each arm.
-    captures: tuple[list[int], list[int]]
-    # False where nothing says that the captures are ranks, and not repeats.
-    is_known: bool
-
-    def of(self, samples: tuple[Sample, Sample]) -> tuple[Sample, Sample]:
-        old, new = (
-            each.where(np.isin(each.captures, own)) for each, own in zip(samples, self.captures, strict=True)
-        )
-        return old, new
+# Further out, a normal tail is too small for a float.
+_MOST_SIGMAS = 6
 
 
 class SlowRank(NamedTuple):
@@ -44,18 +41,11 @@ class SlowRank(NamedTuple):
 
 def ranks_of(pairing: Pairing, times: tuple[Sample, Sample]) -> list[Rank]:
     """Empty unless there are several. Captures without a rank number pair in the order of their `times`."""
-    old, new = ({n: c for g in pairing.groups(side) for c, (n, _) in g.rows.items()} for side in (0, 1))
-    numbered: dict[int | None, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-    for side, captures in enumerate((old, new)):
-        for number, capture in captures.items():
-            numbered[rank_of(capture)][side].append(number)
-    if len(numbered) > 1 and None not in numbered:
-        return [Rank(f"rank {rank}", own, True) for rank, own in numbered.items()]
-    if len(new) < 2:
+    if numbered := numbered_ranks(pairing):
+        return numbered
+    if len(captures_of(pairing, 1)) < 2:
         return []
-    was, now = (_fastest_first(each.known()) for each in times)
-    partners = [[number] for number in was] if len(was) == len(now) else [was] * len(now)
-    return [Rank(new[n].id, (own, [n]), False) for own, n in zip(partners, now, strict=True)]
+    return paired_in_order(pairing, *(_fastest_first(each.known()) for each in times))
 
 
 def _fastest_first(times: Sample) -> list[int]:
@@ -63,7 +53,33 @@ def _fastest_first(times: Sample) -> list[int]:
     return sorted(numbers, key=lambda number: times.where(times.captures == number).centre)
 
 
-def slow_ranks(measured: Measurement, settings: Settings) -> list[SlowRank]:
+def noise_among_ranks(
+    changes: Sequence[tuple[Rank, Change]], drift: Drift, settings: Settings
+) -> list[float]:
+    """How far each rank may move by chance. Only its peers can show how much whole runs differ."""
+    sigmas = settings.noise_sigmas * math.sqrt(MIN_REPEATS)
+    widening, most = _widening(len(changes), sigmas), settings.total_noise_pct / 100
+    ratios = np.array([own.ratio or 1.0 for _, own in changes])
+    noises = []
+    for at, (rank, own) in enumerate(changes):
+        others = np.delete(ratios, at)
+        runs = sigmas * float(others.std(ddof=1)) if len(others) > 1 else 0.0
+        if len(others) < ENOUGH_OTHERS and drift.of(rank) is None:
+            runs = most
+        # Capped, or ranks that really got slower would excuse one another.
+        noises.append(widening * max(own.noise, min(runs, most) * own.before))
+    return noises
+
+
+def _widening(tests: int, sigmas: float) -> float:
+    """The factor on a noise that makes a false alarm in any of these tests as rare as in a single one."""
+    if tests < 2 or not 0 < sigmas < _MOST_SIGMAS:
+        return 1.0
+    normal = NormalDist()
+    return -normal.inv_cdf(normal.cdf(-sigmas) / tests) / sigmas
+
+
+def slow_ranks(measured: Measurement, drift: Drift, settings: Settings) -> list[SlowRank]:
     """The ranks on which one change does clearly worse than on the others, the worst first."""
     before, after = measured.before, measured.after
     # A kernel that communicates is longest on the rank that arrives first.
@@ -77,15 +93,16 @@ def slow_ranks(measured: Measurement, settings: Settings) -> list[SlowRank]:
         if (own := change(*rank.of(times), settings, settings.shape_noise_pct)) and own.before
     ]
     found = []
-    for rank, own in sorted(changes, key=lambda each: each[1].saved) if len(changes) > 1 else ():
+    tested = zip(changes, noise_among_ranks(changes, drift, settings), strict=True)
+    for (rank, own), noise in sorted(tested, key=lambda each: each[0][1].saved) if len(changes) > 1 else ():
         others = [each for other, each in changes if other is not rank]
         expected_us = own.before * median(each.after / each.before for each in others)
         stands_out = own.after > max(_STANDS_OUT * expected_us, expected_us + own.noise)
-        if stands_out or (own.outcome is Outcome.LOSS and measured.time.outcome is Outcome.GAIN):
+        if stands_out or (-own.saved > noise and measured.time.outcome is Outcome.GAIN):
             message = (
-                f"on {rank.label}, {'+'.join(dict.fromkeys(after.ops))} takes {own.after:,.1f} us a site, "
-                f"against {median(each.after for each in others):,.1f} on the others and {own.before:,.1f} "
-                f"before the change; {REVIEW_IT_ALONE}"
+                f"on {rank.label}, {'+'.join(dict.fromkeys(after.ops))} takes {own.after:,.1f} us a site"
+                f"{drift.aside(rank)}, against {median(each.after for each in others):,.1f} on the others "
+                f"and {own.before:,.1f} before the change; {REVIEW_IT_ALONE}"
             )
             found.append(SlowRank(message, own.outcome is Outcome.GAIN))
     return found

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from pytest_fusionscope.base.findings import Finding, warning
+from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import MIN_REPEATS
 from pytest_fusionscope.capture.table import Integers
 from pytest_fusionscope.review.arms import AlikeSteps, often_enough
@@ -118,34 +119,39 @@ def _operators(sites: Sites) -> frozenset[str]:
     return frozenset(group.kernel(place).op for group, places in sites.items() for place in places[0])
 
 
-def survivors(replacement: Replacement, after: Sequence[SteppedCapture], kinds: Kinds) -> int:
-    """Unfused sites anywhere in the after arm, steps that were left out included."""
+def survivors(replacement: Replacement, after: Sequence[SteppedCapture], kinds: Kinds) -> Counter[Capture]:
+    """Unfused sites in each capture of the after arm, steps that were left out included."""
     group, sites = next(iter(replacement.before.items()))
     site = np.array(sites[0])
     computing = ~group.communication[site]
     # One kernel alone may run for any reason, and so may the like of what was removed.
     if computing.sum() < 2 or not replacement.after:
-        return 0
+        return Counter()
     shapes: list[list[Integers]] = [[] for _ in site]
     for each, own in replacement.before.items():
         for places in (places for places in own if len(places) == len(site)):
             for seen, place in zip(shapes, places, strict=True):
                 seen.append(each.kinds[:, place] if each.varies[place] else each.kinds[:1, place])
-    offsets, count = site[computing] - site[computing][0], 0
+    offsets = site[computing] - site[computing][0]
+    counts: Counter[Capture] = Counter()
     wanted = [np.unique(kinds.identity[np.concatenate(shapes[at])]) for at in np.flatnonzero(computing)]
     for run in after:
         starts = np.flatnonzero(np.isin(run.kinds[: max(len(run.kinds) - offsets[-1], 0)], wanted[0]))
         for offset, identities in zip(offsets[1:], wanted[1:], strict=True):
             starts = starts[np.isin(run.kinds[starts + offset], identities)]
-        count += len(starts)
-    return count - _inside_fused_sites(replacement, wanted, offsets) if count else 0
+        counts[run.capture] += len(starts)
+    return counts - _inside_fused_sites(replacement, wanted, offsets) if counts.total() else Counter()
 
 
-def _inside_fused_sites(replacement: Replacement, wanted: Sequence[Integers], offsets: Integers) -> int:
+def _inside_fused_sites(
+    replacement: Replacement, wanted: Sequence[Integers], offsets: Integers
+) -> Counter[Capture]:
     """The new side may itself hold the old chain, with more around it."""
-    count = 0
+    counts: Counter[Capture] = Counter()
     for group, sites in replacement.after.items():
         for start in (place for site in sites for place in site if {*(place + offsets).tolist()} <= {*site}):
             held = group.known.identity[group.kinds[:, start + offsets]]
-            count += int(np.all([np.isin(held[:, at], each) for at, each in enumerate(wanted)], axis=0).sum())
-    return count
+            holds = np.all([np.isin(held[:, at], each) for at, each in enumerate(wanted)], axis=0)
+            for capture, (number, _) in group.rows.items():
+                counts[capture] += int(holds[group.capture_numbers == number].sum())
+    return counts

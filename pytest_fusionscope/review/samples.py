@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +19,16 @@ LEFT_OUT = -1
 _ROBUST_FROM = 10
 # A value this many deviations of the others away from the median.
 _HICCUP = 6
+# A rank that takes next to no time gives nothing to divide by.
+_LEAST_LEVEL = 0.01
+
+# For each rank, the numbers of its captures in each arm.
+Partners = Sequence[tuple[list[int], list[int]]]
+
+
+def by_step(factors: Mapping[int, float], captures: Integers) -> Floats:
+    """Each step's factor, from its capture's. A capture that has none gets 1."""
+    return np.array([factors.get(n, 1.0) for n in range(int(captures.max(initial=0)) + 1)])[captures]
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,9 @@ class Sample:
 
     def divided(self, factor: float | Floats | None) -> Sample:
         return self if factor is None else replace(self, values=self.values / factor)
+
+    def divided_by_capture(self, factors: Mapping[int, float] | None) -> Sample:
+        return self.divided(by_step(factors, self.captures)) if factors else self
 
     def centres(self) -> dict[int, float]:
         """By stratum."""
@@ -110,6 +123,12 @@ class _Strata:
         rest = math.sqrt((offsets[:-1] ** 2).sum() / (freedom - 1))
         return min(deviation, 2 * rest) if offsets[-1] > _HICCUP * rest else deviation
 
+    def offsets(self) -> dict[int, float]:
+        """By capture: the fraction by which it lies above the centres."""
+        cells = np.bincount(self._cell_captures)
+        totals = np.bincount(self._cell_captures, self._cell_errors)
+        return {number: float(totals[number] / cells[number]) for number in np.flatnonzero(cells).tolist()}
+
     def spread_and_error(self, weights: Floats) -> tuple[float, float] | None:
         """The standard deviation of one step, and the standard error of the weighted centre."""
         deviation = self.deviation()
@@ -118,8 +137,7 @@ class _Strata:
         size = float(weights @ self._scale)
         error = deviation * math.sqrt(((weights * self._scale) ** 2 / self.counts).sum())
         # What sets whole captures apart does not shrink with their steps.
-        cells = np.bincount(self._cell_captures)
-        offsets = np.bincount(self._cell_captures, self._cell_errors)[cells > 0] / cells[cells > 0]
+        offsets = np.array(list(self.offsets().values()))
         between = size * float(offsets.std(ddof=1)) if len(offsets) > 1 else 0.0
         return max(deviation * size, between), max(error, between / math.sqrt(len(offsets)))
 
@@ -157,6 +175,7 @@ def change(
     unknown_noise_pct: float,
     *,
     weighted_as: Sample | None = None,
+    partners: Partners = (),
 ) -> Change | None:
     """Both arms are weighted as the before arm runs. None if they have no kind of step in common."""
     before, after = before.known(), after.known()
@@ -173,6 +192,10 @@ def change(
     was, now = float(weights @ old.centres), float(weights @ new.centres)
     figures = [figure for each in (old, new) if (figure := each.spread_and_error(weights))]
     if len(figures) == 2:
+        if levelled := _levelled(before, after, old.offsets(), partners):
+            paired = [figure for each in levelled if (figure := _Strata(each).spread_and_error(weights))]
+            # If pairing explains nothing, the ranks' differences did not hold in both arms.
+            figures = min(figures, paired, key=lambda own: math.hypot(*(error for _, error in own)))
         spread, error = max(spread for spread, _ in figures), math.hypot(*(error for _, error in figures))
     elif len(weights) >= MIN_REPEATS and now:
         # Each load ran once, so the ratios of the paired steps show the noise.
@@ -186,3 +209,19 @@ def change(
     shrunk = settings.noise_sigmas * math.sqrt(MIN_REPEATS) * error
     floor = min(settings.noise_sigmas * spread, settings.total_noise_pct / 100 * was)
     return Change(was, now, max(shrunk, floor, settings.min_noise_pct / 100 * was), True)
+
+
+def _levelled(
+    before: Sample, after: Sample, offsets: Mapping[int, float], partners: Partners
+) -> tuple[Sample, Sample] | None:
+    """Both arms over each rank's level before, which leaves only how the change differs between ranks."""
+    old: dict[int, float] = {}
+    new: dict[int, float] = {}
+    for was, now in partners:
+        if own := [offsets[number] for number in was if number in offsets]:
+            level = 1 + sum(own) / len(own)
+            old |= dict.fromkeys(was, level)
+            new |= dict.fromkeys(now, level)
+    if not old or min(old.values()) < _LEAST_LEVEL:
+        return None
+    return before.divided_by_capture(old), after.divided_by_capture(new)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -37,8 +37,9 @@ class Side:
     pairing: Pairing
     # False where one shape runs in every step, so that all steps compare alike.
     by_load: bool
-    time_drift: float | None = None
-    cycle_drift: float | None = None
+    # By the number of the capture.
+    time_drift: Mapping[int, float] | None = None
+    cycle_drift: Mapping[int, float] | None = None
     # Set for an arm that does the same work in another number of calls.
     shared_by: float | None = None
 
@@ -142,7 +143,8 @@ class Side:
     @cached_property
     def time(self) -> Sample:
         """What the step waits for. Members that overlap one another, or other work, are not summed."""
-        return self._per_site(lambda g: g.exposed_us[:, self.places(g)].sum(axis=1)).divided(self.time_drift)
+        recorded = self._per_site(lambda g: g.exposed_us[:, self.places(g)].sum(axis=1))
+        return recorded.divided_by_capture(self.time_drift)
 
     @cached_property
     def duration(self) -> Sample:
@@ -151,7 +153,7 @@ class Side:
                 group.matrix(lambda c, rows: c.duration_us[rows], self.places(group)).sum(axis=1)
             )
 
-        return self._per_site(total).divided(self.time_drift)
+        return self._per_site(total).divided_by_capture(self.time_drift)
 
     @cached_property
     def site_times(self) -> Sample:
@@ -163,7 +165,7 @@ class Side:
         ]
         return (
             Sample.joined(parts)
-            .divided(self.time_drift)
+            .divided_by_capture(self.time_drift)
             .divided(self.shared_by and self.shared_by / self.calls)
         )
 
@@ -182,7 +184,7 @@ class Side:
         return found
 
     def _busy(
-        self, figure: Callable[[Counters, str], Floats], drift: float | None
+        self, figure: Callable[[Counters, str], Floats], drift: Mapping[int, float] | None
     ) -> Iterator[tuple[str, Sample]]:
         for pipe in (
             PIPES if any(kernel.family is not OpFamily.COMMUNICATION for kernel in self.kernels) else ()
@@ -191,7 +193,7 @@ class Side:
                 g: np.concatenate([figure(c, pipe).sum(axis=1) for c in own])
                 for g, own in self._counters.items()
             }
-            sample = self._per_site(totals.__getitem__).divided(drift)
+            sample = self._per_site(totals.__getitem__).divided_by_capture(drift)
             if np.isin(sample.captures, sample.known().captures).all():
                 yield pipe, sample
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_fusionscope.capture.table import Floats
+from pytest_fusionscope.capture.table import Floats, Integers
+from pytest_fusionscope.review.samples import Partners, by_step
 from pytest_fusionscope.review.sides import Side
 
 # With fewer steps, some kernel of a large model moves with the site by chance.
@@ -26,15 +27,25 @@ class Load(NamedTuple):
     witness: str
     # For each step of each arm, its load over the mean of both arms.
     factors: tuple[Floats, Floats]
+    # False if it is steady within each capture.
+    within_captures: bool
 
 
-def shared_load(before: Side, after: Side) -> Load | None:
+def shared_load(before: Side, after: Side, partners: Partners) -> Load | None:
     pairs = [p for p in before.pairing.pairs if [p.before] == [*before.sites] and [p.after] == [*after.sites]]
     if not pairs or before.by_load or min(len(before.time), len(after.time)) < _LEAST_STEPS:
         return None
     pair, times = pairs[0], (before.time.values, after.time.values)
-    if not all((each > 0).all() and np.log(each).std() >= _LEAST_SPREAD for each in times):
+    if not all((each > 0).all() for each in times):
         return None
+    captures = before.time.captures, after.time.captures
+    spreads = _spreads(times, captures, partners)
+    if min(spreads) < _LEAST_SPREAD:
+        return None
+    within = all(
+        np.std(logs - _means(logs, own)[own]) >= _LEAST_SPREAD / 2
+        for logs, own in zip(map(np.log, times), captures, strict=True)
+    )
     places: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for side, (_, tokens) in enumerate(pair.sides):
         for place in np.flatnonzero(pair.untouched[tokens]).tolist():
@@ -42,14 +53,28 @@ def shared_load(before: Side, after: Side) -> Load | None:
     found = []
     for old, new in places.values():
         was = pair.before.exposed_us[:, old].sum(axis=1)
-        now = pair.after.exposed_us[:, new].sum(axis=1) / (after.time_drift or 1)
+        now = pair.after.exposed_us[:, new].sum(axis=1) / by_step(after.time_drift or {}, captures[1])
         if (was > 0).all() and (now > 0).all():
-            left = (
-                np.log(own / load).std() / np.log(own).std()
-                for own, load in zip(times, (was, now), strict=True)
-            )
-            if max(left) < _MOST_LEFT:
+            left = _spreads((times[0] / was, times[1] / now), captures, partners)
+            if all(own < _MOST_LEFT * spread for own, spread in zip(left, spreads, strict=True)):
                 mean = np.concatenate((was, now)).mean()
-                found.append(Load(pair.before.kernel(old[0]).op, (was / mean, now / mean)))
+                found.append(Load(pair.before.kernel(old[0]).op, (was / mean, now / mean), within))
     # Of several witnesses, the one that changed least between the arms is the least likely to have regressed.
     return min(found, key=lambda load: abs(load.factors[0].mean() - load.factors[1].mean()), default=None)
+
+
+def _means(values: Floats, labels: Integers) -> Floats:
+    return np.asarray(np.bincount(labels, values) / np.maximum(np.bincount(labels), 1))
+
+
+def _spreads(
+    times: tuple[Floats, Floats], captures: tuple[Integers, Integers], partners: Partners
+) -> list[float]:
+    """Of each arm, as a fraction. What sets a rank apart in both arms is no varying load."""
+    logs = [np.log(each) - np.log(each).mean() for each in times]
+    ranks = [np.zeros(len(each), np.int64) for each in times]
+    for rank, pair in enumerate(partners):
+        for labels, numbers, own in zip(ranks, captures, pair, strict=True):
+            labels[np.isin(numbers, own)] = rank
+    levels = _means(np.concatenate(logs), np.concatenate(ranks))
+    return [float(np.std(each - levels[own])) for each, own in zip(logs, ranks, strict=True)]

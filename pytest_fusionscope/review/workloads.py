@@ -11,7 +11,7 @@ from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.tensors import describe
 from pytest_fusionscope.capture.boundary import Work, work_of
-from pytest_fusionscope.review.drift import Drift
+from pytest_fusionscope.review.drift import RANK_DRIFT, Drift
 from pytest_fusionscope.review.pairing import Pairing
 from pytest_fusionscope.review.replacements import Replacement
 from pytest_fusionscope.review.samples import LEFT_OUT
@@ -88,6 +88,8 @@ def workload_findings(pairing: Pairing, drift: Drift) -> Iterator[Finding]:
             "which is too much to put down to "
             "the clock; profile both arms in turn, on one idle device",
         )
+    for rank in drift.apart:
+        yield warning(RANK_DRIFT, f"on {rank.label}, {drift.contrast(rank)}; its own factor is divided out")
 
 
 def unpaired_and_slower(pairing: Pairing, settings: Settings) -> str | None:
