@@ -15,6 +15,8 @@ from pytest_fusionscope.capture.table import Integers, Mask
 _MOST_LOST_A_STEP, _MOST_LOST = 0.1, 0.04
 # The chance that random losses are taken for a branch of the program.
 _FALSE_ALARM = 0.001
+# So many kernels are seldom lost together, and nothing else with them.
+_LEAST_ENDING = 2
 _END = -1
 _UNISON, _READ_AHEAD = 8, 256
 
@@ -31,6 +33,7 @@ def aligned_steps(tokens: Integers, edges: Integers) -> Iterator[Integers]:
         if slots is not None:
             # A loop that ends early leaves gaps that open anywhere but close at one place.
             slots = slots[~(_took_a_branch(slots < 0) | _took_a_branch(slots[:, ::-1] < 0))]
+            slots = slots[~_lacks_an_ending(slots, tokens)]
             slots = slots[:, (slots >= 0).any(axis=0)]
             if len(slots) >= MIN_REPEATS and 0 < (slots < 0).mean() <= _MOST_LOST:
                 yield slots
@@ -87,6 +90,17 @@ def _by_majority(tokens: Integers, starts: Integers, ends: Integers) -> Integers
 def _alike_from(tokens: Integers, at: Integers, ends: Integers) -> Integers:
     ahead = at[:, None] + np.arange(min(_READ_AHEAD, (ends - at).min()))
     return np.asarray(ahead[:, np.logical_and.accumulate((tokens[ahead] == tokens[ahead[0]]).all(axis=0))])
+
+
+def _lacks_an_ending(slots: Integers, tokens: Integers) -> Mask:
+    """The steps that are whole until they stop short of other kernels, as the optimiser's are."""
+    lacks = np.zeros(len(slots), bool)
+    for step in np.flatnonzero((slots[:, -_LEAST_ENDING:] < 0).all(axis=1)).tolist():
+        length = np.count_nonzero(slots[step] >= 0)
+        if (slots[step, :length] >= 0).all():
+            ending = tokens[slots[:, length:].max(axis=0)]
+            lacks[step] = not np.isin(ending, tokens[slots[step, :length]]).all()
+    return lacks
 
 
 def _took_a_branch(lost: Mask) -> Mask:

@@ -106,12 +106,12 @@ def _took_a_branch(run: SteppedCapture, short: int, long: int) -> bool:
     is_begun_alike = (np.sort(run.names[whole][: -len(ending)]) == np.sort(run.names[own])).all()
     if is_begun_alike and len(ending) > 1 and not np.isin(ending, run.names[own]).all():
         return True
-    capture, size = run.capture, int(run.names.max()) + 1
-    calls, fewer = (np.bincount(run.names[each], minlength=size) for each in (whole, own))
-    compute_us = np.where(
-        capture.on_critical_stream[run.rows[whole]], capture.duration_us[run.rows[whole]], 0
-    )
-    missing_us = np.bincount(run.names[whole], compute_us, size) @ ((calls - fewer) / np.maximum(calls, 1))
+    # Shapes tell a short launch from a long one of the same name, unless they change from step to step.
+    numbers = run.kinds if np.isin(run.kinds[own], run.kinds[whole]).all() else run.names
+    capture, size, rows = run.capture, int(numbers.max()) + 1, run.rows[whole]
+    calls, fewer = (np.bincount(numbers[each], minlength=size) for each in (whole, own))
+    compute_us = np.where(capture.on_critical_stream[rows], capture.duration_us[rows], 0)
+    missing_us = np.bincount(numbers[whole], compute_us, size) @ ((calls - fewer) / np.maximum(calls, 1))
     idle_us, usual_us = (capture.idle_before_ns[run.rows[each][1:]].sum() / 1000 for each in (own, whole))
     return bool(missing_us - max(idle_us - usual_us, 0) > BRANCH_SHARE * compute_us.sum())
 

@@ -101,12 +101,22 @@ def test_a_short_step_at_its_own_shapes_is_kept(size, code):
 
 
 @pytest.mark.parametrize(
-    ("ending", "repeats"), [([vec("ApplyAdamW", 1)] * 3, (3, 3)), ([LAYERS[0].but(us=1)] * 3, (3, 2))]
+    ("last", "layers", "code"),
+    [
+        ("ApplyAdamW", 1, "steps-differ"),
+        ("ApplyAdamW", 4, "steps-differ"),
+        ("Sin", 1, "incomplete-steps"),  # too large a share of the rows to fill in
+        ("Sin", 4, "rows-lost"),
+    ],
 )
-def test_a_step_without_the_optimiser_has_lost_no_rows(ending, repeats):
-    before, after = [ADD, NORM, *LAYERS], [add_norm(12), *LAYERS]
+def test_a_step_without_the_optimiser_has_lost_no_rows(last, layers, code):
+    before, after = (
+        [vec("Sin", 1), *CONTROLS, *site, *LAYERS * layers] for site in ([ADD, NORM], [add_norm(12)])
+    )
+    ending = [vec(last, 1)] * 3
     result = review(made([before, before + ending, before]), made([after + ending, after, after + ending]))
-    assert result.report.repeats == repeats
+    assert code in codes(result)
+    assert not {"incomplete-steps", "rows-lost"} & {*codes(result)} - {code}
 
 
 @pytest.mark.parametrize(("us", "is_filled"), [(10, True), (40, False)])
