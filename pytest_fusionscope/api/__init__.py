@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from pytest_fusionscope.api.combinations import combine
     from pytest_fusionscope.api.recordings import record_dataflow
     from pytest_fusionscope.api.reviews import review
+    from pytest_fusionscope.api.stand_ins import install_stand_ins
 else:
     _MODULES = {
         "analyze": "analyses",
         "combine": "combinations",
+        "install_stand_ins": "stand_ins",
         "load": "captures",
         "record_dataflow": "recordings",
         "review": "reviews",
@@ -31,4 +33,4 @@ else:
         return __all__
 
 
-__all__ = ["analyze", "combine", "load", "record_dataflow", "review"]
+__all__ = ["analyze", "combine", "install_stand_ins", "load", "record_dataflow", "review"]

@@ -1,0 +1,1 @@
+"""Ascend NPUs. Only `stand_ins` needs torch."""

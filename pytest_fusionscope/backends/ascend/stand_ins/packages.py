@@ -1,0 +1,49 @@
+"""The modules that take the place of the vendor's packages in `sys.modules`."""
+
+from __future__ import annotations
+
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from pytest_fusionscope.backends.ascend.stand_ins.registry import STAND_INS
+
+# The wheel whose schemas the stand-ins have.
+WHEEL_VERSION = "2.13.0"
+
+
+class StandInModule(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"{self.__name__}.{name} has no stand-in: this {self.__name__} comes from "
+            f"pytest-fusionscope's install_stand_ins, and dir({self.__name__}) lists what it has"
+        )
+
+
+def install() -> None:
+    # `torch.npu` is left undefined, so libraries that ask for a device still find none.
+    if sys.modules.get("torch_npu") is None:
+        names = [name for name, entry in STAND_INS.items() if entry.namespace == "npu"]
+        _add("torch_npu", __version__=WHEEL_VERSION, **{name: getattr(torch.ops.npu, name) for name in names})
+
+
+def _is_absent(package: str) -> bool:
+    return package not in sys.modules and find_spec(package) is None
+
+
+def _add(name: str, **members: Any) -> None:
+    """Add a module, and any missing packages above it."""
+    module = StandInModule(name, "Stand-ins from pytest-fusionscope. They run on no NPU.")
+    # `find_spec`, with which libraries look for these packages, raises on a module without a spec.
+    module.__spec__, module.__path__ = ModuleSpec(name, None, is_package=True), []
+    vars(module).update(members, IS_STAND_IN=True)
+    parent, _, child = name.rpartition(".")
+    if parent:
+        if parent not in sys.modules:
+            _add(parent)
+        setattr(sys.modules[parent], child, module)
+    sys.modules[name] = module
