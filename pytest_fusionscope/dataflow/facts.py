@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from pytest_fusionscope.dataflow.recording.file import Argument, View
+
+if TYPE_CHECKING:
+    from pytest_fusionscope.dataflow.recording.launches import Recording
 
 
 @dataclass(frozen=True)
 class Facts:
     # Its operator's short name, such as `mul`, and that operator's numbers, axes and words.
+    # A one-element tensor that is a constant of the code counts as a number.
     operator: str
     arguments: Mapping[str, Argument] = field(default_factory=dict)
     is_helper: bool = False
@@ -31,6 +36,13 @@ class Facts:
     changed_later: bool = False
     # The arguments that differ between the layers that it stands for. They are not in `arguments`.
     varying: frozenset[str] = frozenset()
+    # Its operator is `recording.operators[index]`.
+    index: int = field(default=-1, compare=False)
+    recording: Recording | None = field(default=None, compare=False, repr=False)
+    # For a main kernel: from its input slots to places in the operator's `inputs`, and likewise for outputs.
+    # A helper may stand between the two.
+    taken: Mapping[int | None, int] = field(default_factory=dict, compare=False)
+    given: Mapping[int | None, int] = field(default_factory=dict, compare=False)
 
     def agreeing_with(self, arguments: Mapping[str, Argument]) -> Facts:
         if arguments == self.arguments:

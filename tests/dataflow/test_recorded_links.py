@@ -178,10 +178,10 @@ def test_a_recording_that_an_editor_saved_reads_the_same(run, encoding):
 
 @pytest.mark.parametrize("settings", [{}, {"dataflow": "run/fusion_dataflow.json"}])
 def test_a_later_schema_warns_and_falls_back(run, settings):
-    run.write_text('{"schema": 2, "nodes": 7}')
+    run.write_text('{"schema": 3, "nodes": 7}')
     aligned_pct, [message] = outcome(**settings)
     assert aligned_pct is None
-    assert "has schema 2, and this release reads schema 1" in message
+    assert "has schema 3, and this release reads up to 2" in message
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_writers_are_followed_through_views_and_writes_in_place():
         y.t().sin() + x.t()
 
     recording = record(step)
-    assert recording["schema"] == 1
+    assert recording["schema"] == 2
     assert edges(recording) == [("exp", []), ("mul_", [0]), ("sin", [1]), ("add", [2])]
     [read] = recording["operators"][2]["inputs"]
     assert (read["shape"], read["strides"], read["dtype"]) == ([6, 4], [1, 6], "float32")

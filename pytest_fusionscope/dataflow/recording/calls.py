@@ -35,6 +35,9 @@ class Call:
     # Where each of the operator's inputs is read, and where each of its outputs is finished.
     reads: list[tuple[Port, View]] = field(default_factory=list)
     gives: dict[int, Port] = field(default_factory=dict)
+    # From the main kernel's input and output slots to the places of the operator's.
+    taken: dict[int | None, int] = field(default_factory=dict)
+    given: dict[int | None, int] = field(default_factory=dict)
 
 
 def calls_of(kernels: Sequence[Kernel], pairs: Sequence[Pair], recording: Recording) -> list[Call]:
@@ -108,6 +111,8 @@ def _take_inputs(kernels: Sequence[Kernel], call: Call, views: list[View], spare
         return True
     operands = [_Operand(Port(main, slot), [tensor]) for slot, tensor in _slots(kernels[main])]
     operands = operands[call.launch.continues :]
+    slots = [operand.port.slot for operand in operands]
+    places = {id(view): place for place, view in zip(call.launch.inputs, views, strict=True)}
     if call.launch.token.kind == "viewcopy" and len(views) == len(operands):
         for operand, view in zip(operands, views, strict=True):
             operand.view = view
@@ -124,6 +129,9 @@ def _take_inputs(kernels: Sequence[Kernel], call: Call, views: list[View], spare
         spare.remove(helper)
     _assign([each for each in operands if not each.view], views)
     call.reads += [(each.port, each.view) for each in operands if each.view]
+    call.taken = {
+        slot: places[id(operand.view)] for slot, operand in zip(slots, operands, strict=True) if operand.view
+    }
     factors = operands[:2] if call.launch.token.kind == "matmul" else ()
     return all(each.view or is_tiled(each.tensors[0]) for each in factors)
 
@@ -184,6 +192,8 @@ def _take_blind(kernels: Sequence[Kernel], call: Call, views: list[View], spare:
     ]
     spare.clear()
     call.reads += [(Port(main, None), view) for view in views]
+    if len(views) == 1:
+        call.taken = {None: call.launch.inputs[0]}
 
 
 def _give_outputs(
@@ -192,6 +202,8 @@ def _give_outputs(
     main = call.pair.position
     if not (outputs := kernels[main].outputs):
         call.gives = {slot: Port(main, None) for slot, _ in views}
+        if len(views) == 1:
+            call.given = {None: views[0][0]}
         return
     ends = [[(Port(main, slot), tensor)] for slot, tensor in enumerate(outputs)]
     for helper in after:
@@ -210,6 +222,7 @@ def _give_outputs(
         fit, end = max(fits, key=lambda each: each[0], default=(0, []))
         if fit or (end and len(outputs) == 1):
             call.gives[slot] = end[-1][0]
+            call.given[end[0][0].slot] = slot
             ends.remove(end)
 
 

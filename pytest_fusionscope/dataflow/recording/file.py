@@ -13,12 +13,15 @@ from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.files import read_text
 
 DEFAULT_NAME = "fusion_dataflow.json"
-RECORDING_SCHEMA = 1
+RECORDING_SCHEMA = 2
 # About half a million operators.
 _MAX_BYTES = 256 * 2**20
 
 Index = Annotated[int, Meta(ge=0)]
-Argument = bool | int | float | str | list[int]
+# A float that is not finite is one of these words.
+_NOT_FINITE = ("inf", "-inf", "nan")
+Plain = bool | int | float | str
+Argument = Plain | list[Plain]
 # An operator's place in the file, and the place of one of its outputs.
 Result = tuple[Index, Index]
 
@@ -38,6 +41,14 @@ class View(Struct, omit_defaults=True, gc=False):
     writers: tuple[Result, ...] = ()
     # "unseen" was allocated in the step and filled by something that is no operator, such as Triton.
     source: Literal["input", "parameter", "buffer", "unseen", "overwritten"] | None = None
+    # The rest is for inputs, from schema 2 on. The schema's argument that it was, and its place in a list.
+    argument: str = ""
+    item: Index | None = None
+    # What a one-element tensor holds, if that is a constant of the code.
+    value: Plain | None = None
+    # For real integers that no operator wrote: a coarse range to draw indices from, with both its ends.
+    bounds: tuple[int, int] | None = None
+    needs_gradient: bool = False
 
     @property
     def elements(self) -> int | None:
@@ -75,6 +86,22 @@ class Operator(Struct, omit_defaults=True, gc=False):
     arguments: dict[str, Argument] = {}
     backward: bool = False
     random: bool = False
+    # From schema 2 on. The length of each list of tensors, whose slots with no input held None.
+    lengths: dict[str, Index] = {}
+    # Dtypes, layouts and memory formats, by torch's names for them.
+    constants: dict[str, str] = {}
+    # The arguments that could not be kept.
+    lost: tuple[str, ...] = ()
+
+    @property
+    def known_arguments(self) -> dict[str, Argument]:
+        """`arguments`, with the values of its constant tensors. One in a list goes by `tensors[1]`."""
+        values = {
+            view.argument if view.item is None else f"{view.argument}[{view.item}]": view.value
+            for view in self.inputs
+            if view.value is not None
+        }
+        return self.arguments | values
 
     @property
     def short_name(self) -> str:
@@ -113,7 +140,7 @@ def read_recording(path: Path) -> RecordingFile:
     try:
         if (schema := msgspec.json.decode(text, type=_Header).schema) > RECORDING_SCHEMA:
             raise LaterSchemaError(
-                f"{path.name} has schema {schema}, and this release reads schema {RECORDING_SCHEMA}; "
+                f"{path.name} has schema {schema}, and this release reads up to {RECORDING_SCHEMA}; "
                 "upgrade pytest-fusionscope, or record again with this release"
             )
         recording = msgspec.json.decode(text, type=RecordingFile)
@@ -126,7 +153,7 @@ def read_recording(path: Path) -> RecordingFile:
 
 
 def _check(recording: RecordingFile) -> None:
-    if recording.schema != RECORDING_SCHEMA:
+    if recording.schema < 1:
         raise ValueError(f"there is no schema {recording.schema}")
     for index, operator in enumerate(recording.operators):
         if operator.place >= len(recording.places):
@@ -134,3 +161,27 @@ def _check(recording: RecordingFile) -> None:
         for writer, slot in (each for view in operator.inputs for each in view.writers):
             if writer >= index or slot >= len(recording.operators[writer].outputs):
                 raise ValueError(f"operator {index} reads a result that no earlier operator gives")
+        if recording.schema >= 2 and (fault := _fault_in_arguments(operator)):
+            raise ValueError(f"operator {index} {fault}")
+
+
+def _fault_in_arguments(operator: Operator) -> str | None:
+    slots = {(view.argument, view.item) for view in operator.inputs}
+    single = [view.argument for view in operator.inputs if view.item is None]
+    names = [*single, *operator.lengths, *operator.arguments, *operator.constants, *operator.lost]
+    if len(slots) < len(operator.inputs) or len(set(names)) < len(names):
+        return "gives an argument twice"
+    if not all(name.isidentifier() for name in operator.constants.values()):
+        return "has a constant that is no name of torch's"
+    for view in operator.inputs:
+        if not view.argument:
+            return "has an input that is no argument"
+        if view.item is not None and view.item >= operator.lengths.get(view.argument, 0):
+            return f"has an input beyond the end of its list {view.argument}"
+        if view.value is not None and view.elements != 1:
+            return "has a value for a tensor of several elements"
+        if isinstance(view.value, str) and view.value not in _NOT_FINITE:
+            return "has a value that is no number"
+        if view.bounds and view.bounds[0] > view.bounds[1]:
+            return "has bounds that hold no number"
+    return None

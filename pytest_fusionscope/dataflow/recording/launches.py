@@ -31,6 +31,7 @@ class Launch(NamedTuple):
 class Recording:
     def __init__(self, name: str, file: RecordingFile) -> None:
         self.name, self.operators, self._places = name, file.operators, file.places
+        self.schema = file.schema
         self.launches = [launch for index in range(len(file.operators)) for launch in self._launches(index)]
         self.trains = any(operator.backward for operator in file.operators)
         self._origins: dict[int, Origin] = {}

@@ -1,8 +1,7 @@
-"""The dispatch mode that notes each operator of a step, and none of its values."""
+"""The dispatch mode that notes each operator of a step."""
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,13 +14,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_fusionscope.dataflow.recording.file import (
     RECORDING_SCHEMA,
-    Argument,
     Operator,
     Place,
+    Plain,
     RecordingFile,
+    View,
 )
 from pytest_fusionscope.dataflow.recording.places import Places
 from pytest_fusionscope.dataflow.recording.storages import Storages
+from pytest_fusionscope.dataflow.recording.values import Values, plain_number
 
 # They launch nothing, and leave their result to be filled.
 _ALLOCATIONS = frozenset(
@@ -61,6 +62,13 @@ class _Schema(NamedTuple):
     # Written, and not read.
     outputs: frozenset[str] = frozenset()
     random: bool = False
+    tensor_lists: frozenset[str] = frozenset()
+
+
+class _Taken(NamedTuple):
+    argument: str
+    item: int | None
+    tensor: torch.Tensor
 
 
 @cache
@@ -84,6 +92,9 @@ def _schema_of(func: Any) -> _Schema:
         frozenset(written),
         frozenset(outputs),
         torch.Tag.nondeterministic_seeded in func.tags,
+        frozenset(
+            each.name for each in arguments if "List[" in str(each.type) and "Tensor" in str(each.type)
+        ),
     )
 
 
@@ -104,9 +115,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, outermost: FrameType | None) -> None:
         super().__init__()
         self._storages = Storages()
-        self._places = Places(
-            outermost, lambda each: self._storages.mark(self._storages.view_of(each), "buffer")
-        )
+        self._values = Values(self._storages)
+        self._places = Places(outermost, self._note_buffer)
         self._operators: list[Operator] = []
         # Autograd runs a backward pass on a thread for each device.
         self._lock = threading.RLock()
@@ -125,10 +135,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def result(self) -> RecordingFile:
         # A buffer that the step replaced is state, which the next step reads anew.
-        kept = {self._storages.view_of(each).storage for each in self._places.buffers()}
+        kept = {self._storages.view_of(each).storage: each for each in self._places.buffers()}
         for view in (view for operator in self._operators for view in operator.inputs):
             if view.source == "buffer" and view.storage not in kept:
                 view.source = "input"
+        self._values.settle(kept)
         return RecordingFile(RECORDING_SCHEMA, self._places.listed, self._operators)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -140,57 +151,70 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if _is_composite(func, device):
                 with torch.overrides.enable_reentrant_dispatch(), self:  # autocast applies to its parts
                     return func._op_dk(getattr(torch._C.DispatchKey, _COMPOSITE), *args, **kwargs)
+        schema = _schema_of(func)
+        given = dict(zip(schema.arguments or map(str, range(len(args))), args, strict=False)) | kwargs
+        with self._lock:  # the range of what it writes in place must be taken first
+            for tensor in _tensors([given.get(name) for name in schema.written - schema.outputs]):
+                if not self._storages.is_written(view := self._storages.view_of(tensor)):
+                    self._values.bounds(tensor, view)
         # A mode runs with lazy conjugates switched off, though some kernels use them inside.
         with _exclude(torch._C.DispatchKey.Conjugate, False), _exclude(torch._C.DispatchKey.Negative, False):
             result = func(*args, **kwargs)
         with self._lock:
-            schema = _schema_of(func)
-            names = schema.arguments or map(str, range(len(args)))
-            self._note(schema, dict(zip(names, args, strict=False)) | kwargs, result)
+            self._note(func, schema, given, result)
         return result
 
-    def _note(self, schema: _Schema, given: dict[str, Any], result: Any) -> None:
+    def _note_buffer(self, buffer: torch.Tensor) -> None:
+        view = self._storages.view_of(buffer)
+        self._storages.mark(view, "buffer")
+        self._values.note_buffer(buffer, view)
+
+    def _note(self, func: Any, schema: _Schema, given: dict[str, Any], result: Any) -> None:
         storages, place = self._storages, self._place_of_new_nodes()
-        taken = [(name, tensor) for name, value in given.items() for tensor in _tensors(value)]
-        inputs = [storages.view_of(tensor) for _, tensor in taken]
-        written = {
-            view.storage for (name, _), view in zip(taken, inputs, strict=True) if name in schema.written
-        }
-        only_read = {view.storage for view in inputs} - written
-        outputs = [
-            storages.view_of(each) if isinstance(each, torch.Tensor) else None for each in _flat(result)
-        ]
-        returned = {view.storage for view in outputs if view}
-        outputs = [view if view and view.storage not in only_read else None for view in outputs]
-        outputs += [
-            storages.view_of(tensor)
-            for (name, tensor), view in zip(taken, inputs, strict=True)
-            if name in schema.written and view.storage not in returned
-        ]
+        if schema.short_name == "lift_fresh":  # a fake result has a storage of its own, but is no copy
+            self._values.note_literal(given["self"], storages.view_of(result))
+            return
+        taken = list(_taken(given))
+        inputs = [storages.view_of(each.tensor) for each in taken]
+        outputs = self._outputs(schema, taken, inputs, result)
+        if schema.short_name == "_local_scalar_dense":
+            self._values.note_item(inputs[0], result)
         if schema.short_name in _ALLOCATIONS:
             for view in filter(None, outputs):
                 storages.mark(view, "unseen")
             return
         if not any(outputs):  # a view, or a question about a tensor
             return
+        for (argument, item, tensor), view in zip(taken, inputs, strict=True):
+            view.argument, view.item, view.needs_gradient = argument, item, tensor.requires_grad
+            if argument in schema.outputs:
+                storages.overwritten(view)
+            else:
+                storages.read(view)
+            self._values.note_read(tensor, view)
         place, backward = self._attributed(place)
-        self._operators.append(
-            Operator(
-                schema.name,
-                self._places.number(place),
-                tuple(
-                    storages.overwritten(view) if name in schema.outputs else storages.read(view)
-                    for (name, _), view in zip(taken, inputs, strict=True)
-                ),
-                tuple(outputs),
-                {name: plain for name, value in given.items() if (plain := _plain(value)) is not None},
-                backward,
-                schema.random,
-            )
-        )
+        number = self._places.number(place)
+        operator = Operator(schema.name, number, tuple(inputs), tuple(outputs), {}, backward, schema.random)
+        _keep_arguments(operator, schema, given)
+        self._operators.append(operator)
+        is_pure = schema.name.startswith("aten.") and not schema.random
+        views = {id(each.tensor): view for each, view in zip(taken, inputs, strict=True)}
+        self._values.note_results(func if is_pure else None, given, views, outputs)
         for slot, output in enumerate(outputs):
             if output:
                 storages.write(output, (len(self._operators) - 1, slot))
+
+    def _outputs(
+        self, schema: _Schema, taken: list[_Taken], inputs: list[View], result: Any
+    ) -> list[View | None]:
+        """Its results, then what it wrote in place and did not return. A mere view of an input is None."""
+        view_of = self._storages.view_of
+        written = [view_of(each.tensor) for each in taken if each.argument in schema.written]
+        only_read = {view.storage for view in inputs} - {view.storage for view in written}
+        results = [view_of(each) if isinstance(each, torch.Tensor) else None for each in _flat(result)]
+        returned = {view.storage for view in results if view}
+        outputs = [view if view and view.storage not in only_read else None for view in results]
+        return [*outputs, *(view for view in written if view.storage not in returned)]
 
     def _place_of_new_nodes(self) -> Place | None:
         """Autograd has made this operator's node already, and numbers its nodes in order."""
@@ -228,10 +252,32 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     return [each for each in _flat(value) if isinstance(each, torch.Tensor)]
 
 
-def _plain(value: Any) -> Argument | None:
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else str(value)
-    if isinstance(value, bool | int | str):
-        return value
-    is_axes = isinstance(value, list | tuple) and all(isinstance(each, int) for each in value)
-    return list(map(int, value)) if is_axes else None
+def _taken(given: dict[str, Any]) -> Iterator[_Taken]:
+    for argument, value in given.items():
+        if isinstance(value, torch.Tensor):
+            yield _Taken(argument, None, value)
+        elif isinstance(value, list | tuple):
+            for item, element in enumerate(_flat(value)):
+                if isinstance(element, torch.Tensor):
+                    yield _Taken(argument, item, element)
+
+
+def _keep_arguments(operator: Operator, schema: _Schema, given: dict[str, Any]) -> None:
+    for name, value in given.items():
+        if value is None or isinstance(value, torch.Tensor | torch.device | torch.Generator):
+            continue
+        is_list = isinstance(value, list | tuple)
+        if is_list and (name in schema.tensor_lists or _tensors(value)):
+            operator.lengths[name] = len(_flat(value))
+        elif isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            operator.constants[name] = str(value).removeprefix("torch.")
+        elif isinstance(value, Plain):
+            operator.arguments[name] = _plain(value)
+        elif is_list and all(isinstance(element, Plain) for element in value):
+            operator.arguments[name] = list(map(_plain, value))
+        else:
+            operator.lost += (name,)
+
+
+def _plain(value: Plain) -> Plain:
+    return value if isinstance(value, str) else plain_number(value)

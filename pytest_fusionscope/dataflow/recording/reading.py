@@ -77,7 +77,7 @@ class Reading:
             }
             facts = Facts(
                 operator.short_name,
-                operator.arguments,
+                operator.known_arguments,
                 member != call.pair.position,
                 operator.backward,
                 tensors,
@@ -92,6 +92,10 @@ class Reading:
                 self._constant[index],
                 self._repeats[index],
                 recording.is_changed_later(index),
+                index=index,
+                recording=recording,
+                taken=call.taken if member == call.pair.position else {},
+                given=call.given if member == call.pair.position else {},
             )
             yield member, Said(recording.origin(index), facts, strength, links, from_outside, aligned)
 

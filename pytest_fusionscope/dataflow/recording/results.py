@@ -56,7 +56,8 @@ def repetitions(recording: Recording) -> list[bool | None]:
             )
             for view in operator.inputs
         )
-        key = index if operator.random else (operator.name, str(operator.arguments), operands)
+        arguments = str((operator.arguments, operator.constants))
+        key = index if operator.random or operator.lost else (operator.name, arguments, operands)
         values.append(numbers.setdefault(key, len(numbers)))
         by_line[line].append(values[-1])
     answers = {line: len(set(each)) == 1 if len(each) > 1 else None for line, each in by_line.items()}

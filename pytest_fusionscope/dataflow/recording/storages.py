@@ -51,7 +51,16 @@ class Storages:
     def mark(self, view: View, source: Literal["buffer", "unseen"]) -> None:
         self._all[view.storage].source = source
 
-    def read(self, view: View) -> View:
+    def is_written(self, view: View) -> bool:
+        return bool(self._all[view.storage].writes)
+
+    def is_fixed(self, number: int) -> bool:
+        """It is neither a weight nor a buffer that the step writes."""
+        storage = self._all[number]
+        return storage.source != "parameter" and not (storage.source == "buffer" and storage.writes)
+
+    def read(self, view: View) -> None:
+        """Note in an input who wrote it."""
         storage, writers = self._all[view.storage], []
         for written, result in storage.writes[: -_MOST_WRITERS - 1 : -1]:
             if may_overlap(written, view):
@@ -62,13 +71,11 @@ class Storages:
             view.source = "unseen"
         else:
             view.writers, view.source = tuple(writers), None if writers else storage.source
-        return view
 
-    def overwritten(self, view: View) -> View:
+    def overwritten(self, view: View) -> None:
         """An input whose values are not used. A write into a part still follows the write before it."""
         writes = self._all[view.storage].writes
         view.writers, view.source = (writes[-1][1],) if view.partial and writes else (), "overwritten"
-        return view
 
     def write(self, view: View, result: Result) -> None:
         writes = self._all[view.storage].writes

@@ -79,7 +79,7 @@ class Twins:
         return sorted(filter(None, inputs))
 
     def _shared(self, said: Said, index: int, is_whole: bool) -> Said:
-        facts = said.facts.agreeing_with(self._recording.operators[index].arguments)
+        facts = said.facts.agreeing_with(self._recording.operators[index].known_arguments)
         if facts.constant and not self._constant[index]:
             facts = replace(facts, constant=False)
         origin, other = said.origin, self._recording.origin(index)
