@@ -41,6 +41,11 @@ def likeness(one: Shape, other: Shape) -> Likeness:
     return Likeness.PERMUTED if sorted(mine) == sorted(theirs) else Likeness.REGROUPED
 
 
+def width(shape: Shape) -> int:
+    """The last axis, without those of size 1 that are added for broadcasting."""
+    return next((size for size in reversed(shape) if size != 1), 1)
+
+
 def data_inputs(kernel: Kernel) -> Slots:
     """The slots that another kernel may have written."""
     return _data_inputs(kernel.family, kernel.inputs)
@@ -56,6 +61,17 @@ def _data_inputs(family: OpFamily, inputs: Tensors | None) -> Slots:
 
 def are_twins(one: Kernel, other: Kernel) -> bool:
     return one.op == other.op and one.inputs == other.inputs and one.outputs == other.outputs
+
+
+def runs_again(kernels: Sequence[Kernel], start: int, end: int) -> bool:
+    """Whether the kernels from `start` up to `end` are Vec kernels, and their twins follow at once."""
+    length = end - start
+    # A whole block that wraps round may have been cut anywhere, so its first kernel starts nothing.
+    if length >= len(kernels) or end + length > len(kernels):
+        return False
+    return all(
+        kernels[at].is_vector and are_twins(kernels[at], kernels[at + length]) for at in range(start, end)
+    )
 
 
 def are_siblings(one: Kernel, other: Kernel) -> bool:

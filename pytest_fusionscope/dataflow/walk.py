@@ -22,7 +22,9 @@ from pytest_fusionscope.dataflow.likeness import (
     data_inputs,
     is_loop_over_tensors,
     likeness,
+    runs_again,
     undoes,
+    width,
 )
 
 # In a long remainder, a match further back than this is chance, and looking for it is not linear.
@@ -32,6 +34,8 @@ _NEIGHBOURHOOD = 48
 _MATCHES_WEIGHED = 8
 # A gradient's reader may follow a weight's gradient and its accumulation.
 _BACKWARD_REACH = 4
+# Any two single numbers have equal shapes, so only a near one is believed.
+_NUMBER_REACH = 4
 # Looking up an enum's member costs as much as a call, and this module runs for every input of every kernel.
 _MATMUL, _SLICE, _LAYOUT, _SHAPE = OpFamily.MATMUL, OpFamily.SLICE, OpFamily.LAYOUT, Evidence.SHAPE
 _PERMUTED, _REGROUPED, _VIEW, _EQUAL = sorted(Likeness)
@@ -55,6 +59,8 @@ class Walk:
         self.made: dict[tuple[str, int | None], list[_Result]] = defaultdict(list)
         self.links: dict[int, list[Link]] = {}
         self.second_gradients: set[int] = set()
+        # For each operator, its kernels whose first input could have been another tensor than we took.
+        self.unsure: dict[str, list[int]] = defaultdict(list)
         self.called: dict[int, list[Link]] = defaultdict(list)
         for link in call_links(kernels):
             self.called[link.consumer].append(link)
@@ -71,6 +77,7 @@ class Walk:
         taken: list[_Result] = []
         is_backward, is_matmul = own >= self.backward_from, kernel.family is _MATMUL
         partner = self._other_gradient(position) if is_backward else None
+        is_sure = not inputs
         for slot, tensor in inputs:
             made = self.made.get((tensor.dtype, tensor.elements))
             if not made or made[-1].position < earliest:
@@ -93,14 +100,30 @@ class Walk:
                 result, firm = self._first_read(position, tensor.shape or (), fresh, near, room)
                 if is_backward:
                     result, firm = self._in_backward(position, tensor.shape or (), result, firm, fresh, room)
+                firm = firm and not self._starts_on_another_tensor(position, result)
+                is_sure = is_sure or (firm and len(fresh) <= room)
                 result.reader, result.reader_slot = position, slot
             else:
                 result, firm = self._read_again(position, tensor.shape or (), near)
             taken.append(result)
             links.append(Link(result.position, position, _SHAPE, firm, result.slot, slot))
+        if not is_sure:
+            self.unsure[kernel.op].append(position)
         for slot, tensor in enumerate(kernel.outputs or ()):
             if tensor.shape and tensor.elements and (own, slot) not in self.private:
                 self.made[tensor.dtype, tensor.elements].append(_Result(position, slot, tensor.shape))
+
+    def _starts_on_another_tensor(self, position: int, result: _Result) -> bool:
+        """Whether the kernels that made `result` now run once more, as they do for q and then for k.
+
+        A loop that feeds on its own result looks the same, but its first round has only one tensor to read.
+        """
+        for start in reversed(self.unsure.get(self.kernels[position].op, ())):
+            if position - start > _NEIGHBOURHOOD:
+                break
+            if start < result.position and runs_again(self.kernels, start, position):
+                return True
+        return False
 
     def _other_gradient(self, position: int) -> int | None:
         """Autograd launches a product's two gradients together, and neither reads the other."""
@@ -183,10 +206,18 @@ class Walk:
                 # little if a twin of this kernel reads each.
                 batch = [r for r in batch if chosen.position - r.position < _MATCHES_WEIGHED]
                 return batch[-1], self._twins_ahead(position) >= len(batch)
+            is_one_of_two = len(batch) == len(rivals) == room == 1 and chosen.position < position - 1
+            if (
+                is_one_of_two
+                and position - batch[0].position < _NEIGHBOURHOOD
+                and self._twins_ahead(position)
+            ):
+                # Made further apart, as the RoPE of q and of k are, they are still likeliest read in turn.
+                return batch[0], False
         # Code reads what it has just made, but a slice reaches into any tensor that is alive.
         is_next = chosen.position == position - 1 and kernel.family is not _SLICE
         if (kernel.family is _SLICE and self._is_being_sliced(position, chosen, near)) or (
-            math.prod(shape) == 1 and position - chosen.position > _MATCHES_WEIGHED
+            math.prod(shape) == 1 and position - chosen.position > _NUMBER_REACH
         ):
             return chosen, False
         return chosen, (
@@ -270,5 +301,5 @@ class Walk:
             has_others
             and alike is _EQUAL
             and kernel.family is not _SLICE
-            and (reader.family is _SLICE or (read.shape or ())[-1:] != result.shape[-1:])
+            and (reader.family is _SLICE or width(read.shape or ()) != width(result.shape))
         )

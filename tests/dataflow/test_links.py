@@ -35,6 +35,57 @@ def test_one_reader_of_two_like_results_has_no_firm_link():
     assert firm_links(k) == {}
 
 
+def test_like_results_that_are_made_far_apart_are_read_in_turn_too():
+    k = Program()
+    made_apart = []
+    for _ in "qk":
+        made_apart.append(k("Exp", t(7), to=X))
+        for size in range(10, 20):
+            k("Abs", t(size), to=(1000 + size,))
+    for each in made_apart:
+        k("Relu", each)
+    assert (11, 23) in firm_links(k)
+    assert (0, 23) not in firm_links(k)
+
+
+def _normalised(k, x):
+    return k("RealDiv", x, k.reduce("ReduceSum", k("Abs", x)))
+
+
+def test_the_same_code_on_two_tensors_is_no_chain():
+    k = Program()
+    for each in (t(*X), t(*X)):
+        _normalised(k, each)
+    assert {(0, 1), (3, 4)} <= firm_links(k).keys()
+    assert (2, 3) not in firm_links(k)
+
+
+def test_a_loop_that_feeds_on_its_own_result_is_a_chain():
+    k = Program()
+    x = k("Exp", t(*X))
+    for _ in range(3):
+        x = _normalised(k, x)
+    assert {(3, 4), (6, 7)} <= firm_links(k).keys()
+
+
+def test_a_vector_that_is_read_as_a_column_is_still_that_vector():
+    k = Program()
+    rows, columns = k("Exp", t(7), to=(48,)), k("Abs", t(9), to=(48,))
+    k("LessEqual", columns.view(1, 48), rows.view(48, 1))
+    k("Neg", columns)
+    assert set(firm_links(k)) == {(0, 2), (1, 2)}
+
+
+@pytest.mark.parametrize(("between", "is_firm"), [(1, True), (6, False)])
+def test_only_a_near_single_number_is_believed(between, is_firm):
+    k = Program()
+    number = k("ReduceSum", t(*X), to=(1,))
+    for size in range(between):
+        k("Abs", t(10 + size))
+    k("Sqrt", number)
+    assert ((0, between + 1) in firm_links(k)) == is_firm
+
+
 def test_square_projections_share_their_input_and_form_no_chain():
     k = Program()
     x = k("Relu", t(*X))
