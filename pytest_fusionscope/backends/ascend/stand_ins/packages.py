@@ -10,10 +10,21 @@ from typing import Any
 
 import torch
 
+from pytest_fusionscope.backends.ascend.stand_ins.libraries import layernorm_scale_shift, npu_matmul_add_fp32
 from pytest_fusionscope.backends.ascend.stand_ins.registry import STAND_INS
 
 # The wheel whose schemas the stand-ins have.
 WHEEL_VERSION = "2.13.0"
+# torch_npu's own numbers for the dtypes that its quantising operators take.
+_DTYPES = {
+    "int4": 285,
+    "hifloat8": 290,
+    "float8_e5m2": 291,
+    "float8_e4m3fn": 292,
+    "float8_e8m0fnu": 293,
+    "float4_e2m1fn_x2": 296,
+    "float4_e1m2fn_x2": 297,
+}
 
 
 class StandInModule(ModuleType):
@@ -28,7 +39,12 @@ def install() -> None:
     # `torch.npu` is left undefined, so libraries that ask for a device still find none.
     if sys.modules.get("torch_npu") is None:
         names = [name for name, entry in STAND_INS.items() if entry.namespace == "npu"]
-        _add("torch_npu", __version__=WHEEL_VERSION, **{name: getattr(torch.ops.npu, name) for name in names})
+        operators = {name: getattr(torch.ops.npu, name) for name in names}
+        _add("torch_npu", __version__=WHEEL_VERSION, **_DTYPES, **operators)
+    if _is_absent("mindiesd"):
+        _add("mindiesd", layernorm_scale_shift=layernorm_scale_shift)
+    if _is_absent("mindspeed"):
+        _add("mindspeed.ops.npu_matmul_add", npu_matmul_add_fp32=npu_matmul_add_fp32)
 
 
 def _is_absent(package: str) -> bool:

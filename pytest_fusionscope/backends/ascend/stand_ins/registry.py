@@ -66,7 +66,7 @@ _running: ContextVar[str] = ContextVar("running", default="stand-in")
 def stand_in(
     schema: str, *, namespace: str = "npu", random: bool = False
 ) -> Callable[[_Function], _Function]:
-    """Define the operator with the vendor's `schema`. Say `random` if it always draws random numbers."""
+    """Define the operator with the vendor's `schema`. Say `random` if it can draw random numbers."""
 
     def define(function: _Function) -> _Function:
         name = schema.partition("(")[0]
@@ -102,7 +102,7 @@ def require(condition: object, message: str) -> None:
 
 def require_dtype(dtypes: Sequence[torch.dtype], **tensors: Tensor | None) -> None:
     """Refuse any of `tensors` that is given and has none of `dtypes`."""
-    allowed = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+    allowed = " or ".join(str(dtype).removeprefix("torch.") for dtype in dict.fromkeys(dtypes))
     for name, tensor in tensors.items():
         if tensor is not None:
             require(tensor.dtype in dtypes, f"{name} must be {allowed}, not {tensor.dtype}")
@@ -163,11 +163,17 @@ def _compute(entry: StandIn, /, *args: Any, **kwargs: Any) -> Any:
         is_new = isinstance(result, Tensor) and id(result) not in inputs
         return result.contiguous() if is_new else result
 
+    # Autograd forbids writing to a result that it knows to be a view, so it must not see views here.
+    with _naming(entry), torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
+        return tree_map(as_the_device_returns, entry.function(*by_position, **by_name))
+
+
+@contextmanager
+def _naming(entry: StandIn) -> Iterator[None]:
+    """Let refusals name the operator."""
     token = _running.set(entry.name)
     try:
-        # Autograd forbids writing to a result that it knows to be a view, so it must not see views here.
-        with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
-            return tree_map(as_the_device_returns, entry.function(*by_position, **by_name))
+        yield
     finally:
         _running.reset(token)
 
@@ -222,6 +228,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         ]
         call = Call(tree_unflatten(kept[: layout.num_leaves], layout), kept[layout.num_leaves :])
         wanted = [grads[at] for at in entry.differentiable]
-        found = entry.derivative(call, *wanted) if any(grad is not None for grad in wanted) else {}
+        with _naming(entry):
+            found = entry.derivative(call, *wanted) if any(grad is not None for grad in wanted) else {}
         flat = [found.get(name) for name, value in call.arguments.items() for _ in tree_leaves(value)]
         return (None, *flat)
