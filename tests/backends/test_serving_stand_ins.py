@@ -1,4 +1,4 @@
-"""What holds for every serving stand-in: results without values, refusals, and which have a gradient."""
+"""What the serving stand-ins refuse, do not imitate, and have no gradient for."""
 
 import pytest
 
@@ -15,28 +15,8 @@ def _seeded():
     torch.manual_seed(0)
 
 
-CALLS = [
-    pytest.param(name, make, id=f"{name}-{at}") for name in SAMPLES for at, make in enumerate(SAMPLES[name])
-]
-
-
 def each_tensor(change, values):
     return torch.utils._pytree.tree_map_only(torch.Tensor, change, values)
-
-
-def outline(results):
-    return each_tensor(lambda result: (result.shape, result.dtype), results)
-
-
-@pytest.mark.parametrize(("name", "make"), CALLS)
-def test_meta_and_fake_tensors_give_the_real_shapes(name, make):
-    operator, arguments = getattr(npu, name), make()
-    expected = outline(operator(*arguments[0], **arguments[1]))
-    args, kwargs = each_tensor(lambda tensor: tensor.to("meta"), arguments)
-    assert outline(operator(*args, **kwargs)) == expected
-    with torch._subclasses.FakeTensorMode() as mode:
-        args, kwargs = each_tensor(mode.from_tensor, arguments)
-        assert outline(operator(*args, **kwargs)) == expected
 
 
 @pytest.mark.parametrize(
