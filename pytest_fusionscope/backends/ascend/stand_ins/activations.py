@@ -48,7 +48,7 @@ def npu_gelu_backward(grad: Tensor, x: Tensor, *, approximate: str) -> Tensor:
     return pull_back(lambda x: _gelu(x, approximate), [x], grad)[0]
 
 
-@derivative("npu_gelu")
+@derivative("npu_gelu", keeps=())
 def _gelu_gradients(call: Call, grad: Tensor) -> Gradients:
     return {"self": torch.ops.npu.npu_gelu_backward(grad, call["self"], approximate=call["approximate"])}
 
@@ -68,7 +68,7 @@ def npu_fast_gelu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return pull_back(_fast_gelu, [x], grad)[0]
 
 
-@derivative("npu_fast_gelu")
+@derivative("npu_fast_gelu", keeps=())
 def _fast_gelu_gradients(call: Call, grad: Tensor) -> Gradients:
     return {"self": torch.ops.npu.npu_fast_gelu_backward(grad, call["self"])}
 
@@ -110,7 +110,7 @@ def npu_geglu_grad(
     return pull_back(lambda x: _geglu(x, dim, approximate, activate_left)[0], [x], grad)[0]
 
 
-@derivative("npu_geglu")
+@derivative("npu_geglu", keeps=(1,))
 def _geglu_gradients(call: Call, grad: Tensor) -> Gradients:
     options = call["dim"], call["approximate"], call["activate_left"]
     return {"self": torch.ops.npu.npu_geglu_grad(grad, call["self"], call.results[1], *options)}
@@ -133,7 +133,7 @@ def npu_swiglu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
     return pull_back(lambda x: _swiglu(x, dim), [x], grad)[0]
 
 
-@derivative("npu_swiglu")
+@derivative("npu_swiglu", keeps=())
 def _swiglu_gradients(call: Call, grad: Tensor) -> Gradients:
     return {"self": torch.ops.npu.npu_swiglu_backward(grad, call["self"], call["dim"])}
 

@@ -83,7 +83,7 @@ def npu_add_layer_norm_backward(
     return dx.to(x1.dtype), dx.to(x1.dtype, copy=True), dgamma, dbeta
 
 
-@derivative("npu_add_layer_norm", results=(0, 3))
+@derivative("npu_add_layer_norm", results=(0, 3), keeps=(1, 2))
 def _add_layer_norm_gradients(call: Call, dy: Tensor | None, dsum: Tensor | None) -> Gradients:
     _, mean, rstd, _ = call.results
     grads = torch.ops.npu.npu_add_layer_norm_backward(
@@ -118,7 +118,7 @@ def npu_deep_norm_backward(
     return (alpha * dsum).to(x.dtype), dsum.to(gx.dtype), dbeta, dgamma
 
 
-@derivative("npu_deep_norm", results=(2,))
+@derivative("npu_deep_norm", results=(2,), keeps=(0, 1))
 def _deep_norm_gradients(call: Call, grad: Tensor) -> Gradients:
     mean, rstd, _ = call.results
     grads = torch.ops.npu.npu_deep_norm_backward(
@@ -208,7 +208,7 @@ def npu_group_norm_swish_grad(
     return dx.reshape(x.shape).to(x.dtype), dweight, dbias
 
 
-@derivative("npu_group_norm_swish")
+@derivative("npu_group_norm_swish", keeps=(1, 2))
 def _group_norm_swish_gradients(call: Call, grad: Tensor) -> Gradients:
     _, mean, rstd = call.results
     x, weight, bias = call["input"], call["weight"], call["bias"]

@@ -134,7 +134,7 @@ def npu_cross_entropy_loss_backward(
     return (dx * grad.float().reshape(-1, 1)).to(log_prob.dtype)
 
 
-@derivative("npu_cross_entropy_loss")
+@derivative("npu_cross_entropy_loss", keeps=(1,))
 def _cross_entropy_loss_gradients(call: Call, grad: Tensor) -> Gradients:
     options = {name: call[name] for name in ("weight", "reduction", "ignore_index", "label_smoothing")}
     dx = torch.ops.npu.npu_cross_entropy_loss_backward(grad, call.results[1], call["target"], **options)

@@ -3,7 +3,7 @@
     @stand_in("npu_swiglu(Tensor self, int dim=-1) -> Tensor")
     def npu_swiglu(x: Tensor, dim: int) -> Tensor: ...
 
-    @derivative("npu_swiglu")
+    @derivative("npu_swiglu", keeps=())
     def _swiglu(call: Call, grad: Tensor) -> Gradients:
         return {"self": torch.ops.npu.npu_swiglu_backward(grad, call["self"], call["dim"])}
 
@@ -42,6 +42,8 @@ class StandIn:
     derivative: Callable[..., Gradients] | None = None
     # The positions of the results that a gradient flows back from.
     differentiable: tuple[int, ...] = ()
+    # The positions of the results that the derivative reads, or None for all.
+    kept: tuple[int, ...] | None = None
 
     @property
     def operator(self) -> Any:
@@ -80,15 +82,19 @@ def stand_in(
     return define
 
 
-def derivative(name: str, *, results: tuple[int, ...] = (0,)) -> Callable[[_Function], _Function]:
+def derivative(
+    name: str, *, results: tuple[int, ...] = (0,), keeps: tuple[int, ...] | None = None
+) -> Callable[[_Function], _Function]:
     """Give the stand-in `name` a derivative.
 
     The function takes the `Call`, then the gradient of each of `results` (None for one that was not used).
     It returns gradients by argument name, and an argument that it leaves out gets none.
+    `keeps` lists the results that it reads, if not all. As on a device, a model may overwrite the others.
     """
 
     def attach(function: _Function) -> _Function:
-        STAND_INS[name].derivative, STAND_INS[name].differentiable = function, results
+        entry = STAND_INS[name]
+        entry.derivative, entry.differentiable, entry.kept = function, results, keeps
         return function
 
     return attach
@@ -122,7 +128,7 @@ def pull_back(formula: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Te
     if not has_values(grad):
         return [tensor.new_empty(tensor.shape) for tensor in inputs]
     with _autograd_on():
-        leaves = [tensor.detach().float().requires_grad_() for tensor in inputs]
+        leaves = [tensor.detach().to(torch.float32, copy=True).requires_grad_() for tensor in inputs]
         grads = torch.autograd.grad(formula(*leaves), leaves, grad.detach().float())
     return [found.to(tensor.dtype) for found, tensor in zip(grads, inputs, strict=True)]
 
@@ -132,6 +138,7 @@ def _autograd_on() -> Iterator[None]:
     """An operator's body runs below autograd, where `enable_grad` alone has no effect."""
     keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with (
+        torch.inference_mode(False),
         exclude(keys.AutogradFunctionality, False),
         exclude(keys.ADInplaceOrView, False),
         torch.enable_grad(),
@@ -207,7 +214,8 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         ctx.tracked = tracked
         ctx.set_materialize_grads(False)
         if entry.derivative:
-            kept = [*leaves, *results]
+            read = range(len(results)) if entry.kept is None else entry.kept
+            kept = [*leaves, *(result if at in read else None for at, result in enumerate(results))]
             ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in kept))
             ctx.constants = [None if isinstance(value, Tensor) else value for value in kept]
             others = [result for at, result in enumerate(results) if at not in entry.differentiable]

@@ -59,7 +59,7 @@ def npu_rms_norm_backward(dy: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) ->
     return dx.to(x.dtype), (dy.float() * normed).sum_to_size(gamma.shape)
 
 
-@derivative("npu_rms_norm")
+@derivative("npu_rms_norm", keeps=(1,))
 def _rms_norm_gradients(call: Call, grad: Tensor) -> Gradients:
     dx, dgamma = torch.ops.npu.npu_rms_norm_backward(grad, call["self"], call["gamma"], call.results[1])
     return {"self": dx, "gamma": dgamma}

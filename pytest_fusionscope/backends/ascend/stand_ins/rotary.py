@@ -92,7 +92,7 @@ def npu_rotary_mul_backward(
     return tuple(pull_back(lambda x, cos, sin: _rotated(x, cos, sin, mode), inputs, grad))
 
 
-@derivative("npu_rotary_mul")
+@derivative("npu_rotary_mul", keeps=())
 def _rotary_mul_gradients(call: Call, grad: Tensor) -> Gradients:
     require(call["rotate"] is None, "a call with `rotate` has no derivative")
     grads = torch.ops.npu.npu_rotary_mul_backward(
