@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Other people's captures and cases, which the project does not hold.
 SHARED := $(or $(FUSIONSCOPE_DATA),../shared)
 
-.PHONY: demo docs test test-lowest test-released lint hooks benchmark mutate
+.PHONY: demo docs test test-lowest test-released wheel lint hooks benchmark mutate
 
 demo: .venv/.product
 	$(BIN)/pytest fixtures/test_demo_claims.py --fusion-profile=fixtures/demo --fusion-out=build/demo -v
@@ -21,8 +21,24 @@ docs: .venv/.product
 	awk '!done && sub(/<details class="item"/, "& open") {done = 1} 1' build/picture/fusion_scope.html > build/picture/open.html
 	$(CHROMIUM) --user-data-dir=build/picture/browser --window-size=1280,1150 --screenshot=docs/demo.png build/picture/open.html
 
-test: .venv/.tests
+test: .venv/.tests wheel
 	$(BIN)/pytest -n auto --maxprocesses=4 -rs
+
+# The stand-ins are checked against two files of the vendor's wheel. It is never installed, since it breaks
+# `import torch` where there is no CANN. The two are plain text, so one platform's wheel serves every machine.
+NPU_VERSION := 2.13.0
+NPU_WHEEL := build/torch_npu-$(NPU_VERSION)
+NPU_FILES := torch_npu/op_plugin/meta/_meta_registrations.py torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml
+
+wheel: $(NPU_WHEEL)/.unpacked
+
+$(NPU_WHEEL)/.unpacked: | .venv/.product
+	@mkdir -p $(NPU_WHEEL)
+	@if $(BIN)/pip download -q --no-deps --only-binary=:all: --python-version 3.11 --platform manylinux_2_28_x86_64 \
+			--dest $(NPU_WHEEL) torch_npu==$(NPU_VERSION); then \
+		$(BIN)/python -c 'import sys, zipfile; zipfile.ZipFile(sys.argv[1]).extractall(sys.argv[2], sys.argv[3:])' \
+			$(NPU_WHEEL)/*.whl $(NPU_WHEEL) $(NPU_FILES) && rm $(NPU_WHEEL)/*.whl && touch $@; \
+	else echo "wheel: torch_npu $(NPU_VERSION) could not be downloaded, so the stand-ins are NOT checked against it" >&2; fi
 
 test-lowest: .venv-lowest/.tests
 	.venv-lowest/bin/pytest -n auto --maxprocesses=4 -m "not install"
@@ -35,9 +51,9 @@ lint: .venv/.lint
 
 # A user's project with stored files, written against the first release. It needs real captures.
 test-released: .venv/.product
-	@if [ -f $(SHARED)/released-0566909/run.sh ]; then \
-		CAPTURES=$(SHARED)/captures bash $(SHARED)/released-0566909/run.sh $(BIN); \
-	else echo "test-released: skipped, as FUSIONSCOPE_DATA names no folder that holds it"; fi
+	@if [ ! -d $(SHARED) ]; then echo "test-released: skipped, as there is no $(SHARED); FUSIONSCOPE_DATA names that folder"; \
+	elif [ ! -f $(SHARED)/released/run.sh ]; then echo "test-released: $(SHARED)/released/run.sh is missing" >&2; exit 1; \
+	else CAPTURES=$(SHARED)/captures bash $(SHARED)/released/run.sh $(BIN); fi
 
 hooks: .venv/.lint
 	$(BIN)/pre-commit install
