@@ -45,5 +45,7 @@ def qualify(workspace: Workspace, path: Where) -> Qualifications:
         path,
         lambda capture: qualification_report(capture, workspace.settings),
         lambda capture_id, error: QualificationReport(id=capture_id, error=error),
+        # pre-commit names the files one by one, and only those that changed.
+        whole_exports=True,
     )
     return Qualifications(list(reports))

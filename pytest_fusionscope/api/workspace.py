@@ -15,7 +15,7 @@ from pytest_fusionscope.analysis.results import Analysis
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.progress import Progress, silent
 from pytest_fusionscope.base.settings import load_settings
-from pytest_fusionscope.capture.discovery import Source, find_sources
+from pytest_fusionscope.capture.discovery import Source, find_sources, with_every_slice
 from pytest_fusionscope.capture.loading import load_source
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.catalogue.extensions import is_extension, load_catalogue
@@ -71,12 +71,23 @@ class Workspace:
             distinct.setdefault(capture.identity, capture)
         return list(distinct.values())
 
-    def each(self, where: Where, use: Callable[[Capture], T], failed: Callable[[str, str], T]) -> Iterator[T]:
+    def each(
+        self,
+        where: Where,
+        use: Callable[[Capture], T],
+        failed: Callable[[str, str], T],
+        *,
+        whole_exports: bool = False,
+    ) -> Iterator[T]:
         """One run at a time, so that a cluster need not fit in memory, and one bad run hides no other.
 
         `failed` takes the id and the message. If there is only one run, its error is raised.
+        With `whole_exports`, a slice of a table stands for all of that table, which is read once.
         """
         runs = self._runs(where)
+        if whole_exports:
+            whole = [with_every_slice(run) if isinstance(run, Source) else run for run in runs]
+            runs = [run for at, run in enumerate(whole) if isinstance(run, Capture) or run not in whole[:at]]
         for run in runs:
             yield from self.each_in(run, use, failed if len(runs) > 1 else None)
 

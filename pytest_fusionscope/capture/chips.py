@@ -21,7 +21,9 @@ _BY_PLATFORM_VERSION: dict[str, Chips] = {
     "4": (Chip.ASCEND_310P,),
     "5": _A2_OR_A3,
     "7": (Chip.ASCEND_310B,),
+    # msprof calls these two CHIP_V6_1_0 and CHIP_V6_2_0, and treats them alike.
     "15": (Chip.ASCEND_950,),
+    "16": (Chip.ASCEND_950,),
 }
 _BY_NAME: dict[str, Chips] = {
     r"910_93": (Chip.A3,),

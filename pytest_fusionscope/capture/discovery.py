@@ -6,7 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -188,16 +188,36 @@ def _summary_exports(files: Iterable[Path]) -> dict[str, tuple[Path, ...]]:
         matches = [(file, match) for file, match in matches if file.parent.name != "summary"]
     versions = defaultdict(list)
     for file, match in matches:
-        versions[match[1]].append((match[3] or "", int(match[2] or 0), file))
+        versions[match[1]].append((file, match))
     exports: dict[str, tuple[Path, ...]] = defaultdict(tuple)
     for infix in sorted(versions, key=natural_key):
-        newest: list[tuple[int, Path]] = []
-        # Slices of one export may carry different stamps, so an export ends where the numbering restarts.
-        for _, number, file in sorted(versions[infix]):
-            newest = [*newest, (number, file)] if newest and number > newest[-1][0] else [(number, file)]
         old = _OLD_EXPORT.fullmatch(infix)
-        exports[f"device_{old[1]}" if old else f"op_summary{infix}"] += tuple(file for _, file in newest)
+        exports[f"device_{old[1]}" if old else f"op_summary{infix}"] += _exports(versions[infix])[-1]
     return dict(exports)
+
+
+def _exports(versions: Iterable[tuple[Path, re.Match[str]]]) -> list[tuple[Path, ...]]:
+    """The slices of each export of one table, the oldest export first."""
+    exports: list[tuple[Path, ...]] = []
+    last = -1
+    # Slices of one export may carry different stamps, so an export ends where the numbering restarts.
+    for _, number, file in sorted((match[3] or "", int(match[2] or 0), file) for file, match in versions):
+        if exports and number > last:
+            exports[-1] += (file,)
+        else:
+            exports.append((file,))
+        last = number
+    return exports
+
+
+def with_every_slice(source: Source) -> Source:
+    """Where it is one slice of an op_summary, the export that the slice belongs to."""
+    named = len(source.files) == 1 and not source.reader and _SUMMARY.fullmatch(source.files[0].name)
+    if not named:
+        return source
+    beside = ((file, _SUMMARY.fullmatch(file.name)) for file in source.files[0].parent.glob("*"))
+    exports = _exports((file, match) for file, match in beside if match and match[1] == named[1])
+    return replace(source, files=next((files for files in exports if source.files[0] in files), source.files))
 
 
 def _why_none(path: Path, files: list[Path]) -> str:

@@ -14,10 +14,11 @@ from pytest_fusionscope.catalogue.fused_names import fused_parts, may_list_opera
 from pytest_fusionscope.catalogue.operators import EPILOGUE_FAMILIES, VECTOR_FAMILIES, is_custom, stem
 
 FAMILIES = list(OpFamily)
-_COMMUNICATION_CORES = ("HCCL", "COMMUNICATION")
+# The CCU is the 950's own unit for collectives.
+_COMMUNICATION_CORES = ("HCCL", "COMMUNICATION", "CCU")
 _TWIN_SUFFIXES = ("AivKernel", "AicpuKernel")
 # These run beside the AI cores, so nothing can be fused with them.
-_OFF_CORE = ("AI_CPU", "DSA_SQE", "DVPP")
+_OFF_CORE = ("AI_CPU", "DSA_SQE", "DVPP", "DPU")
 # A kernel that runs this long with no pipe busy for this share of the time is waiting for something.
 _LONG_WAIT_US, _IDLE_SHARE = 100.0, 0.05
 
@@ -44,9 +45,10 @@ def kernel_families(table: KernelTable, op: Labels, catalogue: Catalogue) -> Lab
     def assign(rows: Mask, decided: OpFamily) -> None:
         family.codes[rows] = FAMILIES.index(decided)
 
-    # The task type decides. A name counts only where there is none, or on a collective's AI_CPU twin.
+    # The task type decides. A name counts only where there is none, on a collective's AI_CPU twin, or on a
+    # DPU, which runs collectives among other tasks.
     named_collective = in_families(family, OpFamily.COMMUNICATION)
-    collective = runs_on(*_COMMUNICATION_CORES) | (runs_on("") & named_collective)
+    collective = runs_on(*_COMMUNICATION_CORES) | (runs_on("", "DPU") & named_collective)
     collective |= runs_on("AI_CPU") & is_twin(table)
     assign(
         named_collective | (runs_on(*_OFF_CORE) & ~in_families(family, OpFamily.ATTENTION)), OpFamily.OTHER

@@ -18,6 +18,9 @@ from support import X, chains, made, plan, unit, vec
         (vec("AutomaticBufferFusionOp", name="Mystery_0Mul_0"), "fused"),
         (cube("FlashAttentionScore", 10, X, X), "attention"),
         (collective(10), "communication"),
+        (vec("Mystery", core="CCU", counters=False), "communication"),
+        (vec("Relu", core="DPU", counters=False), "other"),
+        (collective(10, core="DPU"), "communication"),
     ],
 )
 def test_the_frame_shows_the_family_that_the_rules_use(kernel, family):

@@ -54,6 +54,23 @@ def test_a_missing_slice_is_an_error(tmp_path):
         found(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("present", "named", "rows", "warns"),
+    [((0, 1), (0, 1), 4, False), ((0, 1), (1,), 4, False), ((1, 2), (1, 2), 4, True), ((1,), (1,), 2, True)],
+)
+def test_the_capture_check_takes_a_slice_for_its_whole_export(tmp_path, command, present, named, rows, warns):
+    def path(number, stamp="20260101000000"):
+        return tmp_path / f"op_summary_slice_{number}_{stamp}.csv"
+
+    table = list(capture_rows([PAIR * 3]))
+    for number in present:
+        write_summary(path(number), table[2 * number : 2 * number + 2])
+    write_summary(path(0, "20260202000000"), table)  # a later export
+    [capture] = command("check-capture", *map(path, named), "--json").json["captures"]
+    codes = [finding["code"] for finding in capture["findings"]]
+    assert (capture["rows"], "slice-missing" in codes) == (rows, warns)
+
+
 def test_ranks_and_devices_are_separate_captures(tmp_path):
     for rank in (10, 2):
         write_capture(tmp_path / f"rank{rank}_ascend_pt" / "ASCEND_PROFILER_OUTPUT", [PAIR])
