@@ -34,7 +34,8 @@ class Facts:
     repeats_itself: bool | None = None
     # Something later writes in place into an input or into its result.
     changed_later: bool = False
-    # The arguments that differ between the layers that it stands for. They are not in `arguments`.
+    # The arguments that differ between the layers that it stands for, or that the recording lost.
+    # They are not in `arguments`.
     varying: frozenset[str] = frozenset()
     # Its operator is `recording.operators[index]`.
     index: int = field(default=-1, compare=False)

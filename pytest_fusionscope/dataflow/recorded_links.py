@@ -49,7 +49,7 @@ def _doubted(graph: Graph, position: int, said: Said) -> Iterator[int | None]:
             for each in graph.inputs[position]
         ):
             yield link.input_slot
-        made = graph.kernels[link.producer].outputs or ()
+        made = (graph.kernels[link.producer].outputs or ())[link.output_slot or 0 :]
         repeat = link.producer - graph.ring.fold(link.producer)
         for reading in graph.outputs[link.producer - repeat]:
             passed_on = graph.kernels[graph.ring.fold(reading.consumer)].outputs or ()

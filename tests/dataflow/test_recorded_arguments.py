@@ -158,6 +158,12 @@ def test_no_weight_and_no_input_is_stored_however_small(tensors):
     assert "7000" not in FILE.read_text()
 
 
+def test_a_number_that_was_read_out_of_a_weight_is_lost_and_not_stored():
+    weight, x = nn.Parameter(torch.tensor(70001.5)), torch.ones(4)
+    first, second = operators(lambda: x * weight.item() * 0.5)
+    assert (first.arguments, first.lost, second.arguments) == ({}, ("other",), {"other": 0.5})
+
+
 @pytest.mark.parametrize(
     ("ids", "bounds"),
     [
@@ -203,6 +209,12 @@ def test_a_file_whose_arguments_make_no_sense_is_refused(in_input, in_operator, 
     FILE.write_text(json.dumps(recording))
     with pytest.raises(FusionscopeError, match=said):
         read_recording(FILE)
+
+
+def test_a_file_that_the_first_release_wrote_still_opens(outside_data):
+    recording = Recording("alexnet", read_recording(outside_data("released") / "alexnet.dataflow.json"))
+    # AlexNet has five convolutions.
+    assert (recording.schema, [each.token.kind for each in recording.launches].count("conv")) == (1, 5)
 
 
 def facts_by_op(analysis):

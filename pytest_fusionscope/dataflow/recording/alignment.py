@@ -100,7 +100,12 @@ class Aligner:
                 Pair(start + length - 1 - index, place + length - 1 - launch, run)
                 for index, launch, run in reversed(back)
                 if index >= length
-            ] + _extended(text, start, self.text, place)
+            ]
+            # Looking back may show a gap that holds the like of the run's first kernels, and so doubt them.
+            first_sure = start + length - sum(index < length for index, _, _ in back)
+            pairs += [
+                pair for pair in _extended(text, start, self.text, place) if pair.position >= first_sure
+            ]
             # Of equal fits, a block that repeats is the code of a layer.
             in_layers = cyclic and sum(
                 recording.is_in_a_layer(recording.launches[pair.launch].operator) for pair in pairs

@@ -53,7 +53,7 @@ def calls_of(kernels: Sequence[Kernel], pairs: Sequence[Pair], recording: Record
         views = [operator.inputs[slot] for slot in launch.inputs]
         if launch.continues and same_operator:
             call.links.append(_helping(Port(calls[-1].pair.position, 0), Port(pair.position, 0), kernels))
-        if not _take_inputs(kernels, call, views, spare):
+        if not _take_inputs(kernels, call, views, spare, recording):
             continue
         after = _helpers(kernels, range(pair.position + 1, len(kernels)), mains)
         _give_outputs(kernels, call, [(slot, operator.outputs[slot]) for slot in launch.outputs], after)
@@ -89,21 +89,23 @@ class _Operand:
     tensors: list[Tensor]
     view: View | None = None
 
-    def needs_help(self, main: Kernel) -> bool:
+    def needs_help(self, main: Kernel, recording: Recording) -> bool:
         view, tensor = self.view, self.tensors[-1]
         if not view or tensor.dtype != dtype_of(view):
             return True
         is_gathered = len({each.dtype for each in self.tensors}) < len(self.tensors)
         # A MatMul reads a transposed matrix as it lies.
         is_taken = main.family is OpFamily.MATMUL and len(view.strides) == 2 and not view.partial
-        return not (is_gathered or is_taken or view.is_contiguous)
+        return not (is_gathered or is_taken or recording.is_contiguous_on_the_device(view))
 
     @property
     def newest_writer(self) -> int:
         return self.view.writers[0][0] if self.view and self.view.writers else -1
 
 
-def _take_inputs(kernels: Sequence[Kernel], call: Call, views: list[View], spare: list[int]) -> bool:
+def _take_inputs(
+    kernels: Sequence[Kernel], call: Call, views: list[View], spare: list[int], recording: Recording
+) -> bool:
     """False if the operands show that it is another call."""
     main = call.pair.position
     if kernels[main].inputs is None:
@@ -120,7 +122,7 @@ def _take_inputs(kernels: Sequence[Kernel], call: Call, views: list[View], spare
         views = _assign(operands, views)
     for helper in spare[::-1]:
         if (source := _slots(kernels[helper])[:1]) and kernels[helper].outputs:
-            if not (helped := _helped(kernels, main, helper, operands, spare)):
+            if not (helped := _helped(kernels, main, helper, operands, spare, recording)):
                 continue
             call.links.append(_helping(Port(helper, 0), helped.port, kernels))
             helped.port = Port(helper, source[0][0])
@@ -137,18 +139,40 @@ def _take_inputs(kernels: Sequence[Kernel], call: Call, views: list[View], spare
 
 
 def _helped(
-    kernels: Sequence[Kernel], main: int, helper: int, operands: Sequence[_Operand], spare: Sequence[int]
+    kernels: Sequence[Kernel],
+    main: int,
+    helper: int,
+    operands: Sequence[_Operand],
+    spare: Sequence[int],
+    recording: Recording,
 ) -> _Operand | None:
     """Helpers prepare the operands in order. Where only some have one, it is most often the newest."""
     made = (kernels[helper].outputs or ())[0]
-    fitting = [each for each in operands if _size(each.tensors[-1]) == _size(made)][::-1]
-    needy = [each for each in fitting if each.needs_help(kernels[main])] or fitting
+    fitting = [each for each in operands if _could_prepare(kernels, helper, each)][::-1]
+    needy = [each for each in fitting if each.needs_help(kernels[main], recording)] or fitting
     if kernels[helper].family in (OpFamily.SLICE, OpFamily.LAYOUT):
         takes_a_part = (_slots(kernels[helper])[0][1].elements or 0) > (made.elements or 0)
         needy = [each for each in needy if not each.view or each.view.partial == takes_a_part] or needy
     if sum(are_twins(kernels[each], kernels[helper]) for each in spare) < len(needy):
         needy.sort(key=lambda each: -each.newest_writer)
-    return max(needy, key=lambda each: each.tensors[-1].shape == made.shape, default=None)
+    return max(needy, key=lambda each: _agreement(each.tensors[-1], made), default=None)
+
+
+def _agreement(wanted: Tensor, made: Tensor) -> tuple[bool, bool]:
+    """The same shape is best, and next one that a view can give."""
+    return wanted.shape == made.shape, likeness(wanted.shape or (), made.shape or ()) >= Likeness.VIEW
+
+
+def _could_prepare(kernels: Sequence[Kernel], helper: int, operand: _Operand) -> bool:
+    kernel, reader = kernels[helper], kernels[operand.port.position]
+    made, wanted = (kernel.outputs or ())[0], operand.tensors[-1]
+    if _size(made) != _size(wanted):
+        return False
+    if "transpose" not in kernel.words or "transpose" not in reader.words:
+        return True
+    # Transposes side by side mostly prepare an operand each. One call never transposes a tensor twice.
+    is_permuted = likeness(made.shape or (), wanted.shape or ()) is Likeness.PERMUTED
+    return not is_permuted and kernel.name != reader.name
 
 
 def _size(tensor: Tensor) -> tuple[str, int | None]:

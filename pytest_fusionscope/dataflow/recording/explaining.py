@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,9 +13,10 @@ from pytest_fusionscope.dataflow.recording.alignment import Aligner
 from pytest_fusionscope.dataflow.recording.calls import calls_of
 from pytest_fusionscope.dataflow.recording.launches import Recording, any_layer
 from pytest_fusionscope.dataflow.recording.reading import Reading, Said, agreed
-from pytest_fusionscope.dataflow.recording.results import constants, repetitions
+from pytest_fusionscope.dataflow.recording.results import results_of
 from pytest_fusionscope.dataflow.recording.tokens import COPIES
 from pytest_fusionscope.dataflow.recording.twins import Twins
+from pytest_fusionscope.dataflow.recording.unseen_writes import AlignedBlock, UnseenWrites, unseen_writes
 
 # It must explain this share of the capture, or the capture must hold this share of it.
 _LEAST_FIT = 0.5
@@ -43,14 +43,12 @@ class Fit(NamedTuple):
 class Explainer:
     def __init__(self, recording: Recording, *, trains: bool) -> None:
         self.recording, self._trains = recording, trains or recording.trains
-        self._aligners: dict[bool, tuple[Aligner, Twins]] = {}
+        self._aligners: dict[bool, Aligner] = {}
+        # `fit` works them out again, once it knows which kernels the recording lacks.
+        self._results = results_of(recording, UnseenWrites(), trains=self._trains)
         self._lines_seen: set[int] = set()
         # The launches that a stretch stepped over.
         self._skipped: set[int] = set()
-
-    @cached_property
-    def _results(self) -> tuple[list[bool], list[bool | None]]:
-        return constants(self.recording, trains=self._trains), repetitions(self.recording)
 
     def explain(self, kernels: Sequence[Kernel], *, cyclic: bool) -> dict[int, Said]:
         """By position. Of a ring, the middle one of three repeats is read, so that it has both neighbours."""
@@ -58,9 +56,9 @@ class Explainer:
         line = [*kernels] * (3 if cyclic else 1)
         by_name = not any(kernel.outputs for kernel in kernels)
         if by_name not in self._aligners:
-            aligner = Aligner(self.recording, by_name=by_name)
-            self._aligners[by_name] = aligner, Twins(self.recording, aligner.text, self._results[0])
-        (aligner, twins), wanted = self._aligners[by_name], range(start, start + len(kernels))
+            self._aligners[by_name] = Aligner(self.recording, by_name=by_name)
+        aligner, wanted = self._aligners[by_name], range(start, start + len(kernels))
+        twins = Twins(self.recording, aligner.text, self._results.constant)
         best: dict[int, Said] = {}
         for readings in aligner.stretches(line, wanted, cyclic=cyclic):
             for one, following in pairwise(readings[0]):
@@ -68,7 +66,7 @@ class Explainer:
             each_said = []
             for calls in (calls_of(line, pairs, self.recording) for pairs in readings):
                 self._lines_seen.update(self.recording.lines[call.launch.operator] for call in calls)
-                said_here = Reading(self.recording, calls, *self._results).said()
+                said_here = Reading(self.recording, calls, self._results).said()
                 each_said.append(twins.checked(said_here, calls, wanted))
             for position, said in agreed(each_said).items():
                 if position not in best or _rank(said) > _rank(best[position]):
@@ -82,14 +80,18 @@ class Explainer:
     def fit(self, parts: Iterable[Part], compute_kernels: int) -> Fit:
         """A recording that does not fit explains nothing, whatever matches by chance."""
         aligned = cubes = aligned_cubes = 0
-        has_sizes = False
+        has_sizes, blocks = False, []
         for kernels, cyclic, repeats in parts:
             has_sizes = has_sizes or any(kernel.outputs for kernel in kernels)
             explained = self.explain(kernels, cyclic=cyclic)
+            operators = {position: said.facts.index for position, said in explained.items()}
+            blocks.append(AlignedBlock(kernels, cyclic, operators))
             aligned += repeats * len(explained)
             cubes += repeats * sum(kernel.is_cube for kernel in kernels)
             aligned_cubes += repeats * sum(kernels[position].is_cube for position in explained)
         recording, share = self.recording, aligned / (compute_kernels or 1)
+        if any(unseen := unseen_writes(recording, blocks)):
+            self._results = results_of(recording, unseen, trains=self._trains)
         lines = {recording.lines[each.operator]: each.token.kind for each in recording.launches}
         cube_lines = {line for line, kind in lines.items() if kind.startswith(("matmul", "conv"))}
         # Two models may share their norms and RoPE, but seldom the sizes of their weights.

@@ -39,9 +39,9 @@ class View(Struct, omit_defaults=True, gc=False):
     partial: bool = False
     # For an input: the results that it holds, the newest first. Without any, `source` says what it is.
     writers: tuple[Result, ...] = ()
-    # "unseen" was allocated in the step and filled by something that is no operator, such as Triton.
+    # "unseen" may have been filled by something that is no operator, such as a Triton kernel.
     source: Literal["input", "parameter", "buffer", "unseen", "overwritten"] | None = None
-    # The rest is for inputs, from schema 2 on. The schema's argument that it was, and its place in a list.
+    # The rest came with schema 2. For an input: the argument that it was, and its place in a list.
     argument: str = ""
     item: Index | None = None
     # What a one-element tensor holds, if that is a constant of the code.
@@ -49,6 +49,8 @@ class View(Struct, omit_defaults=True, gc=False):
     # For real integers that no operator wrote: a coarse range to draw indices from, with both its ends.
     bounds: tuple[int, int] | None = None
     needs_gradient: bool = False
+    # For an output: its memory was handed to code outside torch, which may read it and write it.
+    exposed: bool = False
 
     @property
     def elements(self) -> int | None:

@@ -14,6 +14,18 @@ from pytest_fusionscope.dataflow.recording.tokens import ARITHMETIC, Token, dtyp
 
 # They make a number on the host.
 _NO_KERNEL = frozenset({"scalar_tensor", "lift_fresh_copy"})
+# Backward operators that launch a kernel for each gradient, in the order of launch: its kind, the inputs
+# that it takes, and the output that it gives. The comments name the operator's inputs.
+_SEVERAL_KERNELS = {
+    # grad, input, weight
+    "convolution_backward": (("convgrad", (2, 0), 0), ("convgradweight", (1, 0), 1), ("sum", (0,), 2)),
+    # grad, self, other. On an NPU this is matmul's derivative, and the second factor's gradient comes first.
+    "matmul_backward": (("matmul", (1, 0), 1), ("matmul", (0, 2), 0)),
+    # grad, input, weight
+    "npu_linear_backward": (("matmul", (0, 2), 0), ("matmul", (0, 1), 1)),
+    # input, grad, weight
+    "npu_convolution_backward": (("convgrad", (2, 1), 0), ("convgradweight", (0, 1), 1), ("sum", (1,), 2)),
+}
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
@@ -33,6 +45,8 @@ class Recording:
         self.name, self.operators, self._places = name, file.operators, file.places
         self.schema = file.schema
         self.launches = [launch for index in range(len(file.operators)) for launch in self._launches(index)]
+        # The operator of each launch.
+        self.launched_by = [launch.operator for launch in self.launches]
         self.trains = any(operator.backward for operator in file.operators)
         self._origins: dict[int, Origin] = {}
 
@@ -46,13 +60,27 @@ class Recording:
 
     @cached_property
     def _last_writers(self) -> dict[int, int]:
-        return {view.storage: at for at, each in enumerate(self.operators) for view in each.outputs if view}
+        """By storage. Code that was handed the memory may write it at any time, so it counts as the last."""
+        end = len(self.operators)
+        outputs = ((at, view) for at, each in enumerate(self.operators) for view in each.outputs if view)
+        return {view.storage: end if view.exposed else at for at, view in outputs}
 
     def is_changed_later(self, index: int) -> bool:
         """Whether a later operator writes in place into what it reads or gives."""
         operator = self.operators[index]
         views = filter(None, (*operator.inputs, *operator.outputs))
         return any(self._last_writers.get(view.storage, index) > index for view in views)
+
+    def is_contiguous_on_the_device(self, view: View) -> bool:
+        """A CPU gives a new result the strides of its operands, where an NPU lays it out in order."""
+        if view.is_contiguous:
+            return True
+        if len(view.writers) != 1 or view.partial:
+            return False
+        writer = self.operators[view.writers[0][0]]
+        made = writer.outputs[view.writers[0][1]]
+        is_new = all(read.storage != view.storage for read in writer.inputs)
+        return is_new and made is not None and (made.shape, made.strides) == (view.shape, view.strides)
 
     def origin(self, operator: int) -> Origin:
         number = self.operators[operator].place
@@ -85,8 +113,9 @@ class Recording:
         def launch(
             kind: str, inputs: Sequence[int], slots: tuple[int, ...], sized: View | None = None
         ) -> Launch:
-            result = outputs[slots[0]]
-            assert result
+            # torch_npu gives an empty tensor for a result that was not asked for.
+            results = [view for slot in slots if (view := outputs[slot])]
+            result = next((view for view in results if view.elements != 0), results[0])
             tensors = sum(
                 view.shape not in ((), (1,)) for view in operator.inputs if view.source != "overwritten"
             )
@@ -95,9 +124,11 @@ class Recording:
 
         if not made or name in _NO_KERNEL or operator.name.startswith(("c10d.", "_c10d")):
             return
-        if name == "convolution_backward":  # it takes the gradient, the input and the weight
-            parts = (("convgrad", (2, 0)), ("convgradweight", (1, 0)), ("sum", (0,)))
-            yield from (launch(*part, (slot,)) for slot, part in enumerate(parts) if slot in made)
+        if parts := _SEVERAL_KERNELS.get(name):
+            yield from (launch(kind, inputs, (slot,)) for kind, inputs, slot in parts if slot in made)
+        elif name == "npu_gather_backward":  # it takes the gradient and the index
+            yield launch("zeros", (), made)
+            yield launch("scatter", (1, 0), made)._replace(continues=True)
         elif name in ("slice_backward", "select_backward") and taken:
             yield launch("zeros", (), made)
             yield launch("viewcopy", taken, made, operator.inputs[0])._replace(continues=True)
@@ -108,7 +139,7 @@ class Recording:
             assert result
             if name == "copy" and not result.is_contiguous:
                 yield launch("viewcopy", taken, made)
-            else:
+            elif not self._only_mends_strides(operator, result):
                 yield launch(
                     "copy" if operator.inputs[-1].dtype == result.dtype else "cast", taken[-1:], made
                 )
@@ -116,6 +147,12 @@ class Recording:
             yield launch("dropout", taken, made)
         elif not (kind == "bernoulli" or self._scales_a_mask(operator)):
             yield launch(kind, taken, made)
+
+    def _only_mends_strides(self, operator: Operator, result: View) -> bool:
+        """It makes a tensor contiguous that is so already on the device, which therefore copies nothing."""
+        source = operator.inputs[-1]
+        mends = operator.short_name == "clone" and result.is_contiguous and not source.is_contiguous
+        return mends and self.is_contiguous_on_the_device(source)
 
     def _is_dropout_mask(self, view: View) -> bool:
         """On a CPU, dropout is three operators: draw a mask, scale it and multiply. An NPU has one kernel."""

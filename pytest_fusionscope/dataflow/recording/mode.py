@@ -21,6 +21,7 @@ from pytest_fusionscope.dataflow.recording.file import (
     View,
 )
 from pytest_fusionscope.dataflow.recording.places import Places
+from pytest_fusionscope.dataflow.recording.pointers import watching_pointers
 from pytest_fusionscope.dataflow.recording.storages import Storages
 from pytest_fusionscope.dataflow.recording.values import Values, plain_number
 
@@ -50,6 +51,19 @@ _IGNORE_FIRST_INPUT = frozenset(
         "new_full",
     ]
 )
+# These write into arguments that their schemas call read-only. The source is op-plugin: each hands the
+# argument to its kernel as a result, or its page says that it is updated in place.
+_UNDECLARED_WRITES = {
+    "npu::npu_apply_rotary_pos_emb": ("query", "key"),
+    "npu::npu_batch_gather_matmul": ("self",),
+    "npu::npu_dequant_rope_quant_kvcache": ("k_cache", "v_cache"),
+    "npu::npu_grouped_matmul_add": ("self",),
+    "npu::npu_kv_rmsnorm_rope_cache": ("k_cache", "ckv_cache"),
+    "npu::npu_mla_prolog": ("kv_cache", "kr_cache"),
+    "npu::npu_mla_prolog_v2": ("kv_cache", "kr_cache"),
+    "npu::npu_rope_quant_kvcache": ("k_cache", "v_cache"),
+    "atb::_npu_group_topk": ("self",),
+}
 _COMPOSITE = "CompositeImplicitAutograd"
 _exclude = torch._C._SetExcludeDispatchKeyGuard
 
@@ -82,6 +96,7 @@ def _schema_of(func: Any) -> _Schema:
     # Collectives work in place, though their schemas do not say so.
     if func.namespace == "c10d" and arguments:
         written.add(arguments[0].name)
+    written.update(_UNDECLARED_WRITES.get(func._schema.name, ()))
     outputs = {each.name for each in arguments if each.is_out}
     if short_name in _IGNORE_FIRST_INPUT:
         outputs.add(arguments[0].name)
@@ -109,6 +124,10 @@ def _is_composite(func: Any, device: str) -> bool:
     return has(func.name(), _COMPOSITE) and not any(has(func.name(), key) for key in own)
 
 
+class _Depth(threading.local):
+    operators = 0
+
+
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
@@ -120,6 +139,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._operators: list[Operator] = []
         # Autograd runs a backward pass on a thread for each device.
         self._lock = threading.RLock()
+        self._inside = _Depth()
         # The place of each autograd node, by its number. Each thread counts its own, so those that
         # checkpointing makes during a backward pass are kept apart, with that pass's id.
         self._nodes: dict[int, Place] = {}
@@ -130,7 +150,12 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def running(self) -> Iterator[None]:
         # Under a mode, torch.compile gives a function up for good, unless it is told to stand aside.
         stance = getattr(torch.compiler, "set_stance", nullcontext)  # torch 2.6 has it
-        with stance("force_eager"), self._places.following_modules(), self:
+        with (
+            stance("force_eager"),
+            self._places.following_modules(),
+            watching_pointers(self._note_pointer),
+            self,
+        ):
             yield
 
     def result(self) -> RecordingFile:
@@ -139,6 +164,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         for view in (view for operator in self._operators for view in operator.inputs):
             if view.source == "buffer" and view.storage not in kept:
                 view.source = "input"
+            elif view.source == "buffer" and self._storages.is_exposed(view):
+                view.source = "unseen"
         self._values.settle(kept)
         return RecordingFile(RECORDING_SCHEMA, self._places.listed, self._operators)
 
@@ -159,10 +186,24 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                     self._values.bounds(tensor, view)
         # A mode runs with lazy conjugates switched off, though some kernels use them inside.
         with _exclude(torch._C.DispatchKey.Conjugate, False), _exclude(torch._C.DispatchKey.Negative, False):
-            result = func(*args, **kwargs)
+            self._inside.operators += 1
+            try:
+                result = func(*args, **kwargs)
+            finally:
+                self._inside.operators -= 1
         with self._lock:
             self._note(func, schema, given, result)
         return result
+
+    def _note_pointer(self, owner: Any) -> None:
+        if self._inside.operators:  # an operator's own kernel, whose writes its schema gives
+            return
+        if isinstance(owner, torch.Tensor):
+            if not torch._C._has_storage(owner):
+                return
+            owner = owner.untyped_storage()
+        with self._lock:
+            self._storages.expose(owner)
 
     def _note_buffer(self, buffer: torch.Tensor) -> None:
         view = self._storages.view_of(buffer)
@@ -195,7 +236,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         place, backward = self._attributed(place)
         number = self._places.number(place)
         operator = Operator(schema.name, number, tuple(inputs), tuple(outputs), {}, backward, schema.random)
-        _keep_arguments(operator, schema, given)
+        _keep_arguments(operator, schema, given, self._values)
         self._operators.append(operator)
         is_pure = schema.name.startswith("aten.") and not schema.random
         views = {id(each.tensor): view for each, view in zip(taken, inputs, strict=True)}
@@ -262,7 +303,7 @@ def _taken(given: dict[str, Any]) -> Iterator[_Taken]:
                     yield _Taken(argument, item, element)
 
 
-def _keep_arguments(operator: Operator, schema: _Schema, given: dict[str, Any]) -> None:
+def _keep_arguments(operator: Operator, schema: _Schema, given: dict[str, Any], values: Values) -> None:
     for name, value in given.items():
         if value is None or isinstance(value, torch.Tensor | torch.device | torch.Generator):
             continue
@@ -271,6 +312,8 @@ def _keep_arguments(operator: Operator, schema: _Schema, given: dict[str, Any]) 
             operator.lengths[name] = len(_flat(value))
         elif isinstance(value, torch.dtype | torch.layout | torch.memory_format):
             operator.constants[name] = str(value).removeprefix("torch.")
+        elif any(map(values.is_taken_out, _flat(value))):
+            operator.lost += (name,)
         elif isinstance(value, Plain):
             operator.arguments[name] = _plain(value)
         elif is_list and all(isinstance(element, Plain) for element in value):

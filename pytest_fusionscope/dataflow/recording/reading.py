@@ -13,6 +13,7 @@ from pytest_fusionscope.dataflow.graph import Link
 from pytest_fusionscope.dataflow.recording.calls import Call, Port
 from pytest_fusionscope.dataflow.recording.file import Result, View
 from pytest_fusionscope.dataflow.recording.launches import Recording, any_layer
+from pytest_fusionscope.dataflow.recording.results import Results
 from pytest_fusionscope.dataflow.recording.tokens import kind_of
 
 
@@ -33,10 +34,8 @@ class Said:
 
 
 class Reading:
-    def __init__(
-        self, recording: Recording, calls: Sequence[Call], constant: list[bool], repeats: list[bool | None]
-    ) -> None:
-        self._recording, self._calls, self._constant, self._repeats = recording, calls, constant, repeats
+    def __init__(self, recording: Recording, calls: Sequence[Call], results: Results) -> None:
+        self._recording, self._calls, self._results = recording, calls, results
         self._made: dict[Result, Port] = {
             (call.launch.operator, slot): port for call in calls for slot, port in call.gives.items()
         }
@@ -51,6 +50,9 @@ class Reading:
     def _of_call(self, call: Call, aligned: frozenset[int]) -> Iterator[tuple[int, Said]]:
         recording, index = self._recording, call.launch.operator
         operator, strength = recording.operators[index], (call.pair.run, recording.is_in_a_layer(index))
+        is_exposed = index in self._results.rewritten or any(
+            view.exposed for view in operator.outputs if view
+        )
         for member in call.members:
             links = [link for link in call.links if link.consumer == member]
             tensors: dict[int | None, object] = {}
@@ -58,6 +60,8 @@ class Reading:
             from_outside = set()
             for port, view in reads:
                 writers = list(self._writers(view))
+                if any(writer in self._results.rewritten for writer, _ in writers):
+                    continue
                 found = [self._made[each] for each in writers if each in self._made]
                 links += [
                     Link(each.position, member, Evidence.RECORDED, True, each.slot, port.slot)
@@ -87,11 +91,12 @@ class Reading:
                 frozenset(
                     slot
                     for slot, each in readers.items()
-                    if any(r not in self._operators and b == operator.backward for r, b in each)
+                    if is_exposed or any(r not in self._operators and b == operator.backward for r, b in each)
                 ),
-                self._constant[index],
-                self._repeats[index],
-                recording.is_changed_later(index),
+                self._results.constant[index],
+                self._results.repeats[index],
+                is_exposed or recording.is_changed_later(index),
+                varying=frozenset(operator.lost),
                 index=index,
                 recording=recording,
                 taken=call.taken if member == call.pair.position else {},
@@ -103,7 +108,9 @@ class Reading:
         """A copy that launched no kernel of its own."""
         operator = self._recording.operators[index]
         is_copy = kind_of(operator.short_name) == "copy" and bool(operator.inputs)
-        return is_copy and index not in self._operators and index > self._first
+        # The device cannot do without a write into a part of a tensor. Its kernel was only not aligned.
+        is_needed = any(view and view.partial for view in operator.outputs)
+        return is_copy and not is_needed and index not in self._operators and index > self._first
 
     def _writers(self, view: View) -> Iterator[Result]:
         """A copy into a part follows the writes before it, so it stands for them."""

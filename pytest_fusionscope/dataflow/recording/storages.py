@@ -21,6 +21,8 @@ class _Storage:
     reference: StorageWeakRef | None
     source: Literal["input", "parameter", "buffer", "unseen"] = "input"
     writes: list[tuple[View, Result]] = field(default_factory=list)
+    # Code outside torch has its address, and may keep that for as long as it likes.
+    exposed: bool = False
 
 
 class Storages:
@@ -33,8 +35,7 @@ class Storages:
         if tensor.layout is not torch.strided or tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
             return View(dtype, storage=self._added(None, "unseen").number)
         storage = tensor.untyped_storage()
-        if (known := self._by_address.get(storage._cdata)) is None:
-            known = self._by_address[storage._cdata] = self._added(StorageWeakRef(storage), "input")
+        known = self._known(storage)
         if known.source == "input" and isinstance(tensor, torch.nn.Parameter):
             known.source = "parameter"
         shape, strides, offset = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
@@ -44,6 +45,11 @@ class Storages:
         view.partial = view.distinct_elements * tensor.element_size() < storage.nbytes()
         return view
 
+    def _known(self, memory: torch.UntypedStorage) -> _Storage:
+        if memory._cdata not in self._by_address:
+            self._by_address[memory._cdata] = self._added(StorageWeakRef(memory), "input")
+        return self._by_address[memory._cdata]
+
     def _added(self, reference: StorageWeakRef | None, source: Literal["input", "unseen"]) -> _Storage:
         self._all.append(_Storage(len(self._all), reference, source))
         return self._all[-1]
@@ -51,13 +57,24 @@ class Storages:
     def mark(self, view: View, source: Literal["buffer", "unseen"]) -> None:
         self._all[view.storage].source = source
 
+    def expose(self, memory: torch.UntypedStorage) -> None:
+        storage = self._known(memory)
+        storage.exposed = True
+        for written, _ in storage.writes:
+            written.exposed = True
+
+    def is_exposed(self, view: View) -> bool:
+        return self._all[view.storage].exposed
+
     def is_written(self, view: View) -> bool:
         return bool(self._all[view.storage].writes)
 
     def is_fixed(self, number: int) -> bool:
-        """It is neither a weight nor a buffer that the step writes."""
+        """It is no weight, no buffer that the step writes, and out of reach of other code."""
         storage = self._all[number]
-        return storage.source != "parameter" and not (storage.source == "buffer" and storage.writes)
+        if storage.exposed or storage.source == "parameter":
+            return False
+        return not (storage.source == "buffer" and storage.writes)
 
     def read(self, view: View) -> None:
         """Note in an input who wrote it."""
@@ -67,7 +84,7 @@ class Storages:
                 writers.append(result)
                 if not written.partial or _region(written) == _region(view):
                     break
-        if not writers and len(storage.writes) > _MOST_WRITERS:
+        if (storage.exposed and storage.writes) or (not writers and len(storage.writes) > _MOST_WRITERS):
             view.source = "unseen"
         else:
             view.writers, view.source = tuple(writers), None if writers else storage.source
@@ -78,7 +95,7 @@ class Storages:
         view.writers, view.source = (writes[-1][1],) if view.partial and writes else (), "overwritten"
 
     def write(self, view: View, result: Result) -> None:
-        writes = self._all[view.storage].writes
+        writes, view.exposed = self._all[view.storage].writes, self.is_exposed(view)
         if not view.partial:
             writes.clear()
         writes.append((view, result))

@@ -63,6 +63,16 @@ _SYNONYMS = """
     dropout dropoutdomask dropoutgrad
     rope rotarymul rotarypositionembedding
     ropegrad rotarymulgrad rotarypositionembeddinggrad
+    quantize ascendquant
+    antiquant ascendantiquant
+    mrope ropewithsincoscache
+    topktopp applytopktopp
+    ropequantkvcache dequantropequantkvcache
+    reshapeandcache reshapeandcachend
+    matmulallreduce mmallreducebase quantmatmulallreduce weightquantmatmulallreduce
+    allgathermatmul allgatherbasemm allgatherquantmm
+    matmulreducescatter mmreducescatterbase quantmmreducescatter
+    matmul linear
     copy contiguous clone tocopy
     cast dtypecast dtypecastgrad
 """
@@ -103,6 +113,8 @@ def kind_of(name: str) -> str:
     bare = re.sub(r"^(aclnn|_*native_|_*npu_)", "", name)
     plain = re.sub("backward|backprop", "grad", stem(bare).replace("_", ""))
     plain = re.sub(r"(?<=.)(tensor|scalar)+$", "", plain)
+    # Versions and forms of one operator: npu_mla_prolog_v3_functional, MlaPrologV3WeightNz, GeGluV3Backward.
+    plain = re.sub(r"(?<=.)(?:v\d+)?(grad)?(?:v\d+)?(?:functional|weightnz)?$", r"\1", plain, count=1)
     if kind := _BY_FAMILY.get(family_of(plain)):
         if kind == "conv" and "grad" in plain:
             return "convgradweight" if "filter" in plain else "convgrad"

@@ -28,7 +28,7 @@ class Twins:
     def __init__(self, recording: Recording, text: str, constant: list[bool]) -> None:
         """`text` has a letter for each launch, and `constant` an answer for each operator."""
         self._recording, self._text, self._constant = recording, text, constant
-        self._operators = [launch.operator for launch in recording.launches]
+        self._operators = recording.launched_by
 
     def checked(self, said: dict[int, Said], calls: Sequence[Call], wanted: range) -> dict[int, Said]:
         """`said`, less what a twin contradicts. `wanted` is one repeat."""

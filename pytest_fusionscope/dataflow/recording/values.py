@@ -52,6 +52,10 @@ class Values:
         if view.storage not in self._constants and type(number) in (int, float):
             self._taken_out.add(number)
 
+    def is_taken_out(self, argument: object) -> bool:
+        """Whether item() read it out of the step's data. A whole number may well be equal by chance."""
+        return isinstance(argument, float) and not argument.is_integer() and argument in self._taken_out
+
     def note_read(self, tensor: torch.Tensor, view: View) -> None:
         constant = self._constant_in(view)
         if constant and not tensor.requires_grad and view.source != "overwritten":
