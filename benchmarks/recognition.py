@@ -27,7 +27,7 @@ from pytest_fusionscope.api import analyze
 OPERATORS = {
     "RMSNorm": (r"RMSNorm\.(forward|_norm)|T5LayerNorm\.forward", r"RmsNorm"),
     "GELU": (r"(New|Fast|Quick)GELUActivation\.forward", r"Gelu|FusedMatMul"),
-    "attention": (r"eager_attention_forward", r"FlashAttention"),
+    "attention": (r"eager_attention_forward", r"Attention"),
     "RoPE": (r"apply_rotary_(pos_)?emb|rotate_half|rotate_every_two", r"Rotary|Rope"),
 }
 BACKWARD = " (backward)"

@@ -172,6 +172,24 @@ def sd_unet(dtype=torch.bfloat16):
     return _inference(model, inputs)
 
 
+def deberta(dtype=torch.bfloat16):
+    config = _ENCODER | {"vocab_size": VOCABULARY, "intermediate_size": WIDE, "relative_attention": True}
+    model = _transformer(transformers.AutoModel, "deberta-v2", dtype, pos_att_type=["p2c", "c2p"], **config)
+    return _inference(model, _text(padded=True))
+
+
+def bart_training(dtype=torch.bfloat16):
+    sizes = {"layers": LAYERS, "attention_heads": HEADS, "ffn_dim": WIDE}
+    config = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    config |= _TOKENS | {"d_model": HIDDEN, "dropout": 0.0, "use_cache": False}
+    model = _transformer(transformers.AutoModelForSeq2SeqLM, "bart", dtype, "eager", **config)
+    return _training(model, _text(padded=True) | {"labels": _text(length=40)["input_ids"]})
+
+
+def vision(kind, dtype=torch.bfloat16, **config):
+    return _inference(_transformer(transformers.AutoModel, kind, dtype, **config), _images(56, dtype))
+
+
 MODELS = {
     "llama": partial(prefill, "llama", **_GROUPED),
     "qwen3-train": partial(language_training, "qwen3", **_GROUPED),
@@ -228,4 +246,23 @@ MODELS = {
     "vit-train-eager": vit_training,
     "resnet": resnet,
     "clip": clip,
+    "olmo2-train-eager": partial(language_training, "olmo2", attention="eager", **_GROUPED),
+    "falcon-alibi": partial(prefill, "falcon", attention="eager", padded=True, alibi=True, multi_query=False),
+    "mpt": partial(prefill, "mpt", padded=True),
+    "gemma2-eager": partial(prefill, "gemma2", attention="eager", padded=True, **_GEMMA),
+    "granite": partial(prefill, "granite", residual_multiplier=0.3, attention_multiplier=0.02, **_GROUPED),
+    "starcoder2-eager": partial(prefill, "starcoder2", attention="eager", padded=True, **_GROUPED),
+    "stablelm": partial(prefill, "stablelm", intermediate_size=WIDE, num_key_value_heads=2),
+    "qwen2-moe": partial(
+        prefill,
+        "qwen2_moe",
+        num_experts=8,
+        moe_intermediate_size=176,
+        shared_expert_intermediate_size=WIDE,
+        **_GROUPED,
+    ),
+    "deberta-v2": deberta,
+    "bart-train-eager": bart_training,
+    "dinov2-eager": partial(vision, "dinov2", attention="eager", image_size=56, patch_size=8, **_ENCODER),
+    "mobilenet-v2": partial(vision, "mobilenet_v2", depth_multiplier=0.5),
 }

@@ -1,6 +1,5 @@
 """A small program for each ready-made operator. With `miss`, one thing differs and it is not named."""
 
-from made_up import collective
 from programs import SCALAR, t
 
 X, WIDE = (64, 256), "FLOAT"
@@ -199,13 +198,6 @@ def _(k, miss, name):
     k("RmsNorm", t(*X), k("Add", t(256), t(256) if miss else SCALAR))
 
 
-@spelling(*(f"{add}RmsNorm{kind}Quant" for add in ("Add", "") for kind in ("", "Dynamic", "DynamicMx")))
-@spelling("AddLayerNormQuant", "LayerNormQuant")
-def _(k, miss, name):
-    x = k("Add", t(*X), t(*X)) if name.startswith("Add") else t(*X)
-    quantise(k, k.norm("RmsNorm" if "Rms" in name else "LayerNormV3", x), name, miss)
-
-
 @spelling("AdaLayerNorm", "AdaLayerNormQuant", "Modulate")
 def _(k, miss, name):
     x, each = t(2, 64, 256), (2, 64 if miss else 1, 256)
@@ -222,53 +214,9 @@ def _(k, miss, name):
         k.trains()
 
 
-@spelling("SwiGluQuant")
-def _(k, miss, name):
-    width = 8192 if miss else 4096
-    quantise(k, k("SwiGlu", t(4, 2 * width), to=(4, width)), name)
-
-
-@spelling("SwigluMxQuant", "GeluQuant")
-def _(k, miss, name):
-    quantise(k, k("Gelu", t(*X)) if "Gelu" in name else k("SwiGlu", t(64, 512), to=X), name, miss)
-
-
-@spelling("DequantSwigluQuant")
-def _(k, miss, name):
-    width = 200 if miss else 256
-    x = k("Cast", t(64, 2 * width, dtype="INT32"), dtype=WIDE)
-    x = k("Mul", k("Mul", x, t(2 * width, dtype=WIDE)), t(64, 1, dtype=WIDE))
-    quantise(k, k("SwiGlu", x, to=(64, width)), name)
-
-
-@spelling("GroupedMatmulSwigluQuant")
-def _(k, miss, name):
-    packed = k.linear(t(64, 128, dtype="FLOAT16" if miss else "INT8"), 512, "GroupedMatmul", dtype="FLOAT16")
-    quantise(k, k("SwiGlu", packed, to=X), name)
-
-
-@spelling("GroupedMatmulFinalizeRouting")
-def _(k, miss, name):
-    rows = k.linear(t(64, 128, dtype="INT8"), 256, "MatMulV2" if miss else "GroupedMatmul", dtype="FLOAT16")
-    k("MoeFinalizeRoutingV2", rows, t(64, dtype="INT32"), to=(8, 256))
-
-
-@spelling("GroupedMatmulAdd", "MatmulAddFp32")
-def _(k, miss, name):
-    k.trains()
-    gradient = k.linear(t(64, 128), 256, "GroupedMatmul" if "Grouped" in name else "MatMulV3")
-    k("Add", t(*X, dtype="FLOAT16" if miss else WIDE), gradient)
-
-
 @spelling("FusedMatMul")
 def _(k, miss, name):
     k("Gelu", k.linear(t(64, 128), 256, "MatMulV2", *[t(256)] * miss))
-
-
-@spelling("FusedQuantMatMul")
-def _(k, miss, name):
-    scales = [t(256, dtype=WIDE), *[t(64, dtype=WIDE)] * (not miss)]
-    k("Gelu", k.linear(t(64, 128, dtype="INT8"), 256, "QuantBatchMatmulV3", *scales, dtype="FLOAT16"))
 
 
 @spelling("MatMulV3")
@@ -288,36 +236,14 @@ def _(k, miss, name):
     k.linear(k("Exp", t(64, 128)) if miss else x, 512)
 
 
-@spelling("QuantBatchMatmulV3")
-def _(k, miss, name):
-    k(
-        "Add",
-        k.linear(t(64, 128, dtype="INT8"), 256, "QuantBatchMatmulV3", dtype="FLOAT16"),
-        t(*X) if miss else t(256),
-    )
-
-
-@spelling("TransposeBatchMatMul")
-def _(k, miss, name):
-    x = k("Transpose", t(64, 8, 32), to=(8, 64, 32))
-    k(
-        "Transpose",
-        k("BatchMatMulV2", x, t(8, 32, 16), to=(8, 64, 16)),
-        to=(8, 16, 64) if miss else (64, 8, 16),
-    )
-
-
-@spelling("FFN")
-def _(k, miss, name):
-    k.linear(k("Relu", k.linear(t(64, 128, dtype=WIDE if miss else "FLOAT16"), 512)), 128)
-
-
-@spelling("FlashAttentionScore")
+@spelling("FlashAttentionScore", "FusedInferAttentionScore")
 def _(k, miss, name):
     scores = k("Muls", k("BatchMatMulV2", t(16, 32, 64), t(16, 64, 32), to=(16, 32, 32)))
     scores = k("Add", k("Muls", k("Tanh", scores)) if miss else scores, t(32, 32))
     weights = k("Cast", k("SoftmaxV2", k("Cast", scores, dtype=WIDE)), dtype="FLOAT16")
     k("BatchMatMulV2", weights, t(16, 32, 64), to=(16, 32, 64))
+    if name == "FlashAttentionScore":
+        k.trains()
 
 
 @spelling("FlashAttentionScore backward")
@@ -337,90 +263,6 @@ def _(k, miss, name):
     k("SoftmaxV2", k("MaskedFill", k("Muls", t(*shape)), t(*shape[2:], dtype="BOOL")))
 
 
-@spelling("ApplyRotaryPosEmb")
-def _(k, miss, name):
-    for heads, length in ((8, 32), (2, 16 if miss else 32)):
-        k("RotaryMul", t(2, heads, length, 64), t(1, 1, length, 64), t(1, 1, length, 64))
-
-
-@spelling("InterleaveRope")
-def _(k, miss, name):
-    before, after = ((2, 32, 8, 64), HEADS) if miss else ((*HEADS[:3], 32, 2), (*HEADS[:3], 2, 32))
-    k("RotaryMul", k("Transpose", t(*before), to=after).view(*HEADS), t(32, 64), t(32, 64))
-
-
-@spelling("RopeWithSinCosCache")
-def _(k, miss, name):
-    rows = k("Exp", t(32, 128)) if miss else k("GatherV2", t(4096, 128), t(32, dtype="INT64"), to=(32, 128))
-    cos, sin = k("SplitVD", rows, to=(32, 64), also=[t(32, 64)])
-    for heads in (8, 2):
-        k("RotaryMul", t(2, heads, 32, 64), cos, sin)
-
-
-def cached(k, x):
-    k("ScatterUpdate", t(4096, x.shape[-1]), t(16, dtype="INT64"), x, to=(4096, x.shape[-1]))
-
-
-@spelling("KvRmsNormRopeCache", "MlaPrologV3")
-def _(k, miss, name):
-    if "Mla" in name:
-        query = k.linear(k.norm("RmsNorm", k.linear(t(16, 700), 96)), 1536)
-        k("RotaryMul", k("Slice", query, to=(16, 8, 64)), t(16, 1, 64), t(16, 1, 64))
-    packed = t(16, 576)
-    cached(k, k.norm("LayerNormV3" if miss else "RmsNorm", k("Slice", packed, to=(16, 512))))
-    cached(k, k("RotaryMul", k("Slice", packed, to=(16, 64)), t(64), t(64)))
-
-
-@spelling("QkvRmsNormRopeCache")
-def _(k, miss, name):
-    packed = t(16, 1536)
-    for width in (1024, 256):
-        part = k("Slice", packed, to=(16, width))
-        rotated = k(
-            "RotaryMul", part if miss and width > 256 else k.norm("RmsNorm", part), t(16, 1), t(16, 1)
-        )
-    cached(k, rotated)
-
-
-@spelling("MoeGatingTopKSoftmax")
-def _(k, miss, name):
-    k("TopKV2", k("SoftmaxV2", t(64, 32000 if miss else 128)), to=(64, 8), also=[t(64, 8, dtype="INT32")])
-
-
-@spelling("MoeGatingTopK")
-def _(k, miss, name):
-    scores = k("Sigmoid", t(64, 128))
-    _, experts = k("TopKV2", k("Add", scores, t(128)), to=(64, 8), also=[t(64, 8, dtype="INT32")])
-    chosen = k("GatherElements", scores, experts, to=(64, 8))
-    k("RealDiv", chosen, k.reduce("ReduceMax" if miss else "ReduceSum", chosen))
-
-
-@spelling("MoeTokenPermute")
-def _(k, miss, name):
-    _, order = k("Sort", t(128, dtype=WIDE), also=[t(128, dtype="INT32")])
-    k("GatherV2", t(128 if miss else 64, 256), k("FloorDiv", order, SCALAR), to=(128, 256))
-
-
-@spelling("MoeTokenUnpermute")
-def _(k, miss, name):
-    rows = k("GatherV2", t(5000 if miss else 128, 256), t(128, dtype="INT32"), to=(128, 256))
-    k("ReduceSum", k("Mul", rows.view(64, 2, 256), t(64, 2, 1)), to=X)
-
-
-@spelling("MatmulAllReduce", "MatmulReduceScatter")
-def _(k, miss, name):
-    k.linear(t(64, 128), 256)
-    k.kernels.append(collective(100).but(op="hcom_allReduce_" if "All" in name else "hcom_reduceScatter_"))
-    k("Relu", t(7) if miss else t(*X) if "All" in name else t(16, 256))
-
-
-@spelling("AllGatherMatmul")
-def _(k, miss, name):
-    k("Relu", t(64 if miss else 16, 128))
-    k.kernels.append(collective(100).but(op="hcom_allGather_"))
-    k.linear(t(64, 128), 256)
-
-
 @spelling("CrossEntropyLoss")
 def _(k, miss, name):
     k("NLLLoss", k("SoftmaxV2" if miss else "LogSoftmaxV2", t(*X)), t(64, dtype="INT64"), to=())
@@ -429,14 +271,6 @@ def _(k, miss, name):
 @spelling("CrossEntropyLoss backward")
 def _(k, miss, name):
     k("SoftmaxGrad" if miss else "LogSoftmaxGrad", k("NLLLossGrad", t(*X)), t(*X))
-
-
-@spelling("ApplyTopKTopPWithSorted")
-def _(k, miss, name):
-    values, order = k("Sort", t(*X), also=[t(*X, dtype="INT32")])
-    total = k("Exp" if miss else "Cumsum", k("SoftmaxV2", values))
-    kept = k("MaskedFill", values, k("LessEqual", total, t(64, 1), dtype="BOOL"))
-    k("ScatterElementsV2", t(*X), order, kept)
 
 
 @spelling("ApplyAdamW")

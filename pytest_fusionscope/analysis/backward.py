@@ -46,8 +46,8 @@ def _operator_of_each_kernel(view: BlockView) -> dict[int, ReadyMade]:
     for found in view.patterns.found:
         ready, has_cube = found.ready_made, any(view.graph.kernels[m].is_cube for m in found.members)
         is_used = found.fits and (found.holds or found.is_inside_another)
-        if ready and ready.backward and is_used and (not has_cube or "Attention" in ready.kernel):
-            held |= dict.fromkeys(found.members, ready)
+        if ready and ready.has_gradient and is_used and (not has_cube or "Attention" in ready.kernel):
+            held |= dict.fromkeys(set(found.members) - set(found.still_run), ready)
     return held
 
 

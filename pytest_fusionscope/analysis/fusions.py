@@ -11,8 +11,8 @@ import numpy as np
 
 from pytest_fusionscope.analysis import notes
 from pytest_fusionscope.analysis.block_view import BlockView
-from pytest_fusionscope.analysis.loops import FOREACH_NORM
-from pytest_fusionscope.analysis.offers import Change, Offer, offer_at
+from pytest_fusionscope.analysis.loops import SUM_OF_NORMS
+from pytest_fusionscope.analysis.offers import Change, Offer, Outline, offer_at
 from pytest_fusionscope.analysis.refusals import site_objection
 from pytest_fusionscope.analysis.results import BlockPlan, RecognisedOperator
 from pytest_fusionscope.base.vocabulary import Evidence, ItemKind, OpFamily, Rule
@@ -22,6 +22,7 @@ from pytest_fusionscope.benefit.site import Site, measure_site
 from pytest_fusionscope.benefit.thresholds import CANNOT_PAY
 from pytest_fusionscope.catalogue.operators import is_backward
 from pytest_fusionscope.catalogue.ready_made import ReadyMade
+from pytest_fusionscope.catalogue.snippets import Snippet
 from pytest_fusionscope.dataflow.declared_links import bridging_links
 from pytest_fusionscope.dataflow.graph import Graph, Link, Members, connected_parts
 from pytest_fusionscope.scope.objections import objection_to
@@ -35,6 +36,7 @@ _INFERRED = (
 _TITLES = {
     "linear": "Pack the weights of MatMuls that read one input",
     "npu_matmul_add_fp32": "Turn on gradient-accumulation fusion (npu_matmul_add_fp32)",
+    "AdamW": "Fuse the optimiser's step with torch.optim.AdamW(fused=True)",
     "addmm": "Fold the Add and its scale into the MatMul with torch.addmm",
 }
 
@@ -54,12 +56,13 @@ def calls(plan: BlockPlan, *, exclusive: bool) -> Iterator[Offer]:
     view = plan.view
     for found in (each for each in plan.operators if each.fits and each.exclusive == exclusive):
         ready = found.ready_made
-        change = _calling(ready, found.snippet)
-        for site in found.sites:
+        change = _calling(ready)
+        for site, snippet in zip(found.sites, found.snippets, strict=True):
             still_run = tuple(site[index] for index in found.still_run)
             offer = offer_at(
                 view,
                 change,
+                snippet,
                 site,
                 _saving(found, site, still_run),
                 found.conditions,
@@ -72,39 +75,32 @@ def calls(plan: BlockPlan, *, exclusive: bool) -> Iterator[Offer]:
             )
     for unit in plan.units if exclusive else ():
         if unit.table == 1 and unit.operator and not unit.ready_made:  # an extension's
-            change = Change(
-                ItemKind.CALL,
-                f"Call {unit.operator} for the {unit.pattern}",
-                "",
-                unit.operator,
-                unit.operator,
-            )
+            title = f"Call {unit.operator} for the {unit.pattern}"
+            change = Change(ItemKind.CALL, title, unit.operator, unit.operator)
             for site in unit.sites:
-                yield offer_at(
-                    view, change, site, estimates.fused(_site(view, site), _model(view)), unit.hazards
-                )
+                estimate = estimates.fused(_site(view, site), _model(view))
+                yield offer_at(view, change, Snippet(), site, estimate, unit.hazards)
 
 
-def _calling(ready: ReadyMade, snippet: str, what: str = "") -> Change:
-    if ready.call == FOREACH_NORM.call:
-        return FOREACH_NORM
-    title = f"Call {(ready.call or ready.kernel).removeprefix('torch_npu.')} for the {ready.motif.name}{what}"
+def _calling(ready: ReadyMade) -> Change:
+    if ready.call == SUM_OF_NORMS.call:
+        return SUM_OF_NORMS
+    title = f"Call {(ready.call or ready.kernel).removeprefix('torch_npu.')} for the {ready.motif.name}"
     title = _TITLES.get((ready.call or "").rsplit(".", 1)[-1], title)
-    return Change(ItemKind.CALL, title, snippet, ready.kernel, ready.call)
+    return Change(ItemKind.CALL, title, ready.kernel, ready.call)
 
 
 def backward_of(view: BlockView, ready: ReadyMade, site: Members) -> Offer:
-    change, estimate = (
-        _calling(ready, ready.snippet, " backward"),
-        estimates.fused(_site(view, site), _model(view)),
-    )
-    return offer_at(view, change, site, estimate, follows=True)
+    estimate = estimates.fused(_site(view, site), _model(view))
+    return offer_at(view, _calling(ready), Snippet(), site, estimate, follows=True)
 
 
 def _saving(found: RecognisedOperator, site: Members, still_run: Members) -> estimates.Estimate:
     view = found.view
-    measured = _site(view, tuple(member for member in site if member not in still_run) or site)
-    return (estimates.packed if found.ready_made.motif.repeats else estimates.fused)(measured, _model(view))
+    estimate = estimates.packed if found.ready_made.motif.repeats else estimates.fused
+    # Leaving a slow kernel out lowers the fused kernel's floor, but cannot add to the saving.
+    parts = dict.fromkeys((tuple(member for member in site if member not in still_run) or site, site))
+    return min((estimate(_site(view, part), _model(view)) for part in parts), key=lambda each: each.likely)
 
 
 def _with_its_collective(view: BlockView, offer: Offer) -> Offer:
@@ -119,9 +115,9 @@ def _with_its_collective(view: BlockView, offer: Offer) -> Offer:
         return offer
     estimate = estimates.overlapped(*np.median(capture.duration_us[pairs], axis=0).tolist())
     members = tuple(capture.op[row] for row in pairs[0].tolist())
-    alone = offer.outline()
-    results = (None, *alone.results) if gathers else (*alone.results, None)
-    outline = partial(alone._replace, links=((0, 1),), results=results)
+    alone, matmul = offer.outline(), int(gathers)
+    inputs, outputs = (tuple((matmul, slot) for _, slot in side) for side in alone[:2])
+    outline = partial(Outline, inputs, outputs, ((0, 1),))
     offer = replace(offer, members=members, positions=pairs, outline=outline)
     return replace(offer, estimate=estimate, gone=(0, 1), calls_gone=(1,))
 
@@ -152,7 +148,7 @@ def build_offer(view: BlockView, change: Change, site: Members) -> Offer | None:
     conditions = [*([miss] if miss else []), *notes.hazards(view, candidate)]
     conditions += [_INFERRED] * any(k.evidence in _GUESSES for k in view.graph.links_within(site))
     estimate = estimates.fused(_site(view, site), _model(view))
-    return offer_at(view, change, site, estimate, tuple(dict.fromkeys(conditions)))
+    return offer_at(view, change, _kernel_call(view.graph.ops(site)), site, estimate, conditions)
 
 
 def _parts(graph: Graph, site: Members, lost: set[int]) -> list[Members]:
@@ -169,12 +165,21 @@ def _is_summed_over_rows(graph: Graph, link: Link) -> bool:
     return producer.family is OpFamily.NORM and is_backward(producer.op) and bool(link.output_slot)
 
 
+def _plain_names(ops: tuple[str, ...]) -> list[str]:
+    return [re.sub(r"(?<=[a-z])(V\d)?D?$", "", op) for op in ops]
+
+
 @lru_cache(maxsize=4096)
 def _building(ops: tuple[str, ...]) -> Change:
-    names = [re.sub(r"(?<=[a-z])(V\d)?D?$", "", op) for op in ops]
+    names = _plain_names(ops)
     shown = (
         names if len(names) <= _OPERATORS_IN_A_TITLE else [*names[:2], f"{len(names) - 4} more", *names[-2:]]
     )
-    function = re.sub(r"\W+", "_", "_".join(dict.fromkeys(names)), flags=re.ASCII).lower()[:40].strip("_")
-    snippet = f"outputs = fused_{function}(*inputs)  # your Triton or Ascend C kernel"
-    return Change(ItemKind.BUILD, f"Write one kernel for {' + '.join(shown)}", snippet)
+    return Change(ItemKind.BUILD, f"Write one kernel for {' + '.join(shown)}")
+
+
+@lru_cache(maxsize=4096)
+def _kernel_call(ops: tuple[str, ...]) -> Snippet:
+    names = "_".join(dict.fromkeys(_plain_names(ops)))
+    function = re.sub(r"\W+", "_", names, flags=re.ASCII).lower()[:40].strip("_")
+    return Snippet(f"outputs = fused_{function}(*inputs)  # your Triton or Ascend C kernel")

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
+from pytest_fusionscope.analysis.shapes import Shape
 from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import Evidence, ItemKind
 from pytest_fusionscope.benefit.models import Range
+from pytest_fusionscope.catalogue.snippets import Snippet
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +24,12 @@ class Total:
     step_pct: Range
 
 
+class SiteSnippet(NamedTuple):
+    # The 0-based data rows of the first site that it is for.
+    rows: tuple[int, ...]
+    snippet: Snippet
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Item(Total):
     kind: ItemKind
@@ -28,8 +37,8 @@ class Item(Total):
     snippet: str
     operator: str | None
     call: str | None
-    # Items with the same edit come and go together.
-    edit: str | None
+    # The code for each place in a block, which `snippet` joins.
+    site_snippets: tuple[SiteSnippet, ...] = field(repr=False)
     # Of its first site. `chains` has every spelling, each joined by "+".
     members: tuple[str, ...]
     chains: tuple[str, ...]
@@ -48,8 +57,16 @@ class Item(Total):
     # Pairs of indices into `members`, the writer first, and each member's result as text ("" if unknown).
     links: tuple[tuple[int, int], ...]
     member_shapes: tuple[str, ...]
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
+    # The heaviest first.
+    shapes: tuple[Shape, ...]
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.shapes[0].inputs
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.shapes[0].outputs
 
 
 @dataclass(frozen=True)

@@ -2,77 +2,51 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from pytest_fusionscope.analysis.offers import Change, Offer
+from pytest_fusionscope.analysis.foreach import FOREACH, from_kernels, from_recording
+from pytest_fusionscope.analysis.offers import Change, Offer, Outline, removal
 from pytest_fusionscope.base.vocabulary import Evidence, ItemKind
 from pytest_fusionscope.benefit.estimates import Estimate, batched
 from pytest_fusionscope.capture.families import in_families
+from pytest_fusionscope.capture.kernels import median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import find_runs
 from pytest_fusionscope.capture.table import Integers
+from pytest_fusionscope.catalogue.known.step_ends import sum_of_norms
 from pytest_fusionscope.catalogue.operators import CUBE_FAMILIES, HARD_ANCHORS, stem
+from pytest_fusionscope.catalogue.recorded import Recorded
+from pytest_fusionscope.catalogue.snippets import Draft, MisfitError
+from pytest_fusionscope.dataflow.recording.explaining import Explainer
 
 _LONGEST_BODY = 24
 _LEAST_TURNS = 4
 _MOSTLY_A_LAUNCH_US = 20.0
 # Their result's size is data, so the host must wait for it before it can go on.
-_SYNCS = frozenset({"nonzero", "maskedselect", "unique", "uniqueconsecutive", "uniquewithcountsandsorting"})
-# An operator's stem, and its torch._foreach function.
-_FOREACH = {
-    stem: function
-    for function, stems in {
-        "add": "add adds axpy",
-        "sub": "sub subs",
-        "mul": "mul muls",
-        "div": "div realdiv divs",
-        "pow": "pow pows square",
-        "norm": "lpnorm",
-        "zero": "zeroslike",
-        "copy": "tensormove cast",
-    }.items()
-    for stem in stems.split()
-} | {
-    name: name
-    for name in (
-        "sqrt",
-        "addcmul",
-        "addcdiv",
-        "lerp",
-        "neg",
-        "abs",
-        "reciprocal",
-        "exp",
-        "sign",
-        "maximum",
-        "minimum",
-    )
-}
-FOREACH_NORM = Change(
+_SYNCS = frozenset({"nonzero", "maskedselect"})
+SUM_OF_NORMS = Change(
     ItemKind.CALL,
     "Replace the loop over gradient norms with torch._foreach_norm",
-    "total = torch.stack(torch._foreach_norm(gradients)).norm()",
     "ForeachNorm",
     "torch._foreach_norm",
 )
-_SYNC = Change(
-    ItemKind.REMOVE,
-    "Take the host sync out of the loop",
-    "hits = (table > 0).nonzero().tolist()  # once for the whole table, not once for each column",
-)
+_SYNC = removal("Take the host sync out of the loop")
 
 
-def loop_offers(capture: Capture) -> Iterator[Offer]:
+def loop_offers(capture: Capture, explainer: Explainer | None) -> Iterator[Offer]:
     stems = [stem(op) for op in capture.op.values]
     if _SYNCS.isdisjoint(stems) and not capture.trains:
         return
     rows = capture.critical.rows
     # A loop's body holds only these, so the rest of the capture need not be searched.
     small = (
-        capture.op.where(name in _FOREACH for name in stems)
+        capture.op.where(name in FOREACH for name in stems)
         if _SYNCS.isdisjoint(stems)
         else ~capture.communication
     )
@@ -90,56 +64,117 @@ def loop_offers(capture: Capture) -> Iterator[Offer]:
             loops[capture.op.codes[turns[0]].tobytes(), shapes[turns].tobytes()].append(turns)
     for runs in loops.values():
         body = [stems[code] for code in capture.op.codes[runs[0][0]].tolist()]
-        if offer := _sync(capture, np.concatenate(runs), body) or _over_tensors(capture, runs, body):
-            yield offer
+        try:
+            if not _SYNCS.isdisjoint(body):
+                yield from _sync(capture, runs, body, explainer)
+            else:
+                yield from _over_tensors(capture, runs, body, explainer)
+        except MisfitError:
+            continue
+
+
+def _recorded_turns(capture: Capture, run: Integers, explainer: Explainer | None) -> list[list[Recorded]]:
+    """The operators of each turn. Empty unless a recording explains the whole loop."""
+    if explainer is None or explainer.recording.schema < 2:
+        return []
+    said = explainer.explain(median_kernels(capture, run.reshape(1, -1)), cyclic=False)
+    if len(said) < run.size:
+        return []
+    operators, period = explainer.recording.operators, run.shape[1]
+    turns = [range(start, start + period) for start in range(0, run.size, period)]
+    indices = [dict.fromkeys(said[position].facts.index for position in turn) for turn in turns]
+    is_regular = len({len(turn) for turn in indices}) == 1
+    return [[Recorded.at(operators, index) for index in turn] for turn in indices] if is_regular else []
+
+
+def _draft(turns: list[list[Recorded]]) -> Draft:
+    return Draft(each.index for turn in turns for each in turn)
+
+
+def _outline(capture: Capture, turn: Integers) -> Outline:
+    """What its first kernel reads, and what its last one gives."""
+    inputs = capture.tensors(int(turn[0]))[0] or ()
+    return Outline(tuple((0, slot) for slot, each in enumerate(inputs) if each.shape), ((len(turn) - 1, 0),))
 
 
 def _ops(capture: Capture, turns: Integers) -> tuple[str, ...]:
     return tuple(capture.op[row] for row in turns[0].tolist())
 
 
-def _sync(capture: Capture, turns: Integers, body: list[str]) -> Offer | None:
+def _sync(
+    capture: Capture, runs: list[Integers], body: list[str], explainer: Explainer | None
+) -> Iterator[Offer]:
     """Only a loop that does little else: beside a Cube, the sync is the lesser part of each turn."""
-    if (
-        _SYNCS.isdisjoint(body)
-        or in_families(capture.family.take(turns[0]), *CUBE_FAMILIES, *HARD_ANCHORS).any()
-    ):
-        return None
-    everything = tuple(range(len(body)))
-    condition = (
-        "confirm that no turn needs the answer of the one before; "
-        "one turn's work stays, which the figure does not take off"
+    turns = np.concatenate(runs)
+    shapes = capture.table.text("input_shapes").codes[turns[:, [name in _SYNCS for name in body]]]
+    has_cube = in_families(capture.family.take(turns[0]), *CUBE_FAMILIES, *HARD_ANCHORS).any()
+    # Tests of different sizes cannot be stacked.
+    if has_cube or shapes.shape[1] > 1 or (shapes != shapes[0]).any():
+        return
+    syncs = [
+        [each for each in turn if "nonzero" in each.name or "masked" in each.name]
+        for turn in _recorded_turns(capture, runs[0], explainer)
+    ]
+    s = _draft(syncs)
+    if calls := [each for turn in syncs for each in turn]:
+        s.take("tests", tuple(each.inputs[-1] for each in calls))
+        s.take("values", tuple(each.inputs[0] for each in calls))
+        s.give("found", tuple(filter(None, (each.result() for each in calls))))
+    s.condition("no turn may need the answer of the one before")
+    s.condition("the figure needs every turn's test to come from one call, as (table > 0).T does for columns")
+    found = "masks.nonzero()[:, 1:]" if "nonzero" in body else "torch.stack(list(values))[masks]"
+    code = (
+        "# tests has the tensor that each turn tests. found[i] is what turn i found.\n"
+        "masks = tests if torch.is_tensor(tests) else torch.stack(tests)\n"
+        "counts = masks.reshape(len(masks), -1).count_nonzero(dim=1).tolist()\n"
+        f"found = {found}.split(counts)"
     )
     # Work on a large tensor is still to be done, in one call for the whole loop.
     gone = tuple(np.flatnonzero(np.median(capture.duration_us[turns], axis=0) < _MOSTLY_A_LAUNCH_US).tolist())
-    return Offer(_SYNC, _ops(capture, turns), turns, None, gone, everything, (condition,), (Evidence.ORDER,))
+    offer = _offer(capture, _SYNC, s, code, turns, None)
+    yield replace(offer, gone=gone, keeps_one=True)
 
 
-def _over_tensors(capture: Capture, runs: list[Integers], body: list[str]) -> Offer | None:
+def _offer(
+    capture: Capture, change: Change, s: Draft, code: str, turns: Integers, each: Estimate | None
+) -> Offer:
+    everything, snippet = tuple(range(turns.shape[1])), s.finished(code)
+    evidence = Evidence.RECORDED if snippet.replaces else Evidence.ORDER
+    conditions = tuple(dict.fromkeys(s.conditions))
+    offer = Offer(
+        change, snippet, _ops(capture, turns), turns, each, everything, everything, conditions, (evidence,)
+    )
+    return replace(offer, outline=partial(_outline, capture, turns[0]))
+
+
+def _over_tensors(
+    capture: Capture, runs: list[Integers], body: list[str], explainer: Explainer | None
+) -> Iterator[Offer]:
     """Turns on tensors of different shapes cannot be a chain, so they walk a list."""
     turns, shapes = np.concatenate(runs), capture.table.text("input_shapes").codes[runs[0]]
-    if not (capture.trains and all(name in _FOREACH for name in body) and (shapes != shapes[0]).any()):
-        return None
-    sized = [
-        name
-        for name, row in zip(body, turns[0].tolist(), strict=True)
-        if any(t.shape for t in capture.tensors(row)[0] or ())
-    ]
-    calls = [f"torch._foreach_{_FOREACH[name]}" for name in dict.fromkeys(sized or body)]
-    change = Change(
-        ItemKind.CALL,
-        f"Replace the loop over parameters with {calls[0] if len(calls) == 1 else 'torch._foreach calls'}",
-        "# torch.optim does this with foreach=True\n" * (len(calls) > 2)
-        + "\n".join(f"{call}(tensors, ...)" for call in dict.fromkeys(calls)),
-        call=", ".join(dict.fromkeys(calls)),
-    )
-    if "lpnorm" in body and {_FOREACH[name] for name in body} <= {"norm", "pow", "add"}:
-        change = FOREACH_NORM
+    if not (capture.trains and all(name in FOREACH for name in body) and (shapes != shapes[0]).any()):
+        return
+    recorded = _recorded_turns(capture, runs[0], explainer)
+    # Autograd's own kernels are no loop of the user's.
+    if any(each.operator.backward for turn in recorded for each in turn):
+        return
+    s = _draft(recorded)
+    s.needs_release("6.0.0")
+    if not recorded:
+        s.condition("confirm that each turn works on tensors of its own, all of one dtype")
+    if [FOREACH[name].name for name in body] == ["norm", "pow", "add"]:
+        change, code = SUM_OF_NORMS, sum_of_norms(recorded, s)
+    else:
+        inputs = [capture.tensors(row)[0] for row in turns[0].tolist()]
+        code = (
+            from_recording(recorded, s) if recorded else from_kernels(list(zip(body, inputs, strict=True)), s)
+        )
+        calls = list(dict.fromkeys(re.findall(r"torch\._foreach_\w+", code)))
+        title = (
+            f"Replace the loop over parameters with {calls[0] if len(calls) == 1 else 'torch._foreach calls'}"
+        )
+        change = Change(ItemKind.CALL, title, call=", ".join(calls))
+        code = "# torch.optim does this with foreach=True.\n" * (len(calls) > 2) + code
     estimates = [batched(capture.duration_us[run].ravel().tolist(), len(body)) for run in runs]
     low, likely, high = (np.sum([each[:3] for each in estimates], axis=0) / len(turns)).tolist()
-    each = Estimate(low, likely, high, estimates[0].by)
-    condition = "confirm that each turn works on tensors of its own, all of one dtype"
-    everything = tuple(range(len(body)))
-    return Offer(
-        change, _ops(capture, turns), turns, each, everything, everything, (condition,), (Evidence.ORDER,)
-    )
+    yield _offer(capture, change, s, code, turns, Estimate(low, likely, high, estimates[0].by))

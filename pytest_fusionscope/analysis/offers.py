@@ -9,14 +9,17 @@ from typing import NamedTuple
 
 from pytest_fusionscope.analysis.block_view import BlockView
 from pytest_fusionscope.base.origins import Place, shared_function, shared_place
-from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import Evidence, ItemKind
 from pytest_fusionscope.benefit.estimates import Estimate
 from pytest_fusionscope.capture.table import Integers
+from pytest_fusionscope.catalogue.snippets import Draft, Snippet
 from pytest_fusionscope.dataflow.graph import Graph, Members, connected_parts
 from pytest_fusionscope.dataflow.likeness import data_inputs
+from pytest_fusionscope.scope.operands import recorded_operators
 
 _NOWHERE = Place()
+# An index into a site's members, and a slot of that kernel.
+Slot = tuple[int, int]
 
 
 class Change(NamedTuple):
@@ -24,31 +27,28 @@ class Change(NamedTuple):
 
     kind: ItemKind
     title: str
-    snippet: str
     operator: str | None = None
     call: str | None = None
-    # Changes with the same edit come and go together.
-    edit: str | None = None
 
 
-def removal(title: str, snippet: str, edit: str | None = None) -> Change:
-    return Change(ItemKind.REMOVE, title, snippet, edit=edit)
+def removal(title: str) -> Change:
+    return Change(ItemKind.REMOVE, title)
 
 
 class Outline(NamedTuple):
-    """One site's dataflow, for an item's picture."""
+    """One site's dataflow: what it reads from outside, what is read after it, and its own links."""
 
-    inputs: tuple[Tensor, ...] = ()
-    outputs: tuple[Tensor, ...] = ()
+    inputs: tuple[Slot, ...] = ()
+    outputs: tuple[Slot, ...] = ()
     # Pairs of indices into the members, the writer first.
     links: tuple[tuple[int, int], ...] = ()
-    results: tuple[Tensor | None, ...] = ()
 
 
 # Never changed, but freezing would treble the cost of making one for each site.
 @dataclass(slots=True, eq=False)
 class Offer:
     change: Change
+    snippet: Snippet
     members: tuple[str, ...]
     # Capture positions, a row for each site.
     positions: Integers
@@ -63,13 +63,31 @@ class Offer:
     # Its sites are a backward pass, which goes away only if the forward pass is changed.
     follows: bool = False
     place: Place = _NOWHERE
-    # Worked out only for the offer that stands for an item.
+    # Worked out only for an item that is listed.
     outline: Callable[[], Outline] = Outline
+    # Its work is still done once a step, for each shape.
+    keeps_one: bool = False
+
+
+def draft_at(view: BlockView, site: Members) -> Draft:
+    return Draft(recorded_operators(view.graph, site))
+
+
+def removal_at(
+    view: BlockView, change: Change, site: Members, draft: Draft, code: str, gone: Members | None = None
+) -> Offer:
+    """The model has no line for what autograd launches, so that can only follow another site."""
+    facts = view.graph.facts.get(site[-1])
+    follows = bool(facts and facts.backward)
+    return offer_at(
+        view, change, draft.finished(code), site, None, draft.conditions, gone=gone, follows=follows
+    )
 
 
 def offer_at(
     view: BlockView,
     change: Change,
+    snippet: Snippet,
     site: Members,
     estimate: Estimate | None,
     conditions: Sequence[str] = (),
@@ -92,12 +110,13 @@ def offer_at(
     origins = [graph.origins[member] for member in [m for m in site if m in graph.facts] or site]
     return Offer(
         change,
+        snippet,
         graph.ops(site),
         view.positions([site]),
         estimate,
         tuple(map(site.index, gone)),
         tuple(site.index(member) for call in dropped for member in call),
-        tuple(conditions),
+        tuple(dict.fromkeys(conditions)),
         tuple(dict.fromkeys(link.evidence for link in links)) or (Evidence.RECORDED,) * is_recorded,
         shared_function(origins) if any(origins) else None,
         follows,
@@ -118,20 +137,21 @@ def _calls(graph: Graph, site: Members) -> list[Members]:
 def _outline(graph: Graph, site: Members) -> Outline:
     links = graph.links_within(site)
     inputs, outputs = [], []
-    for member in site:
+    for index, member in enumerate(site):
         kernel = graph.kernels[member]
         fed = {link.input_slot for link in links if link.consumer == member}
         passed = {link.output_slot for link in links if link.producer == member}
+        # A result that a later kernel only seems to read is listed too: a kernel that lacks it is of no use.
+        guessed = (link for link in graph.outputs[member] if link.evidence is not Evidence.RECORDED)
+        passed -= {link.output_slot for link in guessed if link.consumer not in site}
         passed -= graph.needed_outside(member, site)
-        inputs += [t for slot, t in data_inputs(kernel) if slot not in fed]
+        inputs += [(index, slot) for slot, _ in data_inputs(kernel) if slot not in fed]
         outputs += [
-            t
-            for slot, t in enumerate(kernel.outputs or ())
-            if t.shape and (slot not in passed or graph.keeps_store(member))
+            (index, slot)
+            for slot, tensor in enumerate(kernel.outputs or ())
+            if tensor.bytes != 0
+            and (tensor.shape or not slot)
+            and (slot not in passed or graph.keeps_store(member))
         ]
-    return Outline(
-        tuple(inputs),
-        tuple(outputs),
-        tuple(sorted({(site.index(k.producer), site.index(k.consumer)) for k in links if k.usable})),
-        tuple(next(iter(graph.kernels[member].outputs or ()), None) for member in site),
-    )
+    pairs = {(site.index(link.producer), site.index(link.consumer)) for link in links if link.usable}
+    return Outline(tuple(inputs), tuple(outputs), tuple(sorted(pairs)))

@@ -38,7 +38,7 @@ def recognised_operators(view: BlockView, units: Sequence[Unit]) -> Iterator[Rec
             sites=tuple(each.members for each in sites),
             evidence=weakest(each.evidence for each in sites),
             conditions=first.conditions if first.fits else (),
-            snippet=first.snippet,
+            snippets=tuple(each.snippet for each in sites),
             nearest_miss=first.nearest_miss,
             exclusive=is_exclusive(first),
             still_run=tuple(map(first.members.index, first.still_run)),

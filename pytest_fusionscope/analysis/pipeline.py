@@ -38,10 +38,11 @@ from pytest_fusionscope.catalogue.pattern_language import Matcher
 from pytest_fusionscope.dataflow.graph import Graph
 from pytest_fusionscope.dataflow.link_source import Overruled
 from pytest_fusionscope.dataflow.linking import Linker
-from pytest_fusionscope.scope.matches import Run
+from pytest_fusionscope.dataflow.recording.explaining import Explainer
 from pytest_fusionscope.scope.matching import Patterns
 from pytest_fusionscope.scope.objections import Objection
 from pytest_fusionscope.scope.opening import best_opening
+from pytest_fusionscope.scope.operands import Run
 from pytest_fusionscope.scope.rules import draw
 
 
@@ -90,11 +91,11 @@ def analyze(capture: Capture, configuration: Configuration, progress: Progress =
     analysis = Analysis(capture, configuration, _with_coverage(plans), tuple(findings), unanchored_pct, chip)
     analysis = replace(analysis, aligned_pct=evidenced.aligned_pct)
     if blocks:
-        analysis = _with_step_and_plan(analysis, blocks)
+        analysis = _with_step_and_plan(analysis, blocks, evidenced.clues.explainer)
     return analysis if drawn else replace(analysis, blocks=())
 
 
-def _with_step_and_plan(analysis: Analysis, blocks: Sequence[Block]) -> Analysis:
+def _with_step_and_plan(analysis: Analysis, blocks: Sequence[Block], explainer: Explainer | None) -> Analysis:
     capture, by_pass = analysis.capture, passes(analysis.capture)
     labels = block_labels(capture, blocks, by_pass)
     step = account(capture, by_pass or by_block(capture, blocks, labels))
@@ -105,7 +106,7 @@ def _with_step_and_plan(analysis: Analysis, blocks: Sequence[Block]) -> Analysis
         ),
         step=step,
         top_kernels=tuple(top_kernels(capture, step.count)),
-        plan=plan_of(capture, analysis.blocks, step, analysis.settings),
+        plan=plan_of(capture, analysis.blocks, step, analysis.settings, explainer),
     )
 
 

@@ -11,19 +11,23 @@ import numpy as np
 from pytest_fusionscope.analysis.backward import tied_backward
 from pytest_fusionscope.analysis.cacheable import TABLE, is_built_in_each_layer, recorded_constants
 from pytest_fusionscope.analysis.fusions import build_offer, buildable_sites, calls
-from pytest_fusionscope.analysis.items import Item, Plan, Total
-from pytest_fusionscope.analysis.loops import FOREACH_NORM, loop_offers
+from pytest_fusionscope.analysis.items import Item, Plan, SiteSnippet, Total
+from pytest_fusionscope.analysis.loops import SUM_OF_NORMS, loop_offers
 from pytest_fusionscope.analysis.offers import Change, Offer
 from pytest_fusionscope.analysis.removals import removals
 from pytest_fusionscope.analysis.results import BlockPlan
+from pytest_fusionscope.analysis.shapes import shapes_of
 from pytest_fusionscope.analysis.step_account import StepAccount, launch_gaps_us, under_awaited_collectives
 from pytest_fusionscope.base.origins import Place
 from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.base.text import printable
 from pytest_fusionscope.base.vocabulary import ItemKind
 from pytest_fusionscope.benefit.estimates import REMOVAL
 from pytest_fusionscope.benefit.models import DURATIONS
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Integers
+from pytest_fusionscope.catalogue.snippets import Snippet, joined
+from pytest_fusionscope.dataflow.recording.explaining import Explainer
 from pytest_fusionscope.dataflow.recording.launches import any_layer
 
 _PLACES_NAMED = 3
@@ -31,12 +35,18 @@ _ROUNDING = 1e-9
 _HIDDEN = "it runs under a collective that the step then waits for, so the period may not fall at all"
 
 
-def plan_of(capture: Capture, blocks: Sequence[BlockPlan], step: StepAccount, settings: Settings) -> Plan:
+def plan_of(
+    capture: Capture,
+    blocks: Sequence[BlockPlan],
+    step: StepAccount,
+    settings: Settings,
+    explainer: Explainer | None,
+) -> Plan:
     """Removing beats calling, and calling beats building, since each is less work and saves no less."""
     board = _Board(capture, step, settings)
-    loops = list(loop_offers(capture))
+    loops = list(loop_offers(capture, explainer))
     board.take(
-        [offer for offer in loops if offer.change.kind is ItemKind.REMOVE or offer.change is FOREACH_NORM]
+        [offer for offer in loops if offer.change.kind is ItemKind.REMOVE or offer.change is SUM_OF_NORMS]
     )
     board.take([offer for block in blocks for offer in removals(block.view)])
     recorded = [block for block in blocks if block.view.graph.facts]
@@ -52,7 +62,7 @@ def plan_of(capture: Capture, blocks: Sequence[BlockPlan], step: StepAccount, se
             key=lambda offer: -board.gain_us(offer) * (1.25 if offer.change.kind is ItemKind.CALL else 1),
         )
     )
-    items = _with_shared_edits(sorted(board.items, key=lambda item: -(item.likely_us + item.host_us)))
+    items = sorted(board.items, key=lambda item: -(item.likely_us + item.host_us))
     low, high = (sum(item.saved_us[end] for item in items) for end in (0, 1))
     likely, host = sum(item.likely_us for item in items), sum(item.host_us for item in items)
     return Plan(
@@ -103,13 +113,13 @@ class _Board:
             if len(offer.positions):
                 self._taken[offer.positions] = True
                 pools[_pool(offer)].append(offer)
-        for pool in pools.values():
+        for pool in _with_their_leaders(pools):
             kernels = np.concatenate([offer.positions.ravel() for offer in pool])
             pool.sort(key=lambda offer: (offer.follows, offer.positions[0, 0]))
-            if self._could_matter(kernels) and self._is_worth_listing(
-                item := self._item(pool, kernels), pool
-            ):
-                self.items.append(item)
+            # A backward pass goes only with a forward pass that we can write the code for.
+            could_matter = not pool[0].follows and self._could_matter(kernels)
+            if could_matter and self._is_worth_listing(total := self._total(pool, kernels), pool):
+                self.items.append(self._item(pool, kernels, total))
             else:
                 self._taken[kernels] = False
 
@@ -121,13 +131,15 @@ class _Board:
             or self._idle_us[kernels].sum() >= share * self.step.own_period_us
         )
 
-    def _is_worth_listing(self, item: Item, pool: Sequence[Offer]) -> bool:
+    def _is_worth_listing(self, item: Total, pool: Sequence[Offer]) -> bool:
         if pool[0].change is TABLE:
             starts = np.concatenate([offer.positions[:, 0] for offer in pool])
             if not is_built_in_each_layer(self.capture, starts):
                 return False
         share = self.settings.min_step_pct / 100
         on_device = item.likely_us > 0 and item.likely_us >= share * self.step.compute_us
+        if pool[0].change.kind is ItemKind.BUILD:  # graph mode removes host time with no new kernel
+            return on_device
         return on_device or (item.host_us > 0 and item.host_us >= share * self.step.own_period_us)
 
     def _host_us(self, offer: Offer) -> float:
@@ -141,55 +153,100 @@ class _Board:
         period_us = self.step.own_period_us or 1.0
         return 100 * low / period_us, 100 * high / period_us
 
-    def _item(self, pool: Sequence[Offer], kernels: Integers) -> Item:
-        first, duration, steps = _at_the_commonest_place(pool), self.capture.duration_us, self.step.count
-        figures = np.zeros(3)
-        for offer in pool:
+    def _total(self, pool: Sequence[Offer], kernels: Integers) -> Total:
+        duration, steps = self.capture.duration_us, self.step.count
+        figures, saving = np.zeros(3), self._less_what_stays(pool)
+        for offer in saving:
             if offer.estimate:
                 figures += np.array(offer.estimate[:3]) * len(offer.positions)
             else:
                 figures += duration[offer.positions[:, list(offer.gone)]].sum()
+        low, likely, high = (figures / steps * min(1.0, duration[kernels].sum() / (figures[2] or 1))).tolist()
+        host_us = sum(map(self._host_us, saving)) / steps
+        return Total(
+            saved_us=(low, high), likely_us=likely, host_us=host_us, step_pct=self.share_pct(low, high)
+        )
+
+    def _less_what_stays(self, pool: Sequence[Offer]) -> Sequence[Offer]:
+        """Work that is hoisted is still done once in each step, for each shape."""
+        if not pool[0].keeps_one:
+            return pool
+        starts = np.sort(np.concatenate([offer.positions[:, 0] for offer in pool]))
+        kinds = np.stack(
+            (self.capture.step_numbers[starts], self.capture.table.text("input_shapes").codes[starts])
+        )
+        staying = starts[np.unique(kinds, axis=1, return_index=True)[1]]
+        return [
+            replace(each, positions=each.positions[~np.isin(each.positions[:, 0], staying)]) for each in pool
+        ]
+
+    def _item(self, pool: Sequence[Offer], kernels: Integers, total: Total) -> Item:
+        first, duration, steps = _at_the_commonest_place(pool), self.capture.duration_us, self.step.count
         members_us = float(duration[kernels].sum()) / steps
-        low, likely, high = (figures / steps * min(1.0, members_us * steps / (figures[2] or 1))).tolist()
         rough = (
             offer.estimate.by for offer in pool if offer.estimate and offer.estimate.by == DURATIONS.name
         )
         hidden_us = duration[kernels[self._hidden[kernels]]].sum()
         is_hidden = bool(hidden_us > members_us * steps / 2)
-        outline = first.outline()
+        shapes, leading = shapes_of(self.capture, pool, steps), [offer for offer in pool if not offer.follows]
+        drawn = next((shape for shape in shapes if shape.members == first.members), None)
         return Item(
             **{name: getattr(first.change, name) for name in Change._fields},
+            **vars(total),
+            snippet=self._snippet(leading),
+            site_snippets=tuple(
+                SiteSnippet(tuple(self.capture.table.row[offer.positions[0]].tolist()), offer.snippet)
+                for offer in leading
+            ),
             members=first.members,
             chains=tuple(dict.fromkeys("+".join(offer.members) for offer in pool)),
             row_matrix=self._rows(pool),
             conditions=(*self._conditions(pool), *[_HIDDEN] * is_hidden),
             is_hidden=is_hidden,
             members_us=members_us,
-            saved_us=(low, high),
-            likely_us=likely,
-            host_us=sum(map(self._host_us, pool)) / steps,
-            step_pct=self.share_pct(low, high),
             estimated_by=next(rough, first.estimate.by if first.estimate else REMOVAL),
             evidence=tuple(sorted({each for offer in pool for each in offer.evidence})),
             function=_functions(pool, first.function),
             **_in_every_layer(first.place, pool)._asdict(),
-            links=outline.links,
-            member_shapes=tuple(str(each or "") for each in outline.results) or ("",) * len(first.members),
-            inputs=outline.inputs,
-            outputs=outline.outputs,
+            links=first.outline().links,
+            member_shapes=tuple(str(each or "") for each in drawn.results)
+            if drawn
+            else ("",) * len(first.members),
+            shapes=tuple(shapes),
         )
 
+    def _snippet(self, leading: Sequence[Offer]) -> str:
+        """Where the sites need different code, each piece says which sites it is for."""
+        variants: dict[Snippet, list[Offer]] = defaultdict(list)
+        for offer in leading:
+            variants[offer.snippet].append(offer)
+        if len(variants) == 1 or leading[0].change.kind is ItemKind.BUILD:
+            return leading[0].snippet.text
+        headings = {}
+        for snippet, offers in variants.items():
+            place = _at_the_commonest_place(offers).place
+            module = f", as in {printable(any_layer(place.module))}" if place.module else ""
+            headings[f"For {self._which_sites(offers, leading)}{module}:"] = snippet
+        return joined(headings)
+
+    def _which_sites(self, offers: Sequence[Offer], among: Sequence[Offer]) -> str:
+        row = self.capture.table.row[min(offer.positions[0, 0] for offer in offers)]
+        sites, of = (sum(len(offer.positions) for offer in each) for each in (offers, among))
+        return f"{sites} of {of} sites, the first from row {row}"
+
     def _conditions(self, pool: Sequence[Offer]) -> Iterator[str]:
-        """One that changes the call says which sites it is for, since it would spoil the others."""
+        """One that goes with only some of the code says which sites it is for."""
         leading = [offer for offer in pool if not offer.follows]
-        for text in dict.fromkeys(text for offer in pool for text in offer.conditions):
-            own = [offer for offer in leading if text in offer.conditions]
-            snippets = {offer.change.snippet for offer in own}
-            if own and any(offer.change.snippet not in snippets for offer in leading):
-                row = self.capture.table.row[min(offer.positions[0, 0] for offer in own)]
-                sites, of = (sum(len(offer.positions) for offer in each) for each in (own, leading))
-                text = f"{text} (at {sites} of {of} sites, the first from row {row})"
-            yield text
+        holders: dict[str, list[Offer]] = {text: [] for offer in pool for text in offer.conditions}
+        for offer in leading:
+            for text in offer.conditions:
+                holders[text].append(offer)
+        variants = (
+            {offer.snippet for offer in leading} if pool[0].change.kind is not ItemKind.BUILD else set()
+        )
+        for text, offers in holders.items():
+            is_for_some = offers and variants - {offer.snippet for offer in offers}
+            yield f"{text} (at {self._which_sites(offers, leading)})" if is_for_some else text
 
     def _rows(self, pool: Sequence[Offer]) -> np.ndarray:
         """Sites in the order in which they ran."""
@@ -208,6 +265,20 @@ def _pool(offer: Offer) -> object:
     """An operator's backward pass goes with its forward, since one call replaces both."""
     change = offer.change
     return (change.call, change.operator) if change.kind is ItemKind.CALL and change.call else change
+
+
+def _with_their_leaders(pools: dict[object, list[Offer]]) -> Iterable[list[Offer]]:
+    """A backward pass whose own call is not made goes with a call whose snippet runs that backward pass."""
+    led = {key: pool for key, pool in pools.items() if not all(offer.follows for offer in pool)}
+    for key, pool in pools.items():
+        if key not in led:
+            backward = f"{pool[0].change.call}_backward("
+            holders = (each for each in led.values() if any(backward in offer.snippet.text for offer in each))
+            if holder := next(holders, None):
+                holder += pool
+            else:
+                led[key] = pool
+    return led.values()
 
 
 def _at_the_commonest_place(pool: Sequence[Offer]) -> Offer:
@@ -231,18 +302,3 @@ def _functions(pool: Sequence[Offer], first: str | None) -> str | None:
     others = [text for text in places[::-1] if text != first]
     more = [f"{len(others) - _PLACES_NAMED} more"] * (len(others) > _PLACES_NAMED)
     return first and "; also ".join([first, *others[:_PLACES_NAMED], *more])
-
-
-def _with_shared_edits(items: Sequence[Item]) -> list[Item]:
-    def others(item: Item) -> tuple[str, ...]:
-        return tuple(
-            each.title for each in items if item.edit and each.edit == item.edit and each is not item
-        )
-
-    return [
-        replace(
-            item,
-            conditions=(*item.conditions, *(f'the same edit also gives "{title}"' for title in others(item))),
-        )
-        for item in items
-    ]

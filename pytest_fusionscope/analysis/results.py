@@ -19,6 +19,7 @@ from pytest_fusionscope.benefit.models import Range
 from pytest_fusionscope.capture.kernels import Pipes
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.catalogue.ready_made import ReadyMade
+from pytest_fusionscope.catalogue.snippets import Snippet
 from pytest_fusionscope.dataflow.graph import Members
 
 # The `table` of a chain that only the user named.
@@ -157,7 +158,8 @@ class RecognisedOperator:
     # Of its weakest link.
     evidence: Evidence
     conditions: tuple[str, ...]
-    snippet: str
+    # One for each site. They differ only in the recorded tensors that they are bound to.
+    snippets: tuple[Snippet, ...]
     # Set if the operator does not fit, and so must not be named as a replacement.
     nearest_miss: str | None
     # Whether it fits, and shares no kernel with another such operator or another unit of table 1.

@@ -20,6 +20,10 @@ _NAMES_BY_BYTES = {
 }
 _BYTES = {name: size for size, names in _NAMES_BY_BYTES.items() for name in names.split()}
 _SYNONYMS = {"FLOAT32": "FLOAT", "FLOAT64": "DOUBLE", "BFLOAT16": "BF16"}
+_TORCH_NAMES = {"FLOAT": "float32", "DOUBLE": "float64", "BF16": "bfloat16"}
+_SPELT_ALIKE = frozenset(
+    """FLOAT16 INT64 INT32 INT16 INT8 UINT8 BOOL COMPLEX64 COMPLEX128 FLOAT8_E5M2 FLOAT8_E4M3FN""".split()  # noqa: SIM905
+)
 _UNKNOWN_DIMENSION = 2**32 - 1  # -1, stored unsigned
 NOT_RECORDED = frozenset({"", "N/A", "NULL"})
 
@@ -72,6 +76,14 @@ def parse_tensors(shapes: str, dtypes: str, layouts: str) -> Tensors | None:
     slots = shapes.strip('"').split(";")
     padding = [""] * len(slots)
     return tuple(map(_tensor, slots, dtypes.split(";") + padding, layouts.split(";") + padding))
+
+
+def torch_name(dtype: str) -> str | None:
+    """Of a dtype as a capture or torch spells it. None for one that torch lacks, or that is no dtype."""
+    name = _SYNONYMS.get(dtype.upper(), dtype.upper())
+    if name in _TORCH_NAMES:
+        return _TORCH_NAMES[name]
+    return name.lower() if name in _SPELT_ALIKE else None
 
 
 def largest(tensors: Tensors | None) -> Tensor | None:

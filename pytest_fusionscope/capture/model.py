@@ -159,7 +159,7 @@ class Capture:
     def trains(self) -> bool:
         # A transposed convolution runs as the gradient of a convolution's input, in inference too.
         ops = (op for op in self.op.values if "BackpropInput" not in op)
-        return any(is_backward(op) or op.startswith("BNTraining") for op in ops)
+        return any(is_backward(op) or op.startswith(("BNTraining", "ApplyAdam")) for op in ops)
 
     @cached_property
     def has_lone_cat(self) -> bool:

@@ -27,7 +27,8 @@ LISTED = {
         ClipByValue Clamp Lerp Equal NotEqual Less LessEqual Greater GreaterEqual IsFinite IsNan IsInf
         NanToNum LogicalAnd LogicalOr LogicalNot BitwiseAnd BitwiseOr BitwiseXor Invert Select Where
         MaskedFill DropOutDoMask DropOut Tril Triu Trilu Cast Atan2 MulNoNan Assign AssignAdd Modulate
-        Sinh Cosh Asin Acos Log2 Log10 Exp2 Xlogy TruncateDiv LogicalXor ClampMin ClampMax""",
+        Sinh Cosh Asin Acos Log2 Log10 Exp2 Xlogy TruncateDiv LogicalXor ClampMin ClampMax
+        FloorDivide BitwiseNot""",
     OpFamily.QUANTISE: """AscendQuant AscendDequant AscendAntiQuant Quantize Dequantize DynamicQuant
         DynamicMxQuant DynamicBlockQuant""",
     OpFamily.LAYOUT: "TransData Transpose TensorMove Identity Reverse DepthToSpace SpaceToDepth",

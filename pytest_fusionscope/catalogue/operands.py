@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pytest_fusionscope.base.tensors import Tensor, Tensors
 from pytest_fusionscope.base.vocabulary import Chip
+from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
 
 HALVES = frozenset({"FLOAT16", "BF16"})
 FLOATS = HALVES | {"FLOAT"}
@@ -20,58 +21,71 @@ class UnrecordedError(Exception):
     """The capture does not hold what a check asked for. The check then becomes a condition."""
 
 
-class Strided(NamedTuple):
-    """Where a recorded input lies in its allocation, in elements."""
-
-    offset: int
-    # The length and the stride of its last axis that is longer than 1.
-    width: int
-    step: int
-    elements: int
-    # Equal for views of one allocation. None for a tensor that is all of its own.
-    part_of: int | None
-
-    @property
-    def is_second_half(self) -> bool:
-        return bool(self.offset % 2 if self.step == 2 else self.offset // self.width % 2)
-
-
-class Recorded(NamedTuple):
-    """What a recording says of an operator."""
-
-    arguments: Mapping[str, object]
-    inputs: tuple[Strided, ...]
-    # Of its first input.
-    shape: tuple[int, ...]
-    operator: str
-
-    @property
-    def is_over_last_axis(self) -> bool:
-        axes = self.arguments.get("dim")
-        return axes in (-1, [-1], len(self.shape) - 1, [len(self.shape) - 1])
-
-    @property
-    def joins_as_neighbours(self) -> bool:
-        """For a stack or a cat: the elements of its inputs alternate in its result."""
-        if self.operator == "stack":
-            return self.arguments.get("dim") in (-1, len(self.shape))
-        return self.is_over_last_axis and self.shape[-1] == 1
-
-
 class Bound(NamedTuple):
-    """A named value or operator. A value has no words and no inputs."""
+    """A value or an operator of a match. A value has no words and no inputs."""
 
-    tensor: Tensor | None
+    tensor: Tensor | None = None
     words: frozenset[str] = frozenset()
     # Its operands that are not scalars.
     inputs: Tensors | None = None
     # Equal for two values that are known to be one tensor.
     source: object = None
-    # For a value, the words of the operator that firmly gives it.
+    # For a value, the words of the operator that firmly gives it, and that operator's result before any view.
     made_by: frozenset[str] = frozenset()
-    recorded: Recorded | None = None
-    # For a value, the result of that operator, before any view.
     made_as: Tensor | None = None
+    recorded: Recorded | None = None
+    # The rest is filled in once the match stands, so a motif's `where` cannot use it.
+    # As the model holds it: a value before the Casts that the match holds, and the result after them.
+    outer: Tensor | None = None
+    # Where the Casts between the two stand in the graph.
+    casts: tuple[int, ...] = ()
+    # In a recording: a value as its reader sees it, or an operator's result.
+    seen: RecordedTensor | None = None
+    # An operator's operands that are not scalars, in its kernel's order, each as that kernel sees it.
+    reads: tuple[Bound, ...] = ()
+    # Among `reads`: a recording shows that the reader takes a part of this result, or another order.
+    is_rearranged: bool = False
+    # For an operator that was rejoined from smaller ones, their match.
+    inner: Operands | None = None
+    # The name that the pattern gives it.
+    name: str | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return self.tensor.shape if self.tensor and self.tensor.elements else None
+
+    @property
+    def dtype(self) -> str | None:
+        tensor = self.outer or self.tensor
+        return tensor.dtype if tensor and tensor.elements else None
+
+    def argument(self, *names: str, default: Any = None) -> Any:
+        """A recorded number, axis or word. None if it is not known."""
+        return self.recorded.argument(*names, default=default) if self.recorded else None
+
+    def known(self, *names: str, default: Any = None) -> Any:
+        """The same for a check, which becomes a condition if the value is not known."""
+        if (value := self.argument(*names, default=default)) is None:
+            raise UnrecordedError
+        return value
+
+    @property
+    def factor(self) -> float | None:
+        """For a Mul or a Div with a number: what it multiplies by."""
+        if (number := self.argument("other")) is None or self.argument("rounding_mode"):
+            return None
+        return (1 / number if number else None) if "div" in self.words else number
+
+    def operand(self, *names: str) -> RecordedTensor | None:
+        """A recorded input, by its name in the operator's schema."""
+        return self.recorded.tensor(*names) if self.recorded else None
+
+    def output(self, slot: int) -> RecordedTensor | None:
+        return self.recorded.result(slot) if self.recorded else None
+
+    def read(self, place: int) -> Bound:
+        """Nothing is known of an operand that the capture does not show."""
+        return self.reads[place] if -len(self.reads) <= place < len(self.reads) else Bound()
 
 
 @dataclass(frozen=True)
@@ -79,8 +93,6 @@ class Operands:
     """By name. `result` is the whole match. A value is seen as the match's own kernels read it."""
 
     bound: Mapping[str, Bound]
-    # The same values before the Casts and copies that the match holds.
-    outer: Mapping[str, Tensor | None]
     chips: tuple[Chip, ...]
     trains: bool
     # The words of all its operators, those inside smaller ones included.
@@ -88,9 +100,21 @@ class Operands:
     # Its first result where each row of every input holds two numbers, in equal parts. None without a
     # recording, which has the scalars.
     value_at: Callable[[float, float], float | None] = lambda number, other: None
+    # Its operators in launch order, named or not, without the copies between them.
+    steps: tuple[Bound, ...] = ()
+    # The recorded operators of all its kernels.
+    operators: frozenset[int] = frozenset()
+
+    @property
+    def rearranges(self) -> bool:
+        return any(read.is_rearranged for step in self.steps for read in step.reads)
+
+    def __getitem__(self, name: str) -> Bound:
+        """Nothing is known of a name that the match has not bound."""
+        return self.bound.get(name, Bound())
 
     def recorded(self, name: str) -> Recorded | None:
-        return self.bound[name].recorded if name in self.bound else None
+        return self[name].recorded
 
     def computes(self, *functions: Callable[[float], float]) -> bool:
         """Whether its recorded scalars make it one of these. Raises where they are not known."""
@@ -119,7 +143,7 @@ class Operands:
 
     def dtype(self, name: str) -> str:
         """As the ready-made operator would be given it."""
-        return _known(self.outer.get(name) or self.bound[name].tensor).dtype
+        return _known(self.bound[name].outer or self.bound[name].tensor).dtype
 
     def inputs(self, name: str) -> Tensors:
         inputs = self.bound[name].inputs
@@ -154,28 +178,21 @@ class Need(NamedTuple):
     condition: str
     # Why it does not fit. Without one, a failed check asks for the condition instead.
     miss: str | None = None
-    # What a failed check changes in the snippet: this text for that.
-    edit: tuple[str, str] | None = None
 
 
-def caveat(
-    condition: str, when: Callable[[Operands], bool] = lambda m: True, edit: tuple[str, str] | None = None
-) -> Need:
-    return Need(lambda m: not when(m), condition, edit=edit)
-
-
-def spelt(old: str, new: str, when: Callable[[Operands], bool]) -> Need:
-    """A change to the snippet that needs no word."""
-    return caveat("", when, (old, new))
+def caveat(condition: str, when: Callable[[Operands], bool] = lambda m: True) -> Need:
+    return Need(lambda m: not when(m), condition)
 
 
 def over_last_axis(name: str, what: str) -> Need:
     """Only a recording shows the axis of an operator that keeps its shape."""
-    return Need(
-        lambda m: not (recorded := m.recorded(name)) or recorded.is_over_last_axis,
-        "",
-        f"{what} is not over the last axis",
-    )
+
+    def holds(m: Operands) -> bool:
+        if not (recorded := m.recorded(name)):
+            raise UnrecordedError
+        return recorded.is_over_last_axis
+
+    return Need(holds, f"{what} must be over the last axis", f"{what} is not over the last axis")
 
 
 def dtype_in(name: str, allowed: frozenset[str], said: str) -> Need:

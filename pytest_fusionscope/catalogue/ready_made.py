@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from pytest_fusionscope.base.vocabulary import Chip
 from pytest_fusionscope.catalogue.operands import Need, Operands, UnrecordedError
+from pytest_fusionscope.catalogue.snippets import Draft, MisfitError, Snippet
 from pytest_fusionscope.catalogue.structure import Expr
 
 # What never changes a tensor's mathematics.
@@ -42,6 +43,8 @@ class Motif:
     # Named operators whose result the ready-made operator returns too, and those that it still launches.
     returns: tuple[str, ...] = ()
     still_runs: tuple[str, ...] = ()
+    # Whether its operator computes in fp32 inside, though it holds a Cube, so that Casts round it go too.
+    widens_inside: bool = False
     # Whether it is the backward pass of its operator.
     is_backward: bool = False
     # It is one of several ways to treat its kernels, and does not keep the others from being offered.
@@ -56,7 +59,11 @@ class Fit(NamedTuple):
 
     misses: tuple[str, ...]
     conditions: tuple[str, ...]
-    snippet: str
+    snippet: Snippet
+    # Those of the conditions that the capture cannot check. They also hold for a larger operator round it.
+    unchecked: tuple[str, ...]
+    # The graph positions of the Casts that the snippet makes again.
+    kept_casts: frozenset[int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,28 +80,65 @@ class ReadyMade:
     chips: tuple[Chip, ...] | None
     # Whether autograd knows its derivative. None where that does not apply.
     backward: bool | None
-    snippet: str
+    # Returns the code for a match. The match's values are bound to their own names beforehand.
+    # None for a backward pass, and where we know of no call.
+    write: Callable[[Operands, Draft], str] | None = None
     # Which of several operators for one motif this is. If it does not hold, this one is not even a near miss.
     variant: Callable[[Operands], bool] = lambda m: True
     # Whether an Add that scales one operand, as `torch.add(a, b, alpha=2)` does, is within its mathematics.
     takes_alpha: bool = False
 
+    # Whether its snippet brings a torch.autograd.Function in training, as the operator has no derivative.
+    wrapped: bool = False
+    # Whether it may stand in a backward pass, which a framework then writes by hand.
+    serves_backward: bool = False
+    # Whether `write` checks for itself how its operators view each other's results.
+    follows_views: bool = False
+
     @property
     def label(self) -> str:
         return f"{self.kernel} ({self.call})" if self.call else self.kernel
 
+    @property
+    def has_gradient(self) -> bool:
+        return bool(self.backward or self.wrapped)
+
     def fit(self, operands: Operands) -> Fit:
         misses: list[str] = []
         conditions: list[str] = []
-        snippet, plain_adds = self.snippet, () if self.takes_alpha else (_PLAIN_ADDS,)
-        for need in (*self.needs, *plain_adds, *self._needs_of_the_run(operands.chips)):
+        unchecked: list[str] = []
+        for need in (*self.needs, *self._usual_needs(), *self._needs_of_the_run(operands.chips)):
             try:
                 if not need.holds(operands):
                     (misses if need.miss else conditions).append(need.miss or need.condition)
-                    snippet = snippet.replace(*need.edit) if need.edit else snippet
             except UnrecordedError:
-                conditions.append(need.condition)
-        return Fit(tuple(misses), tuple(filter(None, conditions)), snippet)
+                unchecked.append(need.condition)
+        draft, snippet = Draft(operands.operators), Snippet()
+        try:
+            if not misses:
+                snippet = draft.finished(self._code(operands, draft))
+        except MisfitError as error:
+            misses.append(str(error))
+        except UnrecordedError:
+            misses.append("its call depends on shapes that the capture lacks: collect again at Level1")
+        said = tuple(filter(None, (*draft.conditions, *unchecked, *conditions)))
+        return Fit(tuple(misses), said, snippet, tuple(filter(None, unchecked)), frozenset(draft.kept_casts))
+
+    def _code(self, operands: Operands, draft: Draft) -> str:
+        if self.motif.is_backward:
+            return f"# Autograd runs this as one kernel once the forward pass calls {self.call}."
+        if self.write is None:
+            return f"# We know of no Python call for aclnn{self.kernel}, so we cannot give its arguments."
+        draft.take_values(operands)
+        return self.write(operands, draft)
+
+    def _usual_needs(self) -> Iterator[Need]:
+        if not self.takes_alpha:
+            yield _PLAIN_ADDS
+        if not (self.motif.is_backward or self.serves_backward):
+            yield _NOT_AUTOGRADS
+        if not (self.motif.is_backward or self.follows_views):
+            yield _AS_WRITTEN
 
     def _needs_of_the_run(self, possible: tuple[Chip, ...]) -> list[Need]:
         needs = []
@@ -105,16 +149,20 @@ class ReadyMade:
             ruled_out = possible and set(self.chips).isdisjoint(possible)
             miss = f"it is listed for {only}, and the chip is {_any_of(possible)}"
             needs.append(_unmet(f"{only}; name your chip with --chip", miss if ruled_out else None))
-        if self.backward is False:
-            needs.append(
-                Need(lambda m: not m.trains, "it has no backward, so in training you must write one")
-            )
+        if self.backward is False and not self.wrapped:
+            needs.append(Need(lambda m: not m.trains, "", "it has no derivative, and the capture trains"))
         if self.call is None:
             needs.append(_unmet("we know of no Python call for it: bind its aclnn call yourself"))
         return needs
 
 
 _PLAIN_ADDS = Need(lambda m: "axpy" not in m.words, "", "an Add also scales one operand (alpha)")
+_NOT_AUTOGRADS = Need(
+    lambda m: not any(step.recorded and step.recorded.operator.backward for step in m.steps),
+    "",
+    "the backward pass launches these kernels, and the model has no line to change",
+)
+_AS_WRITTEN = Need(lambda m: not m.rearranges, "", "a result is sliced or transposed on its way")
 # With the chip unknown, an operator that all of these have needs no word about chips.
 _USUAL_CHIPS = (Chip.A2, Chip.A3, Chip.ASCEND_950)
 

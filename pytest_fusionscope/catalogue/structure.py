@@ -27,6 +27,8 @@ class Op:
     # Otherwise they are its first operands, in this order.
     any_order: bool = False
     name: str | None = None
+    # Its one operand here stands for each that it has, however many.
+    for_every_operand: bool = False
 
     def named(self, name: str) -> Op:
         return replace(self, name=name)
@@ -50,6 +52,11 @@ def op(words: str, *operands: Expr) -> Op:
 
 def among(words: str, *operands: Expr) -> Op:
     return Op(frozenset(words.split()), operands, any_order=True)
+
+
+def every(words: str, operand: Expr) -> Op:
+    """All its operands are like `operand`, which must hold no name: a name stands for one tensor."""
+    return Op(frozenset(words.split()), (operand,), for_every_operand=True)
 
 
 def either(*options: Expr) -> Either:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from pytest_fusionscope.dataflow.recording.file import Argument, View
+from pytest_fusionscope.base.recorded_operators import Argument, View
 
 if TYPE_CHECKING:
     from pytest_fusionscope.dataflow.recording.launches import Recording
@@ -56,7 +56,7 @@ class Facts:
         """What its arguments add to the kernel's own."""
         if self.is_helper:
             return frozenset()
-        if self.operator == "gelu" and "approximate" not in self.varying:
+        if self.operator in ("gelu", "npu_gelu") and "approximate" not in self.varying:
             return frozenset({"tanh_form" if self.arguments.get("approximate") == "tanh" else "erf_form"})
         has_alpha = "alpha" in self.varying or self.arguments.get("alpha", 1) != 1
         return frozenset({"axpy"} if has_alpha and self.operator in ("add", "sub") else ())

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.origins import Origin
 from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.dataflow.composite_links import SAFE_SOFTMAX
 from pytest_fusionscope.dataflow.graph import Graph
 from pytest_fusionscope.dataflow.link_source import Clues, Linking, LinkSource, Overruled
 from pytest_fusionscope.dataflow.recorded_links import RECORDING
@@ -15,7 +16,7 @@ from pytest_fusionscope.dataflow.shape_links import SHAPES
 from pytest_fusionscope.dataflow.source_alignment import SOURCE_FILES
 from pytest_fusionscope.dataflow.stack_links import CALL_STACKS
 
-LINK_SOURCES = [SHAPES, CALL_STACKS, SOURCE_FILES, RECORDING]
+LINK_SOURCES = [SHAPES, CALL_STACKS, SOURCE_FILES, RECORDING, SAFE_SOFTMAX]
 
 
 class Linker:

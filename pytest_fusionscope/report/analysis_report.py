@@ -19,7 +19,7 @@ from pytest_fusionscope.analysis.results import (
 from pytest_fusionscope.analysis.step_account import StepAccount
 from pytest_fusionscope.analysis.unknowns import unknown_operators
 from pytest_fusionscope.base.settings import Settings
-from pytest_fusionscope.base.tensors import describe
+from pytest_fusionscope.base.tensors import Tensors, describe
 from pytest_fusionscope.benefit.models import RULES_VERSION
 from pytest_fusionscope.benefit.theory import CaptureTheory
 from pytest_fusionscope.capture.discovery import is_listed
@@ -43,6 +43,7 @@ from pytest_fusionscope.report.model import (
 from pytest_fusionscope.report.plan_model import (
     ItemReport,
     PhaseReport,
+    ShapeReport,
     StepReport,
     TensorReport,
     TopKernelReport,
@@ -130,11 +131,15 @@ def step_report(step: StepAccount) -> StepReport:
 
 
 def item_report(item: Item) -> ItemReport:
-    inputs, outputs = (
-        tuple(TensorReport(shape=each.shape, dtype=each.dtype or None) for each in tensors)
-        for tensors in (item.inputs, item.outputs)
+    shapes = tuple(
+        filled(ShapeReport, each, inputs=_tensors(each.inputs), outputs=_tensors(each.outputs))
+        for each in item.shapes
     )
-    return filled(ItemReport, item, inputs=inputs, outputs=outputs)
+    return filled(ItemReport, item, inputs=shapes[0].inputs, outputs=shapes[0].outputs, shapes=shapes)
+
+
+def _tensors(tensors: Tensors) -> tuple[TensorReport, ...]:
+    return tuple(TensorReport(shape=each.shape, dtype=each.dtype or None) for each in tensors)
 
 
 def kernel_report(kernel: Kernel, *, waits: bool = False, item: int | None = None) -> KernelReport:
@@ -171,7 +176,7 @@ def _operator_report(found: RecognisedOperator) -> OperatorReport:
         pattern=found.ready_made.motif.name,
         operator=named and named.kernel,
         call=named and named.call,
-        snippet=named and found.snippet,
+        snippet=named and found.snippets[0].text,
     )
 
 

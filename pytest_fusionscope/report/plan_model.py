@@ -44,6 +44,13 @@ class TensorReport(Report, frozen=True, kw_only=True):
     dtype: str | None
 
 
+class ShapeReport(Report, frozen=True, kw_only=True):
+    inputs: tuple[TensorReport, ...]
+    outputs: tuple[TensorReport, ...]
+    calls: float
+    time_us: float
+
+
 class TotalReport(Report, frozen=True, kw_only=True):
     saved_us: Range
     likely_us: float
@@ -72,6 +79,7 @@ class ItemReport(TotalReport, frozen=True, kw_only=True):
     member_shapes: NotInJson[tuple[str, ...]]
     inputs: tuple[TensorReport, ...]
     outputs: tuple[TensorReport, ...]
+    shapes: tuple[ShapeReport, ...]
     row_matrix: np.ndarray = field(name="rows")
 
     def __repr__(self) -> str:
@@ -97,4 +105,5 @@ class ItemReport(TotalReport, frozen=True, kw_only=True):
 
 
 def _key(text: str) -> str:
-    return "".join(text.lower().split())
+    """A call in place, such as `_foreach_mul_`, goes by its plain name too."""
+    return "".join(text.lower().split()).rstrip("_")

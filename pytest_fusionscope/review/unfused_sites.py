@@ -37,8 +37,8 @@ from pytest_fusionscope.review.chain_names import (
 from pytest_fusionscope.review.kinds import Kinds
 from pytest_fusionscope.review.steps import SteppedCapture, cut_into_steps
 from pytest_fusionscope.scope.declared import find_chain, is_named
-from pytest_fusionscope.scope.matches import Run
 from pytest_fusionscope.scope.matching import Patterns
+from pytest_fusionscope.scope.operands import Run
 
 # Operators that also stand for the unfused form of one in the catalogue. It holds one way only: two
 # RotaryMuls are an unfused ApplyRotaryPosEmb, but no unfused RotaryMul.
@@ -251,14 +251,14 @@ def _recognised(patterns: Patterns, names: set[str]) -> Iterator[Members]:
         if isinstance(each.pattern, Pattern) and names & _extension_names(each.pattern):
             yield each.members
     for found in patterns.found:
-        own = _name_of(found.ready_made) if found.ready_made else ""
+        own = set(map(_name_of, found.operators))
         launched = " ".join(map(stem, patterns.graph.ops(found.members)))
         # Add+RmsNorm+DynamicQuant is recognised only as a whole, but holds an unfused AddRmsNorm too.
         is_part = not (found.motif.is_backward or found.motif.becomes) and any(
-            own.startswith(name) and name not in launched for name in names
+            each.startswith(name) and name not in launched for name in names for each in own
         )
-        if is_part or names & {own, stem(found.motif.becomes or "")}:
-            yield found.members
+        if is_part or names & {*own, stem(found.motif.becomes or "")}:
+            yield tuple(member for member in found.members if member not in found.still_run)
 
 
 def _spelled(graph: Graph, stages: Sequence[_Stage], parts: tuple[str, ...]) -> Iterator[Members]:

@@ -11,15 +11,19 @@ from pytest_fusionscope.scope.search import Laid
 
 def take_copies(
     flow: Flow, motif: Motif, laid: Laid, agreed: Agreement, nodes: list[Node]
-) -> tuple[dict[str, Operand], Node]:
-    """Add the copies of its inputs that stand among its kernels, and Casts to fp32 and back round it."""
+) -> tuple[dict[Operand, Operand], Node]:
+    """Add the copies of its inputs that stand among its kernels, and Casts to fp32 and back round it.
+
+    Returns what each input is before those copies, and the node that gives the result after them.
+    """
     root, first = laid.nodes[0], min(node.members[0] for node in nodes)
     held = {member for node in nodes for member in node.members}
-    is_vector = not any(flow.graph.kernels[member].is_cube for member in held)
+    is_vector = motif.widens_inside or not any(flow.graph.kernels[member].is_cube for member in held)
     after = _cast_after(flow, root) if is_vector else None
-    inputs: dict[str, Operand] = {}
+    outer: dict[Operand, Operand] = {}
     widened: set[str] = set()
-    for name, operand in sorted(laid.inputs, key=lambda each: each[1].reader):
+    for read in sorted((operand for _, operand in laid.inputs), key=lambda operand: operand.reader):
+        operand = read
         while (copy := flow.source(operand)) and copy.operands and operand.link not in agreed.overruled:
             if copy.parts or motif.through.isdisjoint(copy.words) or not _only_for(flow, copy, held):
                 break
@@ -37,8 +41,7 @@ def take_copies(
             held.add(copy.position)
             widened |= {narrow.dtype} if widens and narrow else set()
             operand = copy.operands[0]
-        if name:
-            inputs.setdefault(name, operand)
+        outer[read] = operand
     narrow_inputs = {operand.tensor.dtype for _, operand in laid.inputs if operand.tensor}
     if (
         after
@@ -49,8 +52,8 @@ def take_copies(
         )
     ):
         nodes.append(after)
-        return inputs, after
-    return inputs, root
+        return outer, after
+    return outer, root
 
 
 def _is_wider(one: Tensor | None, other: Tensor | None) -> bool:

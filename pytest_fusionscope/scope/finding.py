@@ -9,8 +9,9 @@ from functools import cached_property
 from pytest_fusionscope.catalogue.ready_made import Motif
 from pytest_fusionscope.catalogue.structure import Expr, Op, Value
 from pytest_fusionscope.scope.flow import SPAN, Flow, Node
-from pytest_fusionscope.scope.matches import Match, Run, as_match
+from pytest_fusionscope.scope.matches import Match, as_match
 from pytest_fusionscope.scope.objections import leaves_and_returns
+from pytest_fusionscope.scope.operands import Run
 from pytest_fusionscope.scope.search import Laid, Memo, Search, feeding_words, leading_words, needed_words
 
 # A reading with fewer guessed edges is tried everywhere before one with more.

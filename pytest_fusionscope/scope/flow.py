@@ -11,6 +11,7 @@ from pytest_fusionscope.base.tensors import Tensor, Tensors
 from pytest_fusionscope.base.vocabulary import Evidence, OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.catalogue.fused_names import fused_parts
+from pytest_fusionscope.catalogue.operands import Operands
 from pytest_fusionscope.catalogue.words import pattern_words, words_of
 from pytest_fusionscope.dataflow.graph import Graph, Link, Members
 from pytest_fusionscope.dataflow.likeness import data_inputs
@@ -46,8 +47,9 @@ class Node:
     # None where the capture does not say how many it has.
     operands: tuple[Operand, ...] | None
     result: Tensor | None
-    # For a rejoined operator, the nodes that it stands for.
+    # For a rejoined operator, the nodes that it stands for, and what they bound.
     parts: tuple[Node, ...] = ()
+    match: Operands | None = None
 
     @property
     def position(self) -> int:

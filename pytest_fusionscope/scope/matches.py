@@ -4,31 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
 
-from pytest_fusionscope.base.tensors import Tensor
-from pytest_fusionscope.base.vocabulary import Chip, Evidence
-from pytest_fusionscope.catalogue.operands import Bound, Operands, Recorded, Strided, UnrecordedError
+from pytest_fusionscope.base.vocabulary import Evidence
+from pytest_fusionscope.catalogue.operands import Operands, UnrecordedError
 from pytest_fusionscope.catalogue.ready_made import Motif
 from pytest_fusionscope.dataflow.graph import Link, Members
-from pytest_fusionscope.dataflow.recording.file import View
-from pytest_fusionscope.scope.bindings import Agreement, agreement, value_of
+from pytest_fusionscope.scope.bindings import Agreement, agreement
 from pytest_fusionscope.scope.copies import take_copies, take_neighbours, takes_whole_kernels
 from pytest_fusionscope.scope.flow import Flow, Node, Operand
-from pytest_fusionscope.scope.pointwise import value_at
+from pytest_fusionscope.scope.operands import Run, first_look, in_full
 from pytest_fusionscope.scope.search import Laid
 
 # So many operators in the right order are no chance, even where shapes allow other links.
 _SELF_EVIDENT = 5
 _STRONGEST_FIRST = list(Evidence)
-
-
-class Run(NamedTuple):
-    """What is known of the whole capture."""
-
-    chips: tuple[Chip, ...] = ()
-    trains: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +30,8 @@ class Match:
     inputs: dict[str, Operand]
     named: dict[str, Node]
     operands: Operands
+    # Its nodes without the copies.
+    core: tuple[Node, ...]
     # The links between its kernels, and those that it shows to be wrong.
     links: tuple[Link, ...]
     overruled: tuple[Link, ...]
@@ -54,7 +45,7 @@ def weakest(evidence: Iterable[Evidence]) -> Evidence:
 
 
 def as_match(flow: Flow, motif: Motif, laid: Laid, most_guesses: int, run: Run) -> Match | None:
-    if not _holds(motif, _operands(flow, laid, {}, run)) or not (agreed := agreement(flow, motif, laid)):
+    if not _holds(motif, first_look(flow, laid, run)) or not (agreed := agreement(flow, motif, laid)):
         return None
     guesses = max(laid.guesses, agreed.cost)
     if guesses > min(most_guesses, len(laid.nodes) - 2 + len(motif.beside)) and guesses:
@@ -64,7 +55,7 @@ def as_match(flow: Flow, motif: Motif, laid: Laid, most_guesses: int, run: Run) 
     by_order = any(link.evidence is Evidence.ORDER for link in links) or any(
         n.result is None for n in laid.nodes
     )
-    inputs, last = take_copies(flow, motif, laid, agreed, nodes)
+    outer, last = take_copies(flow, motif, laid, agreed, nodes)
     if by_order:
         last = take_neighbours(flow, motif, nodes, last)
     members = tuple(sorted({member for node in nodes for member in node.members}))
@@ -72,6 +63,10 @@ def as_match(flow: Flow, motif: Motif, laid: Laid, most_guesses: int, run: Run) 
     allowed = 0 if by_order else len(members) if guesses else len(flow.graph)
     if strangers > allowed or not takes_whole_kernels(flow, nodes):
         return None
+    inputs: dict[str, Operand] = {}
+    for name, operand in sorted(laid.inputs, key=lambda each: each[1].reader):
+        if name:
+            inputs.setdefault(name, outer[operand])
     doubts = _doubts(flow, laid, agreed, links) if len(laid.nodes) < _SELF_EVIDENT else ()
     return Match(
         motif,
@@ -80,7 +75,8 @@ def as_match(flow: Flow, motif: Motif, laid: Laid, most_guesses: int, run: Run) 
         last,
         inputs,
         dict(laid.named),
-        _operands(flow, laid, {name: operand.tensor for name, operand in inputs.items()}, run),
+        in_full(flow, motif, laid, run, outer, last, members),
+        tuple(laid.nodes),
         (*links, *agreed.implied),
         agreed.overruled,
         weakest(link.evidence for link in links) if links else _without_links(flow, laid, by_order),
@@ -100,37 +96,6 @@ def _holds(motif: Motif, operands: Operands) -> bool:
         return motif.where(operands)
     except UnrecordedError:
         return True
-
-
-def _operands(flow: Flow, laid: Laid, outer: dict[str, Tensor | None], run: Run) -> Operands:
-    bound = {name: _value(flow, each, laid) for name, each in laid.inputs[::-1] if name}
-    for name, node in (*laid.named, ("result", laid.nodes[0])):
-        bound[name] = Bound(node.result, node.words, node.inputs, recorded=_recorded(flow, node))
-    words = frozenset().union(*(node.words for node in laid.nodes))
-    members = tuple(sorted({member for node in (*laid.nodes, *laid.copies) for member in node.members}))
-    return Operands(bound, outer, *run, words, partial(value_at, flow.graph, members))
-
-
-def _value(flow: Flow, operand: Operand, laid: Laid) -> Bound:
-    source = flow.source(operand) if operand.link and operand.link.firm else None
-    words, result = (
-        (source.words, source.result) if source and source not in laid.nodes else (frozenset(), None)
-    )
-    return Bound(operand.tensor, source=value_of(flow, operand), made_by=words, made_as=result)
-
-
-def _recorded(flow: Flow, node: Node) -> Recorded | None:
-    if node.parts or not (facts := flow.graph.facts.get(node.position)):
-        return None
-    views = [view for view in facts.operands if view.elements and view.strides]
-    if not views:
-        return None
-    return Recorded(facts.arguments, tuple(map(_strided, views)), views[0].shape or (1,), facts.operator)
-
-
-def _strided(view: View) -> Strided:
-    axes = [axis for axis in zip(view.shape or (), view.strides, strict=False) if axis[0] > 1] or [(1, 1)]
-    return Strided(view.offset, *axes[-1], view.distinct_elements, view.storage if view.partial else None)
 
 
 def _links(flow: Flow, laid: Laid) -> Iterator[Link]:

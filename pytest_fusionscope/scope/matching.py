@@ -14,8 +14,8 @@ from pytest_fusionscope.catalogue.pattern_language import Matcher
 from pytest_fusionscope.catalogue.ready_made import Motif
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.scope.finding import find
-from pytest_fusionscope.scope.matches import Run
 from pytest_fusionscope.scope.objections import objection_to, too_long
+from pytest_fusionscope.scope.operands import Run
 from pytest_fusionscope.scope.recognition import Found, Recogniser
 from pytest_fusionscope.scope.sequences import feeds_a_weight, find_sequences
 

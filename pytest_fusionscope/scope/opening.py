@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from pytest_fusionscope.catalogue.pattern_language import Matcher
 from pytest_fusionscope.dataflow.graph import Graph
-from pytest_fusionscope.scope.matches import Run
 from pytest_fusionscope.scope.matching import Patterns
+from pytest_fusionscope.scope.operands import Run
 
 
 def best_opening(graph: Graph, matcher: Matcher, run: Run) -> int:

@@ -17,6 +17,7 @@ _UNARY: dict[str, Callable[[float], float]] = {
     "sqrt": math.sqrt,
     "neg": operator.neg,
     "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
+    "silu": lambda x: x / (1 + math.exp(-x)),
     "rsqrt": lambda x: 1 / math.sqrt(x),
     "reciprocal": lambda x: 1 / x,
     **dict.fromkeys(("to_copy", "clone"), float),
@@ -47,8 +48,9 @@ def value_at(graph: Graph, members: Members, number: float, other: float) -> flo
         links = {k.input_slot: k.producer for k in graph.inputs[member] if k.evidence is Evidence.RECORDED}
         slots = sorted(slot for slot in {*links, *facts.views} if slot is not None)
         outer = (facts.views.get(slot) for slot in slots if links.get(slot) not in values)
-        if any(view and view.elements == 1 for view in outer):  # a constant that is kept as a tensor
-            return None
+        if any(view and view.elements == 1 and view.value is None for view in outer):
+            return None  # a number that is kept as a tensor, and that the recording does not hold
+        slots = [slot for slot in slots if slot not in facts.views or facts.views[slot].value is None]
         operands = [values.get(links.get(slot, -1), (number, other)) for slot in slots]
         try:
             if (result := _result(facts, operands)) is None:
@@ -72,4 +74,9 @@ def _result(facts: Facts, operands: list[_Row]) -> _Row | None:
     if name in ("mean", "sum") and facts.operands and (shape := facts.operands[0].shape):
         # The catalogue checks on its own that the axis is the last.
         return (sum(operands[0]) / 2 * (shape[-1] if name == "sum" else 1),) * 2
+    if name in ("var", "std") and facts.operands and (shape := facts.operands[0].shape):
+        unbiased = facts.arguments.get("correction", facts.arguments.get("unbiased", 1))
+        first, second = operands[0]
+        variance = ((first - second) / 2) ** 2 * shape[-1] / (shape[-1] - bool(unbiased))
+        return (variance if name == "var" else math.sqrt(variance),) * 2
     return tuple(map(_UNARY[name], operands[0])) if name in _UNARY else None

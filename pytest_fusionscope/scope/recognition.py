@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from pytest_fusionscope.base.vocabulary import Evidence
 from pytest_fusionscope.catalogue.operands import Operands, UnrecordedError
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade
+from pytest_fusionscope.catalogue.snippets import Snippet
 from pytest_fusionscope.catalogue.words import pattern_words, words_of
-from pytest_fusionscope.dataflow.graph import Graph, Link, Members
+from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.dataflow.likeness import backward_from
 from pytest_fusionscope.scope.collectives import collective_words
 from pytest_fusionscope.scope.finding import find
-from pytest_fusionscope.scope.flow import SPAN, Flow, Node
-from pytest_fusionscope.scope.matches import Match, Run, weakest
+from pytest_fusionscope.scope.flow import Flow, Node
+from pytest_fusionscope.scope.matches import Match, weakest
+from pytest_fusionscope.scope.operands import Run
+from pytest_fusionscope.scope.outside_readers import is_read_by_backward, outside_reads
 
 Entries = tuple[ReadyMade | Motif, ...]
 
@@ -31,14 +34,18 @@ class Found:
     ready_made: ReadyMade | None
     conditions: tuple[str, ...] = ()
     misses: tuple[str, ...] = ()
-    # Those of its conditions that are about the dataflow.
+    # Those of its conditions that are about the dataflow or the mathematics.
     doubts: tuple[str, ...] = ()
     # The members that the operator's call still launches.
     still_run: Members = ()
     # Whether its kernels are its own, and are offered in no other form.
     holds: bool = False
     is_inside_another: bool = False
-    snippet: str = ""
+    snippet: Snippet = field(default_factory=Snippet)
+    # Every operator that is for this form of the motif, whether it fits or not.
+    operators: tuple[ReadyMade, ...] = ()
+    # The match, for whoever writes a removal from it.
+    operands: Operands | None = None
 
     @property
     def fits(self) -> bool:
@@ -103,7 +110,7 @@ class Recogniser:
             self._led |= {first} if leads else set()
             return
         self._matches.append(match)
-        if found.fits and found.ready_made and found.ready_made.backward:
+        if found.fits and found.ready_made and found.ready_made.has_gradient:
             self._unsaved.update(member for member in match.members if member != match.last.position)
         for at in (self._rejoined[node] for node in match.nodes if node in self._rejoined):
             self.found[at] = replace(self.found[at], holds=False, is_inside_another=True)
@@ -120,65 +127,26 @@ class Recogniser:
         # The names that it bound tell a larger pattern which form this was.
         words |= {"rejoined", *(name for name in match.motif.tells if match.operands.has(name))}
         whole = Node(match.members, words, None if is_blind else operands, match.last.result, match.nodes)
+        whole.match = match.operands
         self._rejoined[whole] = len(self.found) - 1
         self.flow.rejoin(whole, match.last)
 
     def _judged(self, match: Match, operators: Sequence[ReadyMade]) -> Found:
         inner = [self.found[self._rejoined[node]] for node in match.nodes if node in self._rejoined]
         evidence = weakest([match.evidence, *(each.evidence for each in inner)])
-        still_run = tuple(match.named[name].position for name in match.motif.still_runs)
         fits = [(each, each.fit(match.operands)) for each in operators if _is_variant(each, match.operands)]
         if not fits:
-            return Found(match.motif, match.members, evidence, None)
+            return Found(match.motif, match.members, evidence, None, operands=match.operands)
         operator, fit = min(fits, key=lambda each: len(each[1].misses))
-        doubts = (*match.doubts, *self._outside_readers(match), *(d for each in inner for d in each.doubts))
+        launched = {node.position for name, node in match.named.items() if name in match.motif.still_runs}
+        still_run = tuple(member for member in match.members if member in launched | fit.kept_casts)
+        readers = list(outside_reads(self.flow.graph, match, self._backward_from))
+        misses = (*fit.misses, *(text for text, is_lost in readers if is_lost))
+        doubts = (*match.doubts, *(text for text, _ in readers), *(d for each in inner for d in each.doubts))
         conditions = tuple(dict.fromkeys((*fit.conditions, *doubts)))
-        found = Found(
-            match.motif, match.members, evidence, operator, conditions, fit.misses, doubts, still_run
-        )
-        return replace(found, snippet=fit.snippet)
-
-    def _outside_readers(self, match: Match) -> Iterator[str]:
-        """The operator returns only its results. The backward pass goes away with the forward's kernels."""
-        graph, motif = self.flow.graph, match.motif
-        if motif.beside or motif.is_backward:
-            return
-        returned = {match.named[name].position for name in motif.returns if name in match.named}
-        for node in match.nodes:
-            if node.position in (*returned, match.last.position) or "topk" in node.words:
-                continue
-            source, facts = graph.kernels[node.position].op, graph.facts.get(node.position)
-            if facts and facts.escaping:
-                yield f"the model reads the result of {source} later, which the call does not return"
-            for link in graph.outputs[node.position]:
-                if link.consumer in match.members or link.consumer >= len(graph) or self._is_backward(link):
-                    continue
-                # Label smoothing reads the log-probabilities, which look just like the logits.
-                smooths = "logsoftmax" in node.words and "@reduction" in graph.kernels[link.consumer].words
-                if link.firm or smooths or self._only_it_makes(match, link):
-                    reader, verb = (
-                        graph.kernels[link.consumer].op,
-                        "reads" if link.proven else "seems to read",
-                    )
-                    yield f"{reader} {verb} the result of {source}, which the call does not return"
-
-    def _is_backward(self, link: Link) -> bool:
-        graph = self.flow.graph
-        facts = graph.facts.get(graph.ring.fold(link.consumer))
-        return facts.backward if facts else link.consumer >= self._backward_from
-
-    def _only_it_makes(self, match: Match, link: Link) -> bool:
-        """Then the reader takes one of its intermediates, though the shapes do not say which."""
-        graph = self.flow.graph
-        if link.evidence is not Evidence.SHAPE or link.consumer > match.members[-1] + SPAN:
-            return False
-        made = (graph.kernels[link.producer].outputs or ())[link.output_slot or 0]
-        others = (at for at in range(max(0, link.producer - SPAN), link.consumer) if at not in match.members)
-        outside = [
-            tensor for at in (*others, match.last.position) for tensor in graph.kernels[at].outputs or ()
-        ]
-        outside += [operand.tensor for operand in match.inputs.values() if operand.tensor]
-        return all((each.dtype, each.elements) != (made.dtype, made.elements) for each in outside)
+        found = Found(match.motif, match.members, evidence, operator, conditions, misses, doubts, still_run)
+        tried = tuple(each for each, _ in fits)
+        return replace(found, snippet=fit.snippet, doubts=(*doubts, *fit.unchecked), operators=tried)
 
     def corrected(self) -> Graph:
         graph = self.flow.graph
@@ -211,8 +179,12 @@ class Recogniser:
         for member in self._unsaved & facts.keys():
             facts[member] = replace(facts[member], saved=frozenset())
             for link in graph.outputs[member] if not facts[member].backward else ():
-                if link.consumer < len(graph) and self._is_backward(link):
-                    inputs[link.consumer] = tuple(each for each in inputs[link.consumer] if each != link)
+                # The result need not be stored, but the path through it still keeps units apart.
+                if link.consumer < len(graph) and is_read_by_backward(graph, link, self._backward_from):
+                    weakened = (
+                        each._replace(firm=False) if each == link else each for each in inputs[link.consumer]
+                    )
+                    inputs[link.consumer] = tuple(weakened)
         return replace(graph, inputs=inputs, facts=facts)
 
 

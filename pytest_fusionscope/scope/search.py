@@ -13,6 +13,8 @@ from pytest_fusionscope.scope.flow import Flow, Node, Operand
 from pytest_fusionscope.scope.routes import Edge, Route, routes_from
 
 _MOST_OPERANDS = 5
+# Of a step that takes every operand. Each deepens the search's recursion.
+_MOST_ALIKE = 128
 # A root that has not matched after this many steps is given up, which bounds the time on any capture.
 _MOST_STEPS = 3000
 
@@ -108,7 +110,8 @@ class Search:
             named = (*laid.named, (expr.name, node)) if expr.name else laid.named
             laid = Laid((*laid.nodes, node), (*laid.steps, expr), laid.copies, named, *laid[4:])
             for operands in self._arrangements(expr, node):
-                yield from self._operands(expr.operands, operands, laid)
+                exprs = expr.operands * len(operands) if expr.for_every_operand else expr.operands
+                yield from self._operands(exprs, operands, laid)
 
     def _operands(self, exprs: Sequence[Expr], operands: Sequence[Operand], laid: Laid) -> Iterator[Laid]:
         if not exprs:
@@ -138,6 +141,10 @@ class Search:
         return all(size == operand.tensor.elements for size in sizes)
 
     def _arrangements(self, expr: Op, node: Node) -> list[Sequence[Operand]]:
+        if expr.for_every_operand:
+            operands = node.operands or ()
+            are_alike = all(self._has_a_source(expr.operands[0], operand) for operand in operands)
+            return [operands] if are_alike and 0 < len(operands) <= _MOST_ALIKE else []
         count = len(expr.operands)
         if node.operands is None:
             orders: Iterable[Sequence[Operand]] = [[Operand(node.members[0], None, None)] * count]

@@ -93,15 +93,15 @@ def test_not_named(listed, name, operator):
 @pytest.mark.parametrize(
     ("name", "operator", "condition"),
     [
-        (LLM, "AddRmsNorm", "no backward"),
-        (GPT, "FlashAttentionScore", "head size"),
-        ("cases/plan/add-gemma-norm", "AddRmsNorm", "1 + weight"),
+        (LLM, "AddRmsNorm", "torch.autograd.Function"),
+        (GPT, "FlashAttentionScore", "keep_prob=1 - dropout"),
+        ("cases/plan/add-gemma-norm", "AddRmsNorm", "1 + weight.to(torch.float32)"),
         ("cases/plan/vllm-graph", "ApplyTopKTopPWithSorted", "still launches the Sort"),
     ],
 )
 def test_conditions(listed, name, operator, condition):
     found = next(each for each in listed(name, "operators") if each["operator"] == operator)
-    assert condition in " ".join(found["conditions"])
+    assert condition in " ".join([*found["conditions"], found["snippet"]])
 
 
 @pytest.mark.parametrize(

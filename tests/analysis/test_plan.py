@@ -116,7 +116,7 @@ def test_a_host_sync_in_a_loop(turns, found):
 @pytest.mark.parametrize(("sizes", "found"), [((8, 16, 24, 32, 40), True), ((8,) * 5, False)])
 def test_a_loop_over_parameters_but_not_a_chain_on_one_tensor(sizes, found):
     loop = [vec("Sqrt", 3, str(size), str(size)) for size in sizes]
-    assert ("torch._foreach_sqrt" in [item.call for item in items([vec("GeluGrad"), *loop])]) == found
+    assert ("torch._foreach_sqrt_" in [item.call for item in items([vec("GeluGrad"), *loop])]) == found
 
 
 COS_SIN = [vec("Cos", 10, "64,32", "64,32"), vec("Sin", 10, "64,32", "64,32")]
@@ -146,8 +146,9 @@ def test_a_stall_is_no_launch_gap(gap_us, host_us):
     assert item.host_us == approx(host_us)
 
 
-@pytest.mark.parametrize(("us", "saved_us"), [(10, 80), (500, 0)])
+@pytest.mark.parametrize(("us", "saved_us"), [(10, 60), (500, 0)])
 def test_a_sync_loop_keeps_its_work_on_large_tensors(us, saved_us):
+    # Of four turns of 20 us, one stays.
     loop = [vec("Greater", us), vec("NonZero", us, outputs="9,2")] * 4
     assert removed([*loop, WALL])["Greater+NonZero"].likely_us == approx(saved_us)
 

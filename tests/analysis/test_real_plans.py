@@ -43,11 +43,13 @@ def test_the_training_step(capture):
 @pytest.mark.parametrize(
     ("kind", "rows", "sites", "figures"),
     [
-        ("remove", range(13, 19), 56, {"likely_us": 3266, "host_us": 22_734}),
-        ("remove", (901, 902), 56, {"likely_us": 1688}),
-        ("remove", (20,), 56, {"likely_us": 930}),
+        # Of 3,266 us, the 63.2 us of rows 13 to 18 stay.
+        ("remove", range(13, 19), 56, {"members_us": 3266, "likely_us": 3266 - 63.2}),
+        # One edit takes the cats, and the zeros that their backward pass adds.
+        ("remove", (901, 902), 112, {"likely_us": 1688 + 930}),
+        ("remove", (20,), 112, {"likely_us": 1688 + 930}),
         ("remove", (2097, 2098), 29, {"likely_us": 1301}),
-        ("remove", range(2367, 2371), 24, {"likely_us": 299, "host_us": 9774}),
+        ("remove", range(2367, 2371), 24, {"members_us": 299, "likely_us": 299 - 20.9, "host_us": 9774}),
         ("call", (886, 887), 112, {}),
         ("call", (1923, 1924, 1925), 57, {"members_us": 1420, "host_us": 9631}),
         ("call", (32, 33), 54, {"members_us": 3398}),

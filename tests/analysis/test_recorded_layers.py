@@ -45,7 +45,7 @@ def test_the_gelu_form_is_settled_only_if_the_layers_agree(forms, is_settled):
         return torch.nn.functional.gelu(x, approximate=form)
 
     [item] = titled(layered(body, forms, lambda k, x: k("Gelu", x), chip="950"), "Call")
-    assert (not [text for text in item.conditions if " or " in text]) == is_settled
+    assert ("fused_op_type=gelu_form" not in item.snippet) == is_settled
     assert item.module == "Sequential.*"
 
 

@@ -7,7 +7,8 @@ import pytest
 
 from pytest_fusionscope.api import install_stand_ins, record_dataflow
 from pytest_fusionscope.api.workspace import Workspace
-from pytest_fusionscope.dataflow.recording.file import Operator, Place, RecordingFile, View
+from pytest_fusionscope.base.recorded_operators import Operator, View
+from pytest_fusionscope.dataflow.recording.file import Place, RecordingFile
 from pytest_fusionscope.dataflow.recording.launches import Recording
 from pytest_fusionscope.dataflow.recording.tokens import kind_of
 

@@ -177,4 +177,4 @@ def test_a_fill_is_not_kept_for_the_next_step_if_a_later_kernel_may_write_it(is_
         if last != "Abs":
             k(last, t(*X))
 
-    assert bool(titled(analysed(step, write), "Keep")) == offered
+    assert bool(titled(analysed(step, write), "Keep")) == (offered and is_read)

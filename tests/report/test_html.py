@@ -112,7 +112,7 @@ def test_the_first_screen_says_what_to_do(command, rendered):
     screen = "\n".join(facts["firstScreen"])
     # 104 gaps of 3 us, and 30 + 6 x 580 + 190 us of compute. Each item that goes has one gap a kernel.
     assert facts["parts"][1] / facts["parts"][0] == pytest.approx(104 * 3 / 3700, rel=0.02)
-    assert f"{3 * (24 + 12 + 6 + 6)} us of host time" in screen
+    assert f"{3 * (20 + 12 + 6 + 6)} us of host time" in screen
     for words in (
         "Start with item 1: Compute the Cos and Sin",
         "layer (block1)",

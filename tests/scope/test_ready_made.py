@@ -1,6 +1,7 @@
 """Each ready-made operator is named where it fits, and only there."""
 
 import csv
+from importlib import import_module
 
 import pytest
 from hypothesis import given, settings
@@ -14,6 +15,8 @@ from programs import SCALAR, WALL, Program, operators_in, t, written
 from spellings import SPELLINGS, X, rms_norm
 from support import chains, plan, vec
 
+for family in ("experts", "quantised", "serving"):
+    import_module(f"spellings_{family}")
 CATALOGUE = [each for each in (*DECOMPOSED, *COMPOSED) if isinstance(each, ReadyMade)]
 
 
@@ -42,10 +45,26 @@ def test_its_near_miss_is_not_named(name):
     assert [each.members for each in named(name, miss=True) if each.fits] == []
 
 
-def test_every_operator_has_a_spelling_and_a_snippet_that_parses():
+def test_every_operator_has_a_spelling():
     assert {each.kernel for each in CATALOGUE} == {name.split()[0] for name in SPELLINGS}
-    for each in CATALOGUE:
-        compile(each.snippet, each.kernel, "exec")
+
+
+# The vendor's sources show these too, which the table lacks.
+FURTHER_CHIPS = {
+    "ApplyRotaryPosEmb": ["950", "310P"],
+    "FastGelu": ["A3"],
+    "FlashAttentionScore": ["A3"],
+    "GeluMul": ["310P", "910A"],
+    "GroupedMatmulAdd": ["950"],
+    "QuantBatchMatmulV3": ["950"],
+    "RotaryPositionEmbedding": ["950"],
+}
+
+
+@pytest.mark.parametrize("name", FURTHER_CHIPS)
+def test_an_operator_is_listed_for_the_chips_that_its_source_shows(name):
+    listed = {chip for each in CATALOGUE if each.kernel == name for chip in each.chips}
+    assert listed >= set(FURTHER_CHIPS[name])
 
 
 def test_the_catalogue_agrees_with_the_published_table(outside_data):
@@ -56,7 +75,7 @@ def test_the_catalogue_agrees_with_the_published_table(outside_data):
         alike = [each for each in CATALOGUE if row["python_call"] == each.call or each.kernel == name]
         assert alike, name
         if row["chips"][0] not in "an":  # not "any", "not found" or "not checked"
-            assert set(alike[0].chips) <= set(row["chips"].split()), name
+            assert set(alike[0].chips) <= {*row["chips"].split(), *FURTHER_CHIPS.get(name, ())}, name
         if row["backward"]:
             assert bool(alike[0].backward) == (row["backward"] == "yes"), name
 
@@ -80,13 +99,14 @@ def test_the_nearest_miss_says_why(name, nearest):
     [
         ("FusedMatMul", "Ascend 950 only"),
         ("RotaryPositionEmbedding interleaved", 'rotary_mode="interleave"'),
-        ("RotaryPositionEmbedding partial", "pass that part alone"),
+        ("RotaryPositionEmbedding partial", "pass the part that turns"),
         ("SwiGlu from a Sigmoid", "confirm that Sigmoid and Mul read one tensor"),
         ("Gelu with a Tanh", 'approximate="tanh"'),
     ],
 )
 def test_what_cannot_be_checked_is_a_condition(name, condition):
-    assert condition in " ".join(named(name)[0].conditions)
+    [found] = named(name)
+    assert condition in " ".join((*found.conditions, found.snippets[0].text))
 
 
 def test_the_chip_settles_a_condition_either_way():
@@ -101,16 +121,16 @@ def test_the_chip_settles_a_condition_either_way():
 
 
 @pytest.mark.parametrize(("name", "lacks_one"), [("AddRmsNorm", True), ("AddLayerNorm", False)])
-def test_training_asks_for_a_backward_only_where_there_is_none(name, lacks_one):
+def test_training_brings_a_backward_only_where_there_is_none(name, lacks_one):
     program = written(SPELLINGS[name], miss=False, name=name)
-    assert operators_in(program.kernels)[0].conditions == ()
+    assert operators_in(program.kernels)[0].snippets[0].definitions == ()
     program.trains()
-    assert ("no backward" in " ".join(operators_in(program.kernels)[0].conditions)) == lacks_one
+    assert ("autograd.Function" in operators_in(program.kernels)[0].snippets[0].text) == lacks_one
 
 
 def test_an_operator_outside_table_1_is_not_offered_again_in_fragments():
-    assert plan([*kernels_of("FlashAttentionScore"), WALL]).units == []
-    [capped] = plan([*kernels_of("FlashAttentionScore", miss=True), WALL]).units
+    assert plan([*kernels_of("FusedInferAttentionScore"), WALL]).units == []
+    [capped] = plan([*kernels_of("FusedInferAttentionScore", miss=True), WALL]).units
     assert (capped.pattern, capped.operator) == ("MatMul+Softmax", None)
 
 

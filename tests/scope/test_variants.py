@@ -7,6 +7,7 @@ from spellings import rms_norm
 from support import plan
 
 X, HEADS, SCORES = (64, 256), (2, 8, 32, 64), (2, 8, 32, 32)
+ATTENTION = "npu_fused_infer_attention_score"
 
 
 def calls(write):
@@ -58,20 +59,20 @@ def quantised_gelu(k, *quantiser):
 
 # The call, what it must say, a program that needs those words, and one that does not.
 SAID = [
-    ("npu_fusion_attention", "scale=1.0", lambda k: attention(k, lambda k, s: s), attention),
+    (ATTENTION, "scale is 1.0 if", lambda k: attention(k, lambda k, s: s), attention),
     (
-        "npu_fusion_attention",
+        ATTENTION,
         "cannot clamp",
         lambda k: attention(k, lambda k, s: k("ClipByValue", s)),
         attention,
     ),
-    ("npu_fusion_attention", "does not return", lambda k: k.reduce("ReduceMean", attention(k)), attention),
+    (ATTENTION, "does not return", lambda k: k.reduce("ReduceMean", attention(k)), attention),
     ("linear", "packed_bias", lambda k: projections(k, t(128)), projections),
-    ("linear", "nn.Parameter", lambda k: (projections(k), k.trains()), projections),
-    ("npu_swiglu", "dim=axis", lambda k: gated(k, 1), lambda k: gated(k, -1)),
+    ("linear", "Parameters in place of", lambda k: (projections(k), k.trains()), projections),
+    ("npu_swiglu", "dim=dim", lambda k: gated(k, 1), lambda k: gated(k, -1)),
     (
         "npu_swiglu",
-        "joining them costs a copy",
+        "joining gate and up costs a copy",
         lambda k: k("Mul", k.norm("RmsNorm", t(*X)), k("Swish", k.linear(t(64, 32), 256))),
         lambda k: k("Mul", k.linear(t(64, 32), 256), k("Swish", k.linear(t(64, 32), 256))),
     ),
@@ -108,7 +109,7 @@ def router(k, to):
 
 
 NOT_NAMED = [
-    ("npu_fusion_attention", values_first, attention),
+    (ATTENTION, values_first, attention),
     (
         "npu_add_rms_norm",
         lambda k: k.norm("RmsNorm", k("Axpy", t(*X), t(*X))),
@@ -141,8 +142,8 @@ def silu_by_exp(k):
 @pytest.mark.parametrize(
     ("call", "write"),
     [
-        ("npu_fusion_attention", lambda k: attention(k, less_their_max)),
-        ("npu_fusion_attention", lambda k: attention(k, softmax=softmax_by_hand)),
+        (ATTENTION, lambda k: attention(k, less_their_max)),
+        (ATTENTION, lambda k: attention(k, softmax=softmax_by_hand)),
         ("npu_rms_norm", normalised),
         ("npu_swiglu", silu_by_exp),
     ],
@@ -158,9 +159,12 @@ def test_a_condition_that_changes_the_call_names_its_sites():
         k("Mul", over_root(k, True), k("Add", t(256), SCALAR))
 
     # Six kernels and a wall come first, and each of three steps has one site of each kind.
-    assert calls(write)["npu_rms_norm"].conditions == (
-        "pass 1 + weight (at 3 of 6 sites, the first from row 7)",
+    item = calls(write)["npu_rms_norm"]
+    assert "added to the weight must be 1 (at 3 of 6 sites, the first from row 7)" in " ".join(
+        item.conditions
     )
+    plain, one_plus = item.snippet.split("# For 3 of 6 sites, the first from row ")[1:]
+    assert (plain[:2], "1 + " in plain, one_plus[:2], "1 + " in one_plus) == ("0:", False, "7:", True)
 
 
 @pytest.mark.parametrize("heads", [1, 8])
@@ -182,4 +186,4 @@ def test_axial_rope_is_called_for_each_group(groups):
         k("Add", straight, k("Mul", turned.view(*x.shape), table))
 
     [item] = [item for item in plan([*written(write).kernels, WALL]).plan.items if "RoPE" in item.title]
-    assert any("once for each group" in text for text in item.conditions) == (groups > 1)
+    assert ("Each group of a head" in item.snippet) == (groups > 1)

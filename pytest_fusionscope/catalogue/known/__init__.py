@@ -12,14 +12,18 @@ from pytest_fusionscope.catalogue.known import (
     gated_units,
     gelu,
     layer_norm,
+    linear,
     matmul_groups,
     modulation,
     norm_quant,
+    quant_matmul,
     removals,
     rms_norm,
     rope,
     rope_cache,
+    sampler,
     step_ends,
+    weight_quant,
 )
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade
 
@@ -37,14 +41,19 @@ DECOMPOSED: tuple[ReadyMade | Motif, ...] = (
 COMPOSED: tuple[ReadyMade | Motif, ...] = (
     *attention.ENTRIES,
     *step_ends.ENTRIES,
+    *sampler.ENTRIES,
     *experts.ENTRIES,
     *activation_quant.ENTRIES,
     *norm_quant.ENTRIES,
     *modulation.ENTRIES,
     *add_norm.ENTRIES,
     *convolution.ENTRIES,
+    *weight_quant.ENTRIES,
     *epilogues.ENTRIES,
-    *matmul_groups.ENTRIES,
+    *quant_matmul.ENTRIES,
     *rope_cache.ENTRIES,
+    *linear.ENTRIES,
+    *matmul_groups.ENTRIES,
+    rope.PARTIAL_ROPE,
 )
 REMOVALS = (removals.ROPE_TABLE, removals.ROUND_TRIP)

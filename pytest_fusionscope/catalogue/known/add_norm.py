@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from pytest_fusionscope.catalogue.known.layer_norm import VARIANCE
-from pytest_fusionscope.catalogue.known.rms_norm import EPSILON_INSIDE, ONE_PLUS, ONES
+from pytest_fusionscope.catalogue.known.norm_arguments import (
+    epsilon,
+    norm_bias,
+    norm_weight,
+    require_one_axis,
+)
 from pytest_fusionscope.catalogue.operands import (
     HALVES,
     Need,
@@ -13,6 +18,7 @@ from pytest_fusionscope.catalogue.operands import (
     no_bf16_on_310p,
 )
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
+from pytest_fusionscope.catalogue.snippets import Draft
 from pytest_fusionscope.catalogue.structure import (
     Value,
     add,
@@ -26,17 +32,6 @@ _X, _RESIDUAL = Value("x"), Value("residual")
 SUM = add(_X, _RESIDUAL).named("sum")
 ADD_RMS_NORM = op("rmsnorm", SUM).named("norm")
 ADD_LAYER_NORM = op("layernorm", SUM).named("norm")
-
-ONE_PLUS_WEIGHT = caveat(
-    "pass 1 + weight", lambda m: m.has("norm", "gemmarmsnorm") or m.has("norm", "one_plus"), ONE_PLUS
-)
-NORM_NEEDS = (
-    ONE_PLUS_WEIGHT,
-    caveat(
-        "pass a weight of ones", lambda m: m.has("norm", "rejoined") and not m.has("norm", "weight"), ONES
-    ),
-    EPSILON_INSIDE,
-)
 
 
 def keeps_its_rows(m: Operands) -> bool:
@@ -56,7 +51,6 @@ RESIDUAL_NEEDS = (
         "both operands of the Add must have one dtype",
         "the Add takes mixed dtypes",
     ),
-    *NORM_NEEDS,
     no_bf16_on_310p("norm"),
 )
 
@@ -69,25 +63,107 @@ _WIDENED = Motif(
 )
 _DEEP = Motif(
     "scale+Add+norm",
-    (op("layernorm", add(scale(_X), _RESIDUAL).named("sum")).named("norm"),),
+    (op("layernorm", add(scale(_X).named("alpha"), _RESIDUAL).named("sum")).named("norm"),),
     lambda m: m.size("x") == m.size("residual"),
     hazards=(VARIANCE,),
 )
 _GEMMA = Motif(
     "norm with 1 + weight",
-    (op("rmsnorm", _X, shift(Value("weight"))).named("norm"),),
+    (op("rmsnorm", _X, shift(Value("weight")).named("one_plus")).named("norm"),),
     lambda m: not m.has("norm", "gemmarmsnorm") and m.is_row_vector("weight", "x"),
 )
+
+_ADD_RMS_NORM_FUNCTION = """\
+class AddRmsNorm(torch.autograd.Function):
+    \"\"\"npu_add_rms_norm has no derivative of its own.\"\"\"
+
+    @staticmethod
+    def forward(ctx, x, residual, weight, eps):
+        y, rstd, total = torch_npu.npu_add_rms_norm(x, residual, weight, eps)
+        ctx.save_for_backward(total, weight, rstd)
+        return y, total
+
+    @staticmethod
+    def backward(ctx, y_grad, total_grad):
+        total, weight, rstd = ctx.saved_tensors
+        x_grad, weight_grad = torch_npu.npu_rms_norm_backward(y_grad, total, weight, rstd)
+        x_grad = x_grad + total_grad
+        return x_grad, x_grad, weight_grad.to(weight.dtype), None"""
+
+
+def addends(m: Operands, s: Draft) -> tuple[str, str | None]:
+    """`x, residual` as code, and their dtype. It binds `residual` to their sum, which the calls return."""
+    norm = m["norm"]
+    require_one_axis(norm, s)
+    if not m.has("sum"):  # one kernel adds and norms already
+        dtype = norm.read(0).dtype
+        s.give("residual", norm.output(3 if "addlayernorm" in norm.words else 2))
+        return f"{s.take('x', norm.read(0))}, {s.take('residual', norm.read(1))}", dtype
+    dtype = m["sum"].tensor.dtype if m["sum"].tensor else None
+    x, residual = s.take("x", m["x"], dtype), s.take("residual", m["residual"], dtype)
+    s.give("residual", m["sum"], dtype)
+    return f"{x}, {residual}" + ".reshape_as(x)" * (m["x"].shape != m["residual"].shape), dtype
+
+
+def _add_rms_norm(m: Operands, s: Draft) -> str:
+    both, dtype = addends(m, s)
+    arguments = f"{both}, {norm_weight(m['norm'], s, dtype)}, {epsilon(m['norm'], s)}"
+    s.give("y", m["result"], dtype)
+    if not m.trains:
+        return f"y, _, residual = torch_npu.npu_add_rms_norm({arguments})"
+    s.define(_ADD_RMS_NORM_FUNCTION)
+    return f"y, residual = AddRmsNorm.apply({arguments})"
+
+
+def _add_rms_norm_cast(m: Operands, s: Draft) -> str:
+    both, dtype = addends(m, s)
+    s.give("y_fp32", m["result"])
+    s.give("y", m["norm"], dtype)
+    arguments = f"{both}, {norm_weight(m['norm'], s, dtype)}, {epsilon(m['norm'], s)}"
+    return f"y_fp32, y, _, residual = torch_npu.npu_add_rms_norm_cast({arguments})"
+
+
+def _add_layer_norm(m: Operands, s: Draft) -> str:
+    both, dtype = addends(m, s)
+    norm = m["norm"]
+    arguments = f"{both}, {norm_weight(norm, s, dtype)}, {norm_bias(norm, s, dtype)}, {epsilon(norm, s)}"
+    s.give("y", m["result"], dtype)
+    return f"y, _, _, residual = torch_npu.npu_add_layer_norm({arguments}, additional_output=True)"
+
+
+def _deep_norm(m: Operands, s: Draft) -> str:
+    norm, dtype = m["norm"], m["sum"].dtype
+    require_one_axis(norm, s)
+    x, branch = s.take("x", m["x"], dtype), s.take("branch", m["residual"], dtype)
+    alpha = s.number("alpha", m["alpha"].factor, "the number by which x is multiplied before the Add")
+    arguments = f"{x}, {branch}, {norm_bias(norm, s, dtype)}, {norm_weight(norm, s, dtype)}"
+    s.give("y", m["result"], dtype)
+    return (
+        "# The norm of alpha * x + branch. The bias comes before the weight.\n"
+        f"y = torch_npu.npu_deep_norm({arguments}, {alpha}, {epsilon(norm, s)})[2]"
+    )
+
+
+def _gemma_rms_norm(m: Operands, s: Draft) -> str:
+    dtype = m["x"].dtype
+    s.give("y", m["result"], dtype)
+    arguments = f"x, {s.take('weight', m['weight'], dtype)}, {epsilon(m['norm'], s)}"
+    return f"y = torch_npu.npu_gemma_rms_norm({arguments})[0]  # it adds the 1 itself"
+
+
+def _adds_one(m: Operands) -> bool:
+    return bool(m["one_plus"].known("other") == 1)
+
 
 ENTRIES = (
     ReadyMade(
         "AddRmsNormCast",
         _WIDENED,
-        RESIDUAL_NEEDS,
+        (*RESIDUAL_NEEDS, Need(lambda m: m["sum"].dtype != "FLOAT", "", "the sum is in fp32 already")),
         "torch_npu.npu_add_rms_norm_cast",
         chips("950 A3 A2"),
         backward=False,
-        snippet="y_fp32, y, _, residual = torch_npu.npu_add_rms_norm_cast(x, residual, weight, eps)",
+        write=_add_rms_norm_cast,
     ),
     ReadyMade(
         "AddRmsNorm",
@@ -96,17 +172,29 @@ ENTRIES = (
         "torch_npu.npu_add_rms_norm",
         chips("950 A3 A2 310P"),
         backward=False,
-        snippet="y, _, residual = torch_npu.npu_add_rms_norm(x, residual, weight, eps)",
+        write=_add_rms_norm,
+        wrapped=True,
     ),
     ReadyMade(
         "DeepNorm",
         _DEEP,
-        (*RESIDUAL_NEEDS, caveat("it does not return the sum, so nothing else may read that")),
+        (
+            *RESIDUAL_NEEDS,
+            # Where the branch is scaled, the sum is the residual stream, and the next layer reads it.
+            Need(
+                lambda m: bool(m["sum"].recorded) or "@matmul" not in m["x"].made_by,
+                "",
+                "the sum seems to be the residual, which the call does not return",
+            ),
+            caveat(
+                "it does not return the sum: if anything else reads that, call npu_add_layer_norm",
+                lambda m: not m["sum"].recorded,
+            ),
+        ),
         "torch_npu.npu_deep_norm",
         chips("950 A3 A2 310P"),
         backward=True,
-        snippet="# norm(alpha * x + branch)\n"
-        "y = torch_npu.npu_deep_norm(x, branch, bias, weight, alpha, eps)[2]",
+        write=_deep_norm,
     ),
     ReadyMade(
         "AddLayerNorm",
@@ -115,16 +203,22 @@ ENTRIES = (
         "torch_npu.npu_add_layer_norm",
         chips("950 A3 A2 310P"),
         backward=True,
-        snippet="y, _, _, residual = torch_npu.npu_add_layer_norm(\n"
-        "    x, residual, weight, bias, eps, additional_output=True\n)",
+        write=_add_layer_norm,
     ),
     ReadyMade(
         "GemmaRmsNorm",
         _GEMMA,
-        (floating("x"), caveat("the scalar that is added to the weight must be 1")),
+        (
+            floating("x"),
+            Need(
+                _adds_one,
+                "the number that is added to the weight must be 1",
+                "the number that is added to the weight is not 1",
+            ),
+        ),
         "torch_npu.npu_gemma_rms_norm",
         chips("950 A3 A2"),
         backward=False,
-        snippet="y = torch_npu.npu_gemma_rms_norm(x, weight, eps)[0]  # it adds the 1 itself",
+        write=_gemma_rms_norm,
     ),
 )

@@ -5,14 +5,28 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from pytest_fusionscope.catalogue.known.attention_calls import (
+    INFERENCE,
+    TORCH,
+    TRAINING,
+    suits_inference,
+    write_attention,
+)
+from pytest_fusionscope.catalogue.known.attention_logits import (
+    described,
+    differs_by_head,
+    leading_axes,
+    terms,
+)
 from pytest_fusionscope.catalogue.operands import (
+    Bound,
     Need,
     Operands,
-    caveat,
     floating,
     over_last_axis,
 )
 from pytest_fusionscope.catalogue.ready_made import VIEWS, Motif, ReadyMade, chips
+from pytest_fusionscope.catalogue.snippets import Draft
 from pytest_fusionscope.catalogue.structure import (
     ANY,
     Expr,
@@ -47,7 +61,7 @@ def logits(scores: Expr) -> Expr:
 
 
 def _dropped(inner: Expr) -> Expr:
-    return maybe(partial(op, "dropout dropoutgrad"), inner)
+    return either(op("dropout dropoutgrad", inner).named("dropout"), inner)
 
 
 def _is_batched(m: Operands, name: str) -> bool:
@@ -56,7 +70,8 @@ def _is_batched(m: Operands, name: str) -> bool:
 
 
 def _head_size(m: Operands) -> int:
-    return (m.inputs("scores")[0].elements or 0) * m.width("scores") // m.size("scores")
+    queries = m.inputs("scores")["baddbmm" in m["scores"].words]
+    return (queries.elements or 0) * m.width("scores") // m.size("scores")
 
 
 def _weighs_rows(m: Operands) -> bool:
@@ -67,19 +82,40 @@ def _weighs_rows(m: Operands) -> bool:
     )
 
 
+def _softmax(scores: Expr) -> Expr:
+    # A sink is one more logit in each row, whose probability is dropped.
+    rows = either(op("concat", scores, Value("sinks")).named("with_sinks"), scores)
+    less_their_max = either(sub(rows, op("reducemax argmaxwithvalue", rows).named("max")), rows)
+    exp = op("exp", less_their_max).named("exp")
+    return either(
+        op("softmax scaledmaskedsoftmax", less_their_max).named("softmax"),
+        div(exp, op("reducesum", exp).named("softmax")),
+    )
+
+
+def _safe_softmax(scores: Expr) -> Expr:
+    """It gives zeros for a row whose logits are all -inf."""
+    sees_no_key = op("reduceall", op("equal", scores))
+    return op("select", sees_no_key, op("zeroslike"), op("softmax", scores).named("softmax")).named("safe")
+
+
+def _weighing(probabilities: Expr) -> Expr:
+    return among(_MATMULS, _dropped(probabilities), Value("v")).named("mixed")
+
+
+# PyTorch's own fallback scales q and k, each by the root of the scale, and takes the safe softmax.
+_SCALED_FIRST = op(_MATMULS, scale(Value("q")).named("scaled_q"), scale(Value("k")).named("scaled_k"))
 _LOGITS = logits(op(_MATMULS).named("scores"))
-_LESS_THEIR_MAX = either(sub(_LOGITS, op("reducemax argmaxwithvalue", _LOGITS)), _LOGITS)
-_EXP = op("exp", _LESS_THEIR_MAX).named("exp")
-_SOFTMAX = either(
-    op("softmax scaledmaskedsoftmax", _LESS_THEIR_MAX).named("softmax"),
-    div(_EXP, op("reducesum", _EXP).named("softmax")),
-)
 _ATTENTION = Motif(
     "attention",
-    (among(_MATMULS, _dropped(_SOFTMAX), Value("v")).named("mixed"),),
+    (
+        _weighing(_safe_softmax(logits(_SCALED_FIRST.named("scores")))),
+        _weighing(either(_safe_softmax(_LOGITS), _softmax(_LOGITS))),
+    ),
     lambda m: _is_batched(m, "scores") and _is_batched(m, "mixed"),
     through=VIEWS,
     distinctive=True,
+    widens_inside=True,
 )
 _INCOMING = Value("incoming")
 _SOFTMAX_GRADIENT = among("softmaxgrad scaledmaskedsoftmaxgrad", _dropped(among("batch_matmul", _INCOMING)))
@@ -95,37 +131,137 @@ _ATTENTION_BACKWARD = Motif(
     distinctive=True,
     is_backward=True,
 )
+
+
+def _factor(m: Operands, name: str, place: int) -> Bound:
+    """q or k, as the model holds it. In a recording it is viewed as [batch, heads, length, head size]."""
+    scores = m["scores"]
+    read = scores.read(place + ("baddbmm" in scores.words))
+    source = m[name] if m.has(name) else read
+    seen = source.seen
+    # The MatMul reads k transposed, and the code may have scaled it before or after that.
+    if seen and name == "k" and not read.is_rearranged:
+        seen = seen.swapped()
+    return _by_head(m, source._replace(seen=seen))
+
+
+def _by_head(m: Operands, source: Bound) -> Bound:
+    seen, axes = source.seen, leading_axes(m)
+    if not (seen and axes):
+        return source
+    heads = -1 if len(seen.shape) == 4 and seen.shape[0] == axes[0] else axes[1]
+    return source._replace(seen=seen.reshaped(axes[0], heads, *seen.shape[-2:]))
+
+
+def _check_views(m: Operands, s: Draft) -> None:
+    for step in m.steps:
+        for read in (each for each in step.reads if each.is_rearranged):
+            drops_the_sink = m.has("with_sinks") and read.seen and read.shape != read.seen.shape
+            if read.name != "scaled_k" and not (drops_the_sink and step.name in ("mixed", "dropout")):
+                s.refuse("the scores are sliced or transposed on their way")
+    for step in (m["max"], m["with_sinks"]):
+        if step.recorded and step.argument("dim") is not None and not step.recorded.is_over_last_axis:
+            s.refuse("the softmax is not over the last axis")
+
+
+def _sinks(m: Operands, s: Draft) -> str | None:
+    if not m.has("with_sinks"):
+        return None
+    if m.width("with_sinks") != m.width("scores") + 1:
+        s.refuse("more than one logit is added to each row")
+    if not ((seen := m["sinks"].seen) and (axes := leading_axes(m))):
+        s.condition("sinks must hold one logit for each head, and its probability must be dropped")
+        return "sinks.float()"
+    strides = [stride * (size > 1) for size, stride in zip(seen.shape, seen.view.strides, strict=True)]
+    if len(strides) != 4 or any(strides[:1] + strides[2:]):
+        s.refuse("the sinks are not one logit for each head")
+    return s.take("sinks", seen.viewed(axes[1:], strides[1:2])) + ".float()"
+
+
+def _dropout(m: Operands, s: Draft) -> str | None:
+    if not m.has("dropout"):
+        return None
+    dropout = m["dropout"]
+    rate = dropout.argument("p") if dropout.recorded and "dropout" in dropout.recorded.name else None
+    # On a CPU it is a Mul by a mask, which was drawn and then divided by the share that is kept.
+    scalings = (each.maker for each in dropout.recorded.inputs) if dropout.recorded else ()
+    if kept := next((each.argument("other") for each in scalings if each and each.name == "div"), None):
+        rate = round(1 - kept, 12)
+    s.condition("it draws its own dropout mask, so the same seed gives other values")
+    return s.number("dropout", rate, "the share of the probabilities that is dropped")
+
+
+def _write(function: str, m: Operands, s: Draft) -> str:
+    _check_views(m, s)
+    a, dtype = described(m, s), m["v"].dtype
+    q, k = _factor(m, "q", 0), _factor(m, "k", 1)
+    a.operands = s.take("q", q, dtype), s.take("k", k, dtype), s.take("v", _by_head(m, m["v"]))
+    a.sinks, a.dropout = _sinks(m, s), _dropout(m, s)
+    s.give("y", m["result"], dtype)
+    return f"# q, k, v and y are [batch, heads, length, head size].\n{write_attention(function, a, s)}"
+
+
+def _needs_no_more_than_a_mask(m: Operands) -> bool:
+    """Only the training operator documents where a bias meets the scale, and takes sinks with any mask."""
+    is_plain = not (m.trains or m.has("dropout") or m.has("with_sinks"))
+    return is_plain and all(term.kind != "bias" for term in terms(m))
+
+
+def _is_for_inference(m: Operands) -> bool:
+    queries = m.shape("scores")[-2:][0]
+    return (
+        _needs_no_more_than_a_mask(m)
+        and suits_inference(m.dtype("v"), _head_size(m), queries)
+        and m.width("mixed") == _head_size(m)
+        and (leading_axes(m) or (1, 1))[1] <= _MOST_HEADS
+        and not any(differs_by_head(term, m) for term in terms(m))
+        and not (m.has("safe") and queries == 1)
+    )
+
+
+def _suits_torch(m: Operands) -> bool:
+    """torch_npu fuses it if a mask is boolean. It gives zeros for a query that sees no key."""
+    return (
+        _needs_no_more_than_a_mask(m)
+        and (m.has("safe") or not terms(m))
+        and _head_size(m) <= 512
+        and _head_size(m) % 4 == m.width("mixed") % 4 == 0
+    )
+
+
+_MOST_HEADS = 256
+_NEEDS = (
+    Need(lambda m: not m.has("cap"), "", "the logits are soft-capped with a Tanh"),
+    Need(_weighs_rows, "", "the probabilities are transposed, or are the right operand of the second MatMul"),
+    over_last_axis("softmax", "the softmax"),
+    floating("scores"),
+    Need(
+        lambda m: m.width("mixed") <= _head_size(m) <= 768,
+        "the head size may be 768 at most, and v's no larger than q's",
+        "the head size is over 768, or v's is larger than q's",
+    ),
+)
 _FLASH = ReadyMade(
     "FlashAttentionScore",
     _ATTENTION,
-    (
-        Need(lambda m: not m.has("cap"), "", "the logits are soft-capped with a Tanh"),
-        Need(
-            _weighs_rows,
-            "",
-            "the probabilities are transposed, or are the right operand of the second MatMul",
-        ),
-        over_last_axis("softmax", "the softmax"),
-        floating("scores"),
-        caveat(
-            "it cannot clamp: confirm that the clamp only keeps masked logits finite",
-            lambda m: "clip" in m.words,
-        ),
-        caveat(
-            "no kernel scales the scores: pass scale=1.0, or the alpha of a baddbmm",
-            lambda m: m.words.isdisjoint({"scale", "scaledmaskedsoftmax"}),
-            ("scale=scale", "scale=1.0"),
-        ),
-        caveat("check that your CANN version takes this head size", lambda m: _head_size(m) > 256),
-        caveat("pass a mask as atten_mask, where True hides a position, and any additive bias as pse"),
-    ),
-    "torch_npu.npu_fusion_attention",
-    chips("950 A2"),
+    _NEEDS,
+    TRAINING,
+    chips("950 A3 A2"),
     backward=True,
-    snippet="# scale is the model's own factor, most often head_size**-0.5\n"
-    "out = torch_npu.npu_fusion_attention(\n"
-    '    q, k, v, heads, "BNSD", atten_mask=mask, scale=scale, keep_prob=1 - dropout\n)[0]',
+    write=partial(_write, TRAINING),
+    takes_alpha=True,
+    follows_views=True,
 )
+_FOR_INFERENCE = replace(
+    _FLASH,
+    kernel="FusedInferAttentionScore",
+    call=INFERENCE,
+    chips=chips("A3 A2"),
+    backward=False,
+    write=partial(_write, INFERENCE),
+    variant=_is_for_inference,
+)
+_BY_TORCH = replace(_FLASH, call=TORCH, write=partial(_write, TORCH), variant=_suits_torch)
 
 
 def _in_whole_tiles(m: Operands) -> bool:
@@ -133,9 +269,25 @@ def _in_whole_tiles(m: Operands) -> bool:
     return len(shape) == 4 and all(32 <= size <= 4096 and size % 32 == 0 for size in shape[-2:])
 
 
+def _masked_softmax(m: Operands, s: Draft) -> str:
+    select = m["select"]
+    mask = s.take("mask", next((read for read in select.reads if read.dtype == "BOOL"), None))
+    filling = select.argument("value", "other", "self")
+    if filling is not None and filling > -1e4:
+        s.refuse("masked logits are given a value that still has weight")
+    if not select.recorded:
+        s.condition("mask must be True where a position is hidden, and the code must give those no weight")
+    elif (kept := select.operand("self")) and select.recorded.name == "where" and kept.view.elements != 1:
+        mask = f"~{mask}"
+    scale = s.number("scale", m["scale"].factor, "the number by which the code multiplies the scores")
+    s.give("y", m["result"], m["x"].dtype)
+    return f"y = torch_npu.npu_scaled_masked_softmax(x, {mask}, {scale})"
+
+
+_MASKED = among("select", scale(Value("x")).named("scale")).named("select")
 MASKED_SOFTMAX = ReadyMade(
     "ScaledMaskedSoftmaxV2",
-    Motif("scale+mask+Softmax", (op("softmax", among("select", scale(Value("x")))),), hazards=(RUNNING_MAX,)),
+    Motif("scale+mask+Softmax", (op("softmax", _MASKED),), hazards=(RUNNING_MAX,)),
     (
         Need(
             _in_whole_tiles,
@@ -147,6 +299,12 @@ MASKED_SOFTMAX = ReadyMade(
     "torch_npu.npu_scaled_masked_softmax",
     chips("950 A3 A2 310P 910A"),
     backward=True,
-    snippet="p = torch_npu.npu_scaled_masked_softmax(scores, mask, scale)",
+    write=_masked_softmax,
 )
-ENTRIES = (_FLASH, replace(_FLASH, motif=_ATTENTION_BACKWARD, needs=(floating("gradient"),)), MASKED_SOFTMAX)
+ENTRIES = (
+    _FOR_INFERENCE,
+    _BY_TORCH,
+    _FLASH,
+    replace(_FLASH, motif=_ATTENTION_BACKWARD, needs=(floating("gradient"),)),
+    MASKED_SOFTMAX,
+)

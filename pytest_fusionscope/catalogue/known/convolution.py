@@ -13,8 +13,8 @@ from pytest_fusionscope.catalogue.structure import (
 
 _BRANCH_DTYPES = "the two branches may bring mixed dtypes into the Add"
 _FOLD = "fold BatchNorm into the convolution's weights; at inference that removes it with no new kernel"
-_CONV = op("@conv")
-_NORMED = op("batchnorm", _CONV)
+_CONV = op("@conv").named("conv")
+_NORMED = op("batchnorm", _CONV).named("norm")
 _relu = partial(op, "any_relu")
 _fused = partial(Motif, through=LAYOUTS)
 _folded = partial(Motif, through=LAYOUTS, action="fold", advice=_FOLD)

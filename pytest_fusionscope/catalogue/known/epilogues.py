@@ -6,19 +6,18 @@ from dataclasses import replace
 
 from pytest_fusionscope.base.vocabulary import Chip
 from pytest_fusionscope.catalogue.known.attention import RUNNING_MAX, logits
-from pytest_fusionscope.catalogue.known.gelu import GELU_CONSTANTS, gelu_forms
+from pytest_fusionscope.catalogue.known.gelu import GELU_CONSTANTS, gelu_form
 from pytest_fusionscope.catalogue.known.layer_norm import VARIANCE
+from pytest_fusionscope.catalogue.known.linear import linear_operands
 from pytest_fusionscope.catalogue.operands import (
     HALVES,
-    INFERENCE_ONLY,
     Need,
     Operands,
-    at_most_wide,
     caveat,
     half_precision,
-    no_bf16_on_310p,
 )
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
+from pytest_fusionscope.catalogue.snippets import Draft, called
 from pytest_fusionscope.catalogue.structure import (
     ANY,
     Expr,
@@ -42,7 +41,7 @@ def _has_no_bias(m: Operands) -> bool:
     return len(m.inputs("matmul")) < 3
 
 
-def _adds_a_bias(m: Operands) -> bool:
+def adds_a_bias(m: Operands) -> bool:
     return m.size("addend") == m.width("addend") == m.width("result")
 
 
@@ -50,13 +49,18 @@ def _gelu_motif(name: str, inner: Expr) -> Motif:
     return Motif(name, (op("gelu", inner).named("gelu"),), hazards=(GELU_CONSTANTS,))
 
 
+def _fused_matmul(m: Operands, s: Draft) -> str:
+    linear = linear_operands(m["matmul"], s)
+    form = gelu_form(m, s, "gelu_form", "gelu_erf", "gelu_tanh")
+    s.give("y", m["result"], m["matmul"].dtype)
+    return f"{linear.comment}y = torch_npu.npu_fused_matmul(x, {linear.weight}, fused_op_type={form})"
+
+
 _PLAIN = Need(_is_plain, "the MatMul must be a plain 2-D one", "the MatMul is not a plain 2-D one")
-_NO_SIGMOID_FORM = Need(lambda m: not m.has("gelu", "fastgelu"), "", "it has no sigmoid form of GELU")
-_FORMS = gelu_forms('"gelu_erf"', '"gelu_tanh"', ("gelu_erf", "gelu_tanh"))
-_GELU = _gelu_motif("MatMul+GELU", _MATMUL)
+MATMUL_GELU = _gelu_motif("MatMul+GELU", _MATMUL)
 _FUSED_MATMUL = ReadyMade(
     "FusedMatMul",
-    _GELU,
+    MATMUL_GELU,
     (
         Need(
             lambda m: not m.has("addend") and _has_no_bias(m),
@@ -65,17 +69,52 @@ _FUSED_MATMUL = ReadyMade(
         ),
         _PLAIN,
         half_precision("matmul"),
-        _NO_SIGMOID_FORM,
-        *_FORMS,
     ),
     "torch_npu.npu_fused_matmul",
     chips("950"),
     backward=False,
-    snippet='y = torch_npu.npu_fused_matmul(x, weight, fused_op_type="gelu_erf")',
+    write=_fused_matmul,
     variant=lambda m: not m.has("matmul", "quantbatchmatmul"),
 )
-_ADDED = Motif("MatMul+Add", (add(either(scale(_MATMUL).named("alpha"), _MATMUL), _ADDEND),))
-_IS_BIAS = Need(_adds_a_bias, "the Add must be of a bias", "the Add is not of a bias")
+MATMUL_ADD = Motif("MatMul+Add", (add(either(scale(_MATMUL).named("alpha"), _MATMUL), _ADDEND),))
+
+
+def _addmm(m: Operands, s: Draft) -> str:
+    linear, total = linear_operands(m["matmul"], s), m["result"]
+    alpha = m["alpha"].factor if m.has("alpha") else 1
+    beta: float | None = 1
+    if "axpy" in total.words:  # torch.add scales its second operand
+        factor = total.argument("alpha")
+        if factor is None:
+            alpha = beta = None
+        elif total.read(1).name == "addend":
+            beta = factor
+        else:
+            alpha = alpha and alpha * factor
+    keywords = {
+        name: None if value == 1 else s.number(name, value, f"the whole factor of the {what}, or 1")
+        for name, value, what in (("beta", beta, "addend"), ("alpha", alpha, "product"))
+    }
+    name = "bias" if m["addend"].shape is None or adds_a_bias(m) else "addend"
+    addend = s.take(name, m["addend"], m["matmul"].dtype)
+    if len(m["addend"].shape or ()) > 2:
+        addend += ".flatten(0, -2)"
+    s.give("y", total, m["matmul"].dtype)
+    return f"{linear.comment}y = {called('torch.addmm', addend, 'x', linear.weight, **keywords)}"
+
+
+def _matmul_add_fp32(m: Operands, s: Draft) -> str:
+    matmul = m["matmul"]
+    left, right = matmul.operand("self"), matmul.operand("mat2", "other")
+    s.take("grad_output", left and left.swapped())
+    s.take("x", right)
+    s.take("main_grad", m["addend"])
+    s.give("main_grad", m["result"])
+    return (
+        "# In Megatron or MindSpeed, turn on gradient-accumulation fusion. By hand, for 2-D tensors:\n"
+        "from mindspeed.ops.npu_matmul_add import npu_matmul_add_fp32\n\n"
+        "npu_matmul_add_fp32(x, grad_output, main_grad)  # main_grad += grad_output.t() @ x"
+    )
 
 
 def _accumulates(m: Operands) -> bool:
@@ -101,62 +140,26 @@ ENTRIES = (
     ),
     replace(_FUSED_MATMUL, motif=_gelu_motif("MatMul+Add+GELU", add(_MATMUL, _ADDEND))),
     _FUSED_MATMUL,
-    ReadyMade(
-        "FusedQuantMatMul",
-        _GELU,
-        (
-            INFERENCE_ONLY,
-            _NO_SIGMOID_FORM,
-            *_FORMS,
-            at_most_wide("matmul", 65535),
-            Need(
-                lambda m: any(
-                    t.elements == m.size("matmul") // m.width("matmul") for t in m.inputs("matmul")[3:]
-                ),
-                "the MatMul must have a scale for each token",
-                "the MatMul has no scale for each token",
-            ),
-        ),
-        "torch_npu.npu_quant_matmul_gelu",
-        chips("A3 A2"),
-        backward=False,
-        snippet='y = torch_npu.npu_quant_matmul_gelu(x, weight, x_scale, w_scale, approximate="gelu_erf")',
-        variant=lambda m: m.has("matmul", "quantbatchmatmul"),
-    ),
     Motif("MatMul+SwiGLU", (among("swiglu", _MATMUL),), hazards=("one tile must hold both gate and up",)),
     ReadyMade(
         "MatmulAddFp32",
-        _ADDED,
-        (_PLAIN, caveat("it is for a weight's gradient that is added into an fp32 buffer")),
+        MATMUL_ADD,
+        (_PLAIN, caveat("it adds into main_grad in place, as for a weight's gradient in its fp32 buffer")),
         "mindspeed.ops.npu_matmul_add.npu_matmul_add_fp32",
         None,
         backward=None,
-        snippet="# In Megatron or MindSpeed, turn on gradient-accumulation fusion. By hand:\n"
-        "npu_matmul_add_fp32(x, grad_output, weight.main_grad)",
+        write=_matmul_add_fp32,
+        serves_backward=True,
         variant=_accumulates,
     ),
     ReadyMade(
-        "QuantBatchMatmulV3",
-        _ADDED,
-        (
-            _IS_BIAS,
-            Need(lambda m: not m.has("alpha"), "", "the product is scaled before the Add"),
-            no_bf16_on_310p("addend"),
-        ),
-        "torch_npu.npu_quant_matmul",
-        chips("A3 A2 310P"),
-        backward=False,
-        snippet="y = torch_npu.npu_quant_matmul(x, weight, scale, pertoken_scale=x_scale, bias=bias)",
-        variant=lambda m: m.has("matmul", "quantbatchmatmul"),
-    ),
-    ReadyMade(
         "MatMulV3",
-        _ADDED,
+        MATMUL_ADD,
         (
             _PLAIN,
             Need(_has_no_bias, "the MatMul must have no bias yet", "the MatMul has a bias already"),
             Need(
-                lambda m: _adds_a_bias(m) or m.size("addend") == m.size("matmul"),
+                lambda m: adds_a_bias(m) or m.size("addend") == m.size("matmul"),
                 "the addend must be a bias, or as large as the product",
                 "the addend is neither a bias nor as large as the product",
             ),
@@ -165,18 +168,13 @@ ENTRIES = (
                 "all operands must have one dtype",
                 "the Add takes another dtype",
             ),
-            caveat(
-                "the Add scales one operand: pass that factor as beta (bias) or in alpha (product)",
-                lambda m: "axpy" in m.words,
-                ("alpha=scale", "beta=beta, alpha=scale"),
-            ),
         ),
         "torch.addmm",
         tuple(Chip),
         backward=True,
-        snippet="y = torch.addmm(bias, x, weight.t(), alpha=scale)  # x is 2-D; without a scale, alpha is 1",
+        write=_addmm,
         # A residual Add alone is better left to the norm that follows it.
-        variant=lambda m: not m.has("matmul", "quantbatchmatmul") and (m.has("alpha") or _adds_a_bias(m)),
+        variant=lambda m: not m.has("matmul", "quantbatchmatmul") and (m.has("alpha") or adds_a_bias(m)),
         takes_alpha=True,
     ),
 )

@@ -6,16 +6,17 @@ from dataclasses import replace
 from functools import partial
 
 from pytest_fusionscope.base.vocabulary import Chip
-from pytest_fusionscope.catalogue.known.gelu import gelu_forms
+from pytest_fusionscope.catalogue.known.gate_and_up import gate_and_up
+from pytest_fusionscope.catalogue.known.gelu import gelu_form
 from pytest_fusionscope.catalogue.operands import (
     FLOATS,
     Need,
     Operands,
-    caveat,
     floating,
-    spelt,
 )
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
+from pytest_fusionscope.catalogue.recorded import halves_of
+from pytest_fusionscope.catalogue.snippets import Draft, called
 from pytest_fusionscope.catalogue.structure import (
     Expr,
     Value,
@@ -32,18 +33,26 @@ from pytest_fusionscope.catalogue.structure import (
 )
 
 _GATE, _UP, _PACKED = Value("x"), Value("up"), Value("packed")
-_PACK = "pack the gate and up weights into one, so that one MatMul gives both halves"
-_PACKING = "gate_up = gate_up_proj(x)  # one Linear: the gate's weight and bias, then up's\n"
+
+
+def _silu_by_exp(inner: Expr) -> Expr:
+    return div(inner, shift(op("exp", op("neg", inner))).named("one_plus_exp"))
 
 
 def silu(inner: Expr) -> Expr:
-    by_exp = div(inner, shift(op("exp", op("neg", inner))))
-    return either(op("silu", inner), mul(inner, op("sigmoid", inner)), by_exp)
+    return either(op("silu", inner), mul(inner, op("sigmoid", inner)), _silu_by_exp(inner))
+
+
+IS_SILU = Need(
+    lambda m: not m.has("one_plus_exp") or m["one_plus_exp"].known("other") == 1,
+    "the number that is added to the Exp must be 1",
+    "the number that is added to the Exp is not 1",
+)
 
 
 def _swiglu(gate: Expr, up: Expr) -> Expr:
-    by_exp = div(gate, shift(op("exp", op("neg", gate))))
-    return either(mul(either(op("silu", gate), by_exp), up), of_three(mul, op("sigmoid", gate), gate, up))
+    activated = either(op("silu", gate), _silu_by_exp(gate))
+    return either(mul(activated, up), of_three(mul, op("sigmoid", gate), gate, up))
 
 
 def _is_gated(m: Operands) -> bool:
@@ -61,7 +70,7 @@ def _input(m: Operands) -> str:
 
 
 # One Split gives both halves, or two slices give one each.
-_GATE_HALF, _UP_HALF = part_of(_PACKED).named("gate_half"), part_of(_PACKED)
+_GATE_HALF, _UP_HALF = part_of(_PACKED).named("gate_half"), part_of(_PACKED).named("up_half")
 _SWIGLU = Motif(
     "SwiGLU",
     (either(_swiglu(_GATE_HALF, _UP_HALF), _swiglu(_GATE_HALF, _GATE_HALF)), _swiglu(_GATE, _UP)),
@@ -82,10 +91,11 @@ _GEGLU = Motif(
     tells=("up",),
 )
 _CLIPPED_GATE = op("clip", maybe(part_of, _GATE)).named("clipped")
-_CLIPPED_UP = shift(maybe(partial(op, "clip"), op("clip", maybe(part_of, _UP))))
+_CLIPPED_UP = shift(maybe(partial(op, "clip"), op("clip", maybe(part_of, _UP)).named("clipped_up")))
+_SIGMOID = op("sigmoid", scale(_CLIPPED_GATE).named("alpha"))
 _CLIPPED = Motif(
     "clipped SwiGLU",
-    (of_three(mul, op("sigmoid", scale(_CLIPPED_GATE)), _CLIPPED_GATE, _CLIPPED_UP),),
+    (of_three(mul, _SIGMOID, _CLIPPED_GATE, _CLIPPED_UP.named("bias")),),
     lambda m: m.size("clipped") == m.size("result"),
     distinctive=True,
     becomes="ClippedSwiglu",
@@ -101,39 +111,88 @@ _SWIGLU_BACKWARD = Motif(
 )
 
 
-def _cannot_be_packed(m: Operands) -> bool:
-    makers = [m.bound[name].made_by for name in ("x", "up") if m.has(name)]
-    return any(words and words.isdisjoint(_PROJECTED) for words in makers)
+def _swiglu_call(m: Operands, s: Draft) -> str:
+    packed = gate_and_up(m, s, gate_first=True)
+    s.give("y", m["result"], packed.dtype)
+    return f"{packed.lines}y = torch_npu.npu_swiglu({packed.code}, dim={packed.dim})"
 
 
-def _splits_another_axis(m: Operands) -> bool:
-    same_rank = m.has("packed") and len(m.shape("packed")) == len(m.shape("result")) > 1
-    return same_rank and m.width("packed") == m.width("result")
+def _gelu_mul(m: Operands, s: Draft) -> str:
+    packed = gate_and_up(m, s, gate_first=True)
+    if packed.dim != "-1":
+        s.refuse("the halves are not of the last axis")
+    s.give("y", m["result"], packed.dtype)
+    form = gelu_form(m, s, "approximate", "none", "tanh")
+    return f"{packed.lines}y = torch_npu.npu_gelu_mul({packed.code}, approximate={form})"
 
 
-def _alternates_in_groups(m: Operands) -> bool:
-    """A projection whose row holds a gate and an up for each head."""
-    packed = m.bound.get("packed")
-    if not (packed and "@matmul" in packed.made_by and packed.made_as and packed.made_as.shape):
-        return False
-    return packed.made_as.elements == 2 * m.size("result") and packed.made_as.shape[-1] > _packed_width(m)
+def _geglu(m: Operands, s: Draft) -> str:
+    packed = gate_and_up(m, s, gate_first=False)
+    s.give("y", m["result"], packed.dtype)
+    form = gelu_form(m, s, "approximate_by_tanh", 0, 1)
+    call = called(
+        "torch_npu.npu_geglu", packed.code, dim=packed.dim, approximate=form, activate_left=packed.left
+    )
+    return f"{packed.lines}y = {call}[0]"
 
 
-def _gate_is_first(m: Operands) -> bool | None:
-    """None where that is not known. Two MatMuls are packed in whichever order the call wants."""
-    if not m.has("packed"):
-        return True
-    recorded = m.recorded("gate_half")
-    is_known = recorded and len(recorded.inputs) == 1 and not _splits_another_axis(m)
+def _limit(m: Operands, s: Draft) -> float | None:
+    """The gate is clipped from above, and up from both sides, all at one limit."""
+    gate, clips = m["clipped"], [step for step in m.steps if "clip" in step.words and step.name != "clipped"]
+    if not all(step.recorded for step in (gate, *clips)):
+        s.condition("the gate must be clipped at limit from above alone, and up at -limit and limit")
+        return None
+    limit: float | None = gate.argument("max")
+    ends = [[each for step in clips if (each := step.argument(end)) is not None] for end in ("min", "max")]
+    if limit is None or gate.argument("min") is not None or ends != [[-limit], [limit]]:
+        s.refuse(
+            "it clips the gate from above and up from both sides, all at one limit, and the code does not"
+        )
+    return limit
+
+
+def _clipped_swiglu(m: Operands, s: Draft) -> str:
+    gate, up = (m[name].read(0).seen for name in ("clipped", "clipped_up"))
+    halves = halves_of(gate and gate.before_copies(), up and up.before_copies())
+    lines, interleaved, dtype = "", None, m["x"].dtype
+    if halves and halves.in_order and halves.axis == -1:
+        s.take("gate_up", halves.whole)
+        interleaved = halves.interleaved
+    elif gate or not any("@slice" in step.words for step in m.steps):
+        s.condition("joining gate and up costs a copy, which may take the gain")
+        lines, interleaved = (
+            f"gate_up = torch.cat([{s.take('gate', gate)}, {s.take('up', up)}], dim=-1)\n",
+            False,
+        )
+    call = called(
+        "torch_npu.npu_clipped_swiglu",
+        "gate_up",
+        alpha=s.number("alpha", m["alpha"].factor, "the factor inside the Sigmoid"),
+        limit=s.number("limit", _limit(m, s), "the value at which gate and up are clipped"),
+        bias=s.number("bias", m["bias"].argument("other"), "the number that is added to up"),
+        interleaved=s.number(
+            "interleaved",
+            interleaved,
+            "True if the gate is gate_up[..., ::2], and False if it is the first half",
+        ),
+    )
+    s.give("y", m["result"], dtype)
+    return f"{lines}y = {call}"
+
+
+def _suits_gelu_mul(m: Operands) -> bool:
+    """It is quicker than GeGluV2 on narrow rows, and activates only the first half."""
+    halves = halves_of(m["gate_half"].seen, m["up_half"].seen)
     return (
-        recorded.inputs[0].step == 1 and not recorded.inputs[0].is_second_half
-        if recorded and is_known
-        else None
+        not m.trains
+        and m.has("packed")
+        and _packed_width(m) <= 1024
+        and m.width("packed") != m.width("result")
+        and m.size("result") // m.width("result") <= 200_000
+        and (halves is None or halves.in_order)
     )
 
 
-# What may stand at the end of a projection.
-_PROJECTED = frozenset({"@matmul", "@conv", "@slice", "@layout", "@quantise", "cast", "biasadd"})
 _GATED_NEEDS = (
     Need(lambda m: _input(m) in FLOATS, "the input must be fp16, bf16 or fp32", "the input is not a float"),
     Need(
@@ -141,50 +200,26 @@ _GATED_NEEDS = (
         "a 310P takes no bf16",
         "a 310P takes no bf16",
     ),
-    caveat(_PACK, lambda m: not m.has("packed") and not _cannot_be_packed(m)),
-    caveat(
-        "gate and up do not both come from a MatMul: joining them costs a copy, which may take the gain",
-        _cannot_be_packed,
-        (_PACKING, "gate_up = torch.cat([gate, up], dim=-1)\n"),
-    ),
-    spelt(_PACKING, "", lambda m: m.has("packed")),
-    caveat(
-        "the halves are not of the last axis: pass their axis as dim",
-        lambda m: m.has("packed") and _splits_another_axis(m),
-        ("dim=-1", "dim=axis"),
-    ),
-    caveat(
-        "gate and up alternate in groups: view gate_up so that its last axis holds one group of each",
-        _alternates_in_groups,
-    ),
-    caveat(
-        "confirm that the first half is the gate; if not, reorder the weight's rows",
-        lambda m: _gate_is_first(m) is None,
-    ),
-    caveat("the gate is not the first half: reorder the weight's rows", lambda m: _gate_is_first(m) is False),
 )
 _SWIGLU_CALL = ReadyMade(
     "SwiGlu",
     _SWIGLU,
-    _GATED_NEEDS,
+    (*_GATED_NEEDS, IS_SILU),
     "torch_npu.npu_swiglu",
     chips("950 A3 A2 310P"),
     backward=True,
-    snippet=_PACKING + "y = torch_npu.npu_swiglu(gate_up, dim=-1)  # silu(first half) * second half",
+    write=_swiglu_call,
 )
 
 # A clipped SwiGLU holds what looks like a quick GELU, so it is looked for first.
 CLIPPED_SWIGLU = ReadyMade(
     "ClippedSwiglu",
     _CLIPPED,
-    (
-        floating("result"),
-        caveat("pass your alpha, limit and bias, and say whether the halves are interleaved"),
-    ),
+    (floating("result"),),
     "torch_npu.npu_clipped_swiglu",
     chips("950 A3 A2"),
     backward=False,
-    snippet="y = torch_npu.npu_clipped_swiglu(gate_up, alpha=1.702, limit=7.0, bias=1.0, interleaved=True)",
+    write=_clipped_swiglu,
 )
 ENTRIES = (
     _SWIGLU_CALL,
@@ -192,27 +227,20 @@ ENTRIES = (
     ReadyMade(
         "GeluMul",
         _GEGLU,
-        (*_GATED_NEEDS, *gelu_forms('approximate="none"', 'approximate="tanh"', ('"none"', '"tanh"'))),
+        _GATED_NEEDS,
         "torch_npu.npu_gelu_mul",
-        chips("950 A3 A2"),
+        chips("950 A3 A2 310P 910A"),
         backward=False,
-        snippet='y = torch_npu.npu_gelu_mul(gate_up, approximate="none")  # gelu(first half) * second half',
-        variant=lambda m: (
-            not m.trains and m.has("packed") and _packed_width(m) <= 1024 and not _splits_another_axis(m)
-        ),
+        write=_gelu_mul,
+        variant=_suits_gelu_mul,
     ),
     ReadyMade(
         "GeGluV2",
         _GEGLU,
-        (
-            *_GATED_NEEDS,
-            caveat("pass activate_left=True, which is not the default"),
-            *gelu_forms("approximate=0", "approximate=1", ("approximate=0", "approximate=1")),
-        ),
+        _GATED_NEEDS,
         "torch_npu.npu_geglu",
         chips("950 A3 A2 310P"),
         backward=True,
-        snippet="# approximate: 0 is the erf form, 1 the tanh form\n"
-        "y = torch_npu.npu_geglu(gate_up, dim=-1, approximate=0, activate_left=True)[0]",
+        write=_geglu,
     ),
 )

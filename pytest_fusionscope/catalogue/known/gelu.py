@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from pytest_fusionscope.base.vocabulary import Chip
 from pytest_fusionscope.catalogue.operands import (
@@ -13,6 +14,7 @@ from pytest_fusionscope.catalogue.operands import (
     floating,
 )
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
+from pytest_fusionscope.catalogue.snippets import Draft, called, literal
 from pytest_fusionscope.catalogue.structure import (
     ANY,
     Value,
@@ -28,7 +30,6 @@ from pytest_fusionscope.catalogue.structure import (
 )
 
 GELU_CONSTANTS = "GELU constants stay fp32"
-_DOUBLED = "the factor of a half is not in these kernels, so the result is twice a GELU"
 _X = Value("x")
 _SQUARE = either(op("square pow", _X), mul(scaled(_X), _X))
 _CUBE = either(op("pow", _X), mul(scaled(_SQUARE), scaled(_X)))
@@ -76,49 +77,69 @@ def _has_its_constants(m: Operands) -> bool:
     return m.computes(lambda x: factor * form(x))
 
 
-def gelu_forms(erf: str, tanh: str, edit: tuple[str, str]) -> tuple[Need, ...]:
-    """For an operator that holds a GELU: its arguments for each form, and the edit from erf to tanh."""
-    return (
-        caveat(f"the model uses the tanh form: pass {tanh}", lambda m: _form(m) == "tanh", edit),
-        caveat(f"pass {erf} or {tanh}, for the GELU form that the model uses", lambda m: _form(m) is None),
-        caveat(_DOUBLED, lambda m: "doubled" in m.words),
-    )
-
-
-def _form(m: Operands) -> str | None:
+def gelu_form(m: Operands, s: Draft, name: str, erf: object, tanh: object) -> str:
+    """The argument for the form of the match's GELU, or the variable `name` if that is unknown."""
+    if "doubled" in m.words:
+        s.refuse("the factor of a half is not in these kernels, so the result is twice a GELU")
+    if "fastgelu" in m.words:
+        s.refuse("it has no sigmoid form of GELU")
+    form = None
     if m.words & {"tanh", "tanh_form"}:
-        return "tanh"
-    return "erf" if m.words & {"rejoined", "erf_form"} else None
+        form = tanh
+    elif "erf_form" in m.words or any(step.inner and "gelu" in step.words for step in m.steps):
+        form = erf
+    return s.number(name, form, f"{literal(erf)} for GELU's erf form, and {literal(tanh)} for its tanh form")
 
 
-_TANH = ('approximate="none"', 'approximate="tanh"')
-_GELU = ReadyMade(
+def _calling(function: str, m: Operands, s: Draft, **keywords: str) -> str:
+    dtype = "FLOAT" if m["result"].dtype == "FLOAT" else m["x"].dtype
+    s.give("y", m["result"], dtype)
+    return f"y = {'2 * ' * m.has('doubled')}{called(function, s.take('x', m['x'], dtype), **keywords)}"
+
+
+def _npu_gelu(m: Operands, s: Draft) -> str:
+    return _calling("torch_npu.npu_gelu", m, s, approximate='"tanh"' if m.has("tanh") else '"none"')
+
+
+def _torch_gelu(m: Operands, s: Draft) -> str:
+    return _calling("torch.nn.functional.gelu", m, s, approximate='"tanh"' if m.has("tanh") else '"none"')
+
+
+_GELU_NEEDS = (
+    floating("x"),
+    Need(_has_its_constants, "confirm that the constants are GELU's", "its constants are not GELU's"),
+)
+_NPU_GELU = ReadyMade(
     "Gelu",
     GELU,
-    (
-        floating("x"),
-        caveat('pass approximate="tanh"', lambda m: m.has("tanh"), _TANH),
-        caveat(_DOUBLED, lambda m: m.has("doubled")),
-        Need(_has_its_constants, "", "its constants are not GELU's"),
-    ),
-    "torch.nn.functional.gelu",
-    tuple(Chip),
+    _GELU_NEEDS,
+    "torch_npu.npu_gelu",
+    chips("A2 310P 910A"),
     backward=True,
-    snippet='y = torch.nn.functional.gelu(x, approximate="none")',
+    write=_npu_gelu,
     variant=lambda m: not m.has("fastgelu"),
     takes_alpha=True,
 )
+# On the chips that npu_gelu is not listed for, torch's own call serves.
+_TORCH_GELU = replace(
+    _NPU_GELU,
+    needs=(
+        *_GELU_NEEDS,
+        caveat(
+            "set TORCH_NPU_USE_COMPATIBLE_IMPL=1 (torch_npu 2.9.0 or later), or torch_npu drops "
+            "`approximate` and computes the tanh form",
+            lambda m: not m.has("tanh") and m.chips != (Chip.ASCEND_950,),
+        ),
+    ),
+    call="torch.nn.functional.gelu",
+    chips=tuple(Chip),
+    write=_torch_gelu,
+)
 
 ENTRIES = (
-    # On the chips that npu_gelu is not listed for, torch's own call serves.
-    replace(
-        _GELU,
-        call="torch_npu.npu_gelu",
-        chips=chips("A2 310P 910A"),
-        snippet='y = torch_npu.npu_gelu(x, approximate="none")',
-    ),
-    _GELU,
-    replace(_GELU, motif=_BACKWARD, needs=_GELU.needs[:2]),
+    _NPU_GELU,
+    _TORCH_GELU,
+    *(replace(each, motif=_BACKWARD, needs=(floating("x"),)) for each in (_NPU_GELU, _TORCH_GELU)),
     ReadyMade(
         "FastGelu",
         GELU,
@@ -131,9 +152,9 @@ ENTRIES = (
             ),
         ),
         "torch_npu.npu_fast_gelu",
-        chips("A2 310P 910A"),
+        chips("A3 A2 310P 910A"),
         backward=True,
-        snippet="y = torch_npu.npu_fast_gelu(x)  # x * sigmoid(1.702 * x)",
+        write=partial(_calling, "torch_npu.npu_fast_gelu"),
         variant=lambda m: m.has("fastgelu"),
     ),
 )

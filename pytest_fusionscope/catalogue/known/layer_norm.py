@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
+from pytest_fusionscope.catalogue.known.norm_arguments import epsilon, norm_bias, norm_weight, written_out
 from pytest_fusionscope.catalogue.known.rms_norm import (
-    EPSILON_INSIDE,
     OVER_THE_LAST_AXIS,
+    computing_dtype,
     is_weight,
     mean,
     over_root,
@@ -14,10 +15,11 @@ from pytest_fusionscope.catalogue.known.rms_norm import (
 from pytest_fusionscope.catalogue.operands import (
     Need,
     Operands,
-    caveat,
+    UnrecordedError,
     floating,
 )
 from pytest_fusionscope.catalogue.ready_made import LAYOUTS, Motif, ReadyMade, chips
+from pytest_fusionscope.catalogue.snippets import Draft
 from pytest_fusionscope.catalogue.structure import (
     Value,
     add,
@@ -37,13 +39,14 @@ _MEAN = mean(_X, "statistic")
 _CENTRED = sub(_X, _MEAN).named("centred")
 _VARIANCE = either(
     mean(either(squared(_CENTRED), among("squareddifference", _X, _MEAN)), "variance"),
-    op("reducevar", _X),
+    op("reducevar", _X).named("spread"),
     sub(mean(squared(_X), "variance"), squared(_MEAN)),
 )
 # x - mean may be computed once or twice.
 _NUMERATOR = either(_CENTRED, sub(_X, _MEAN))
 _NORMED = either(
-    over_root(_NUMERATOR, _VARIANCE), div(_NUMERATOR, shift(op("reducestd", _X)).named("late_eps"))
+    over_root(_NUMERATOR, _VARIANCE),
+    div(_NUMERATOR, shift(op("reducestd", _X).named("spread")).named("late_eps")),
 )
 
 LAYER_NORM = Motif(
@@ -64,7 +67,8 @@ LAYER_NORM = Motif(
 # At inference the statistics are stored, so there is no reduction.
 _RUNNING_MEAN, _RUNNING_VARIANCE = Value("mean"), Value("variance")
 _GAIN = over_root(_WEIGHT, _RUNNING_VARIANCE)
-_NAMED_GAIN = among("product quotient", op("rsqrt sqrt", shift(_RUNNING_VARIANCE)), _WEIGHT).named("gain")
+_ROOT = op("rsqrt sqrt", shift(_RUNNING_VARIANCE).named("padded"))
+_NAMED_GAIN = among("product quotient", _ROOT, _WEIGHT).named("gain")
 BATCH_NORM = Motif(
     "BatchNorm",
     (
@@ -82,10 +86,19 @@ BATCH_NORM = Motif(
 
 def _has_its_constants(m: Operands) -> bool:
     """A row of 3s and -997s is normalised to 1s and -1s. So wide a spread leaves no trace of epsilon."""
-    value = m.value_at(3, -997)
+    if (value := m.value_at(3, -997)) is None:
+        raise UnrecordedError
     expected = (3 if m.has("weight") else 1) + 3 * m.has("bias")
     # Close enough to tell a division by n from one by n - 1, up to a width of 25,000.
-    return value is None or math.isclose(value, expected, rel_tol=1e-5)
+    return math.isclose(value, expected, rel_tol=1e-5)
+
+
+def _write(m: Operands, s: Draft) -> str:
+    norm, dtype = written_out(m), computing_dtype(m)
+    x = s.take("x", m["x"], dtype)
+    weight, bias = norm_weight(norm, s, dtype, like=None), norm_bias(norm, s, dtype, like=None)
+    s.give("y", m["result"], dtype)
+    return f"y = torch.nn.functional.layer_norm({x}, x.shape[-1:], {weight}, {bias}, {epsilon(norm, s)})"
 
 
 ENTRIES = (
@@ -95,17 +108,16 @@ ENTRIES = (
         (
             OVER_THE_LAST_AXIS,
             floating("x"),
-            Need(_has_its_constants, "", "its exponents or constants are not LayerNorm's"),
-            EPSILON_INSIDE,
-            caveat(
-                "the call divides the variance by n, and torch's var and std by n - 1 unless told otherwise",
-                lambda m: bool(m.words & {"reducevar", "reducestd"}),
+            Need(
+                _has_its_constants,
+                "confirm that the code divides by the root of the variance, taken over n and not n - 1",
+                "its exponents or constants are not LayerNorm's",
             ),
         ),
         "torch.nn.functional.layer_norm",
         chips("950 A3 A2 310P"),
         backward=True,
-        snippet="y = torch.nn.functional.layer_norm(x, x.shape[-1:], weight, bias, eps)",
+        write=_write,
     ),
     BATCH_NORM,
 )

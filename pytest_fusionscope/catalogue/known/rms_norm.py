@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from pytest_fusionscope.base.vocabulary import Chip
+from pytest_fusionscope.catalogue.known.norm_arguments import epsilon, norm_weight, written_out
 from pytest_fusionscope.catalogue.operands import (
     Need,
     Operands,
-    caveat,
+    UnrecordedError,
     floating,
 )
 from pytest_fusionscope.catalogue.ready_made import LAYOUTS, Motif, ReadyMade, chips
+from pytest_fusionscope.catalogue.snippets import Draft, called
 from pytest_fusionscope.catalogue.structure import (
     ANY,
     Expr,
@@ -37,7 +40,7 @@ def mean(inner: Expr, name: str) -> Expr:
 def over_root(numerator: Expr, variance: Expr) -> Expr:
     """numerator / sqrt(variance + eps)."""
     # An epsilon that is kept as a tensor makes the Add a sum.
-    padded = either(shift(variance), add(variance, Value("eps")))
+    padded = either(shift(variance).named("padded"), add(variance, Value("eps")))
     root = op("sqrt", padded)
     inverse = either(op("rsqrt pow", padded), op("reciprocal", root))
     return either(
@@ -45,14 +48,11 @@ def over_root(numerator: Expr, variance: Expr) -> Expr:
     )
 
 
-EPSILON_INSIDE = caveat(
-    "the code adds epsilon after the root and the call adds it before, so very small inputs change",
-    lambda m: m.has("late_eps") or "late_eps" in m.words,
-)
 _MEAN_SQUARE = mean(squared(_X), "statistic")
 _NORMED = over_root(_X, _MEAN_SQUARE)
 # F.normalize(x) * sqrt(width)
-_NORMALISED = scale(div(_X, op("clip", op("lpnorm", _X).named("statistic")))).named("by_length")
+_LENGTH = op("clip", op("lpnorm", _X).named("statistic")).named("least_length")
+_NORMALISED = scale(div(_X, _LENGTH)).named("by_length")
 _GAIN = either(shift(_WEIGHT).named("one_plus"), _WEIGHT)
 
 
@@ -87,7 +87,9 @@ def _is_over_the_last_axis(m: Operands, name: str) -> bool:
 
 
 OVER_THE_LAST_AXIS = Need(
-    lambda m: all(_is_over_the_last_axis(m, name) for name in ("statistic", "variance") if m.has(name)),
+    lambda m: all(
+        _is_over_the_last_axis(m, name) for name in ("statistic", "variance", "spread") if m.has(name)
+    ),
     "the mean must be over the last axis",
     "the mean is not over the last axis",
 )
@@ -95,27 +97,47 @@ OVER_THE_LAST_AXIS = Need(
 
 def _has_its_constants(m: Operands) -> bool:
     """A row of equal numbers is normalised to their sign. The weight holds the same number."""
-    return m.computes(lambda x: math.copysign(1, x) * (x + m.has("one_plus") if m.has("weight") else 1))
+    if not m.has("by_length"):
+        return m.computes(lambda x: math.copysign(1, x) * (x + m.has("one_plus") if m.has("weight") else 1))
+    factor, length = m["by_length"].argument("other"), m["statistic"]
+    if factor is None:
+        raise UnrecordedError
+    return math.isclose(factor**2, m.width("x"), rel_tol=1e-4) and length.argument("ord", default=2) == 2
 
 
-ONE_PLUS = ("weight,", "1 + weight,")
-ONES = ("weight,", "x.new_ones(x.shape[-1]),")
+def computing_dtype(m: Operands) -> str | None:
+    """For a norm that is written out: x's own, unless the model keeps a wider result."""
+    return "FLOAT" if m["result"].dtype == "FLOAT" else m["x"].dtype
+
+
+def _write(m: Operands, s: Draft) -> str:
+    norm, dtype = written_out(m), computing_dtype(m)
+    # The operator takes a weight in fp32 beside any x.
+    is_wide = m.has("one_plus") or m["weight"].dtype == "FLOAT"
+    takes_wide = m.chips == () or not {Chip.ASCEND_310P, Chip.ASCEND_910A} & set(m.chips)
+    x = s.take("x", m["x"], dtype)
+    weight = norm_weight(norm, s, "FLOAT" if is_wide and takes_wide else dtype, like=x)
+    s.give("y", m["result"], dtype)
+    return f"y = {called('torch_npu.npu_rms_norm', x, weight, epsilon=epsilon(norm, s))}[0]"
+
+
 _RMS_NORM = ReadyMade(
     "RmsNorm",
     RMS_NORM,
     (
         OVER_THE_LAST_AXIS,
         floating("x"),
-        Need(_has_its_constants, "", "its exponents or constants are not RMSNorm's"),
-        caveat("pass 1 + weight", lambda m: m.has("one_plus"), ONE_PLUS),
-        caveat("pass a weight of ones", lambda m: not m.has("weight"), ONES),
-        caveat("the norm must be L2, and its factor the root of the width", lambda m: m.has("by_length")),
-        EPSILON_INSIDE,
+        Need(lambda m: len(m.shape("x")) > 1, "", "x is a single row with no batch axis"),
+        Need(
+            _has_its_constants,
+            "confirm that the code divides x by the root of its mean square",
+            "its exponents or constants are not RMSNorm's",
+        ),
     ),
     "torch_npu.npu_rms_norm",
     chips("950 A3 A2 310P 910A"),
     backward=True,
-    snippet="y = torch_npu.npu_rms_norm(x, weight, epsilon=eps)[0]",
+    write=_write,
 )
 
 # What autograd makes of the forward pass. `inverse` is the saved rsqrt, and `incoming` the gradient.

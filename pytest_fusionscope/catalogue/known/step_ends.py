@@ -1,21 +1,22 @@
-"""What ends a step: the loss, the sampler, and the loops over parameters."""
+"""What ends a step: the loss, and the loops over parameters."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from pytest_fusionscope.catalogue.operands import (
     Need,
-    caveat,
+    Operands,
     floating,
     over_last_axis,
 )
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
+from pytest_fusionscope.catalogue.recorded import Recorded
+from pytest_fusionscope.catalogue.snippets import Draft, called
 from pytest_fusionscope.catalogue.structure import (
     ANY,
-    Expr,
-    Op,
     Value,
     add,
     among,
@@ -27,16 +28,42 @@ from pytest_fusionscope.catalogue.structure import (
 )
 
 _X = Value("x")
-_SORTED = op("sort", _X).named("sort")
+_REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}
+_IGNORED_BY_DEFAULT = -100
 
 
-def _masked(values: Expr, test: Expr) -> Op:
-    return among("select", values, maybe(partial(among, "viewcopy"), test))
+def _cross_entropy(m: Operands, s: Draft) -> str:
+    loss = m["result"]
+    s.take("logits", m["x"])
+    s.take("labels", loss.operand("target"))
+    reduction = _REDUCTIONS.get(loss.argument("reduction"))
+    if reduction is None and loss.shape and loss.shape != (1,):
+        reduction = "none"
+    ignored = loss.argument("ignore_index")
+    is_named = loss.recorded and loss.recorded.names_its_tensors
+    has_weight = bool(loss.operand("weight")) if is_named else None
+    keywords = {
+        "weight": s.take("weight", loss.operand("weight"), "FLOAT") if has_weight else None,
+        "reduction": s.number("reduction", reduction, 'the loss\'s own: "mean" or "sum"'),
+        "ignore_index": s.number("ignore_index", ignored, "the loss's own, by default -100"),
+    }
+    if has_weight is None:
+        s.condition("the loss must have no class weights and no label smoothing")
+    s.give("loss", loss, m["x"].dtype)
+    ending = "[0]" if reduction == "none" else "[0][0]"
+    if m.trains and reduction is None:
+        s.condition('in training, "mean" takes only the default ignore_index: for another, sum and divide')
+    if not (m.trains and reduction == "mean" and (has_weight or ignored != _IGNORED_BY_DEFAULT)):
+        return f"loss = {called('torch_npu.npu_cross_entropy_loss', 'logits', 'labels', **keywords)}{ending}"
+    counted = f"labels != {keywords['ignore_index']}"
+    count = f"weight[labels[{counted}]].sum()" if has_weight else f"({counted}).sum()"
+    keywords["reduction"] = '"sum"'
+    return (
+        "# In training, its own mean takes no weight and no other ignore_index.\n"
+        f"loss = {called('torch_npu.npu_cross_entropy_loss', 'logits', 'labels', **keywords)}{ending}\n"
+        f"loss = (loss / {count}).to(loss.dtype)"
+    )
 
-
-_TOP_K = _masked(_SORTED, among("compare", _SORTED, op("@gather", _SORTED))).named("top_k")
-_KEPT = either(_TOP_K, _SORTED)
-_TOP_P = _masked(_KEPT, among("compare", op("cumsum", op("softmax", _KEPT))))
 
 _CROSS_ENTROPY = ReadyMade(
     "CrossEntropyLoss",
@@ -44,18 +71,103 @@ _CROSS_ENTROPY = ReadyMade(
     (
         floating("x"),
         Need(lambda m: len(m.shape("x")) == 2, "the logits must be 2-D", "the logits are not 2-D"),
+        Need(lambda m: m.shape("x")[0] <= 200_000, "", "the logits have over 200,000 rows"),
+        Need(
+            lambda m: m["result"].known("ignore_index") < m.width("x"),
+            "",
+            "ignore_index is not below the number of classes",
+        ),
         over_last_axis("softmax", "the softmax"),
     ),
     "torch_npu.npu_cross_entropy_loss",
     chips("950 A3 A2"),
     backward=True,
-    snippet='loss = torch_npu.npu_cross_entropy_loss(logits, labels, reduction="mean")[0]',
+    write=_cross_entropy,
 )
 
 _GRADIENT = Value("gradient")
-_FIRST_MOMENT = either(among("lerp", _GRADIENT), add(scale(ANY), maybe(scale, _GRADIENT)))
-_SECOND_MOMENT = op("addcmul", scale(ANY), _GRADIENT, _GRADIENT)
-_DENOMINATOR = shift(scale(op("sqrt", _SECOND_MOMENT)))
+_FIRST_MOMENT = either(
+    among("lerp", _GRADIENT).named("lerp"),
+    add(scale(ANY).named("beta1"), maybe(scale, _GRADIENT)).named("averaged"),
+)
+_SECOND_MOMENT = op("addcmul", scale(ANY).named("beta2"), _GRADIENT, _GRADIENT).named("squares")
+_DENOMINATOR = shift(scale(op("sqrt", _SECOND_MOMENT))).named("eps")
+
+
+def _adam_w(m: Operands, s: Draft) -> str:
+    share = m["lerp"].argument("weight")
+    beta1, beta2 = m["beta1"].factor if share is None else round(1 - share, 12), m["beta2"].factor
+    of_squares = m["squares"].argument("value", default=1)
+    if beta2 is not None and of_squares is not None and not math.isclose(beta2 + of_squares, 1):
+        s.refuse("its second moment is not Adam's")
+    betas = None if beta1 is None or beta2 is None else (beta1, beta2)
+    s.take("parameter", m["x"])
+    s.give("parameter", m["result"])
+    s.take("first_moment", m["lerp"].operand("self") or m["beta1"].operand("self"))
+    s.take("second_moment", m["beta2"].operand("self"))
+    s.give("first_moment", m["lerp"] if m.has("lerp") else m["averaged"])
+    s.give("second_moment", m["squares"])
+    s.condition("lr, weight_decay and the parameter groups are your optimiser's own: keep them")
+    if not m.has("decay"):
+        s.condition(
+            "no kernel decays the weights. If this is Adam with a weight_decay, AdamW's is not the same"
+        )
+    s.condition(
+        "with a GradScaler, unscale the gradients and skip bad steps yourself: torch_npu ignores both"
+    )
+    optimiser = called(
+        "torch.optim.AdamW",
+        "parameters",
+        lr="lr",
+        betas=s.number("betas", betas, "your optimiser's own"),
+        eps=s.number("eps", m["eps"].argument("other"), "your optimiser's own"),
+        weight_decay="weight_decay" if m.has("decay") else "0",
+        fused="True",
+    )
+    s.needs_release("6.0.0")
+    s.once(f"optimizer = {optimiser}")
+    return "optimizer.step()"
+
+
+def sum_of_norms(turns: Sequence[Sequence[Recorded]], s: Draft) -> str:
+    """`turns` has each turn's norm, power and sum, if they were recorded."""
+    order = power = None
+    if turns and all(len(turn) == 3 for turn in turns):
+        norms, powers, sums = zip(*turns, strict=True)
+        order, power = norms[0].argument("ord", "p", default=2), powers[0].argument("exponent")
+        if any(each.argument("dim") or each.argument("alpha", default=1) != 1 for each in (*norms, *sums)):
+            s.refuse("it is no plain sum of whole norms")
+        s.take("gradients", tuple(each.inputs[0] for each in norms))
+        before = [each for each in sums[0].inputs if not each.maker or each.maker.index != powers[0].index]
+        s.take("total", before[0] if before else None)
+        s.number("total", sums[0].argument("other") or 0, "")
+        s.give("total", sums[-1].result())
+    s.needs_release("6.0.0")
+    order_code = s.number("order", order, "the p of the norms, most often 2")
+    power_code = s.number("power", power, "what each norm is raised to, most often 2")
+    return (
+        "# gradients has the tensors of all the turns, and total is the sum before the first.\n"
+        f"total = total + torch.stack(torch._foreach_norm(gradients, {order_code})).pow({power_code}).sum()"
+    )
+
+
+def _foreach_norm(m: Operands, s: Draft) -> str:
+    return sum_of_norms([[step.recorded for step in m.steps if step.recorded]], s)
+
+
+_FOREACH_NORM = ReadyMade(
+    "ForeachNorm",
+    Motif(
+        "sum of norms",
+        (among("sum shift", op("pow square", op("lpnorm", _X).named("norm"))),),
+        lambda m: m.size("norm") == 1,
+    ),
+    (),
+    "torch._foreach_norm",
+    chips("950 A3 A2"),
+    backward=None,
+    write=_foreach_norm,
+)
 
 ENTRIES = (
     _CROSS_ENTROPY,
@@ -66,15 +178,7 @@ ENTRIES = (
             (among("logsoftmaxgrad", op("nlllossgrad").named("x")),),
             is_backward=True,
         ),
-    ),
-    ReadyMade(
-        "ApplyTopKTopPWithSorted",
-        Motif("sampler", (among("@scatter", _TOP_P, _SORTED),), distinctive=True, still_runs=("sort",)),
-        (floating("x"), caveat("its call still launches the Sort, so that time is not saved")),
-        "torch_npu.npu_top_k_top_p",
-        chips("950 A3 A2"),
-        backward=None,
-        snippet="logits = torch_npu.npu_top_k_top_p(logits, p, k)",
+        needs=_CROSS_ENTROPY.needs[:2],
     ),
     ReadyMade(
         "ApplyAdamW",
@@ -85,32 +189,14 @@ ENTRIES = (
                 for weight in (scale(_X).named("decay"), _X)
             ),
             distinctive=True,
+            returns=("lerp", "averaged", "squares"),
         ),
-        (
-            floating("x"),
-            caveat(
-                "no kernel decays the weights: pass weight_decay=0. Adam's own weight_decay is not AdamW's",
-                lambda m: not m.has("decay"),
-                ("weight_decay=decay", "weight_decay=0"),
-            ),
-        ),
-        "torch_npu.npu_apply_adam_w",
+        (floating("x"),),
+        "torch.optim.AdamW",
         chips("950 A3 A2 310P 910A"),
         backward=None,
-        snippet="optimizer = torch_npu.optim.NpuFusedAdamW(params, lr, betas, eps, weight_decay=decay)",
+        write=_adam_w,
         takes_alpha=True,
     ),
-    ReadyMade(
-        "ForeachNorm",
-        Motif(
-            "sum of norms",
-            (among("sum shift", op("pow square", op("lpnorm", _X).named("norm"))),),
-            lambda m: m.size("norm") == 1,
-        ),
-        (caveat("one call must take the whole loop's tensors as a list"),),
-        "torch._foreach_norm",
-        None,
-        backward=None,
-        snippet="total = torch.stack(torch._foreach_norm(gradients, 2)).square().sum()",
-    ),
+    _FOREACH_NORM,
 )

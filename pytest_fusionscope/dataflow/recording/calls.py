@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pytest_fusionscope.base.recorded_operators import View
 from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import Evidence, OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
@@ -14,7 +15,6 @@ from pytest_fusionscope.dataflow.call_links import api_of
 from pytest_fusionscope.dataflow.graph import Link
 from pytest_fusionscope.dataflow.likeness import Likeness, are_twins, data_inputs, likeness
 from pytest_fusionscope.dataflow.recording.alignment import Pair
-from pytest_fusionscope.dataflow.recording.file import View
 from pytest_fusionscope.dataflow.recording.launches import Launch, Recording
 from pytest_fusionscope.dataflow.recording.tokens import dtype_of, is_helper, kind_of, reads
 

@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from pytest_fusionscope.base.origins import Frame, Origin
-from pytest_fusionscope.dataflow.recording.file import Operator, RecordingFile, Result, View
+from pytest_fusionscope.base.recorded_operators import Operator, Result, View
+from pytest_fusionscope.dataflow.recording.file import RecordingFile
 from pytest_fusionscope.dataflow.recording.tokens import ARITHMETIC, Token, dtype_of, kind_of
 
 # They make a number on the host.

@@ -12,14 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pytest_fusionscope.dataflow.recording.file import (
-    RECORDING_SCHEMA,
-    Operator,
-    Place,
-    Plain,
-    RecordingFile,
-    View,
-)
+from pytest_fusionscope.base.recorded_operators import Operator, Plain, View
+from pytest_fusionscope.dataflow.recording.file import RECORDING_SCHEMA, Place, RecordingFile
 from pytest_fusionscope.dataflow.recording.places import Places
 from pytest_fusionscope.dataflow.recording.pointers import watching_pointers
 from pytest_fusionscope.dataflow.recording.storages import Storages

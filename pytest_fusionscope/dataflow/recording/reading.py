@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from pytest_fusionscope.base.origins import Origin
+from pytest_fusionscope.base.recorded_operators import Result, View
 from pytest_fusionscope.base.vocabulary import Evidence
 from pytest_fusionscope.dataflow.facts import Facts
 from pytest_fusionscope.dataflow.graph import Link
 from pytest_fusionscope.dataflow.recording.calls import Call, Port
-from pytest_fusionscope.dataflow.recording.file import Result, View
 from pytest_fusionscope.dataflow.recording.launches import Recording, any_layer
 from pytest_fusionscope.dataflow.recording.results import Results
 from pytest_fusionscope.dataflow.recording.tokens import kind_of

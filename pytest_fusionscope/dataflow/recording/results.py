@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
-from pytest_fusionscope.dataflow.recording.file import View
+from pytest_fusionscope.base.recorded_operators import View
 from pytest_fusionscope.dataflow.recording.launches import Recording
 from pytest_fusionscope.dataflow.recording.unseen_writes import UnseenWrites
 
@@ -58,6 +58,14 @@ def _constants(recording: Recording, unsafe: frozenset[int], *, trains: bool) ->
         for view in operator.inputs
         if not view.writers and view.source in ("input", "parameter", "buffer")
     }
+    # A tensor that is only overwritten, as by zero_(), is the caller's unless an operator made it.
+    made = {
+        view.storage
+        for operator in operators
+        for view in operator.outputs
+        if view and all(each.storage != view.storage for each in operator.inputs)
+    }
+    live |= written - made
     constant_so_far, constant = constant, []
     for operator, kept in zip(operators, constant_so_far, strict=True):
         constant.append(kept and all(view.storage not in live for view in operator.outputs if view))

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from pytest_fusionscope.dataflow.recording.file import Result, View
+from pytest_fusionscope.base.recorded_operators import Result, View
 
 # A read of a buffer that was filled piece by piece names so many of its writers, the newest first.
 _MOST_WRITERS = 64

@@ -8,13 +8,13 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
+from pytest_fusionscope.base.recorded_operators import View
 from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.catalogue.operators import family_of, stem
 from pytest_fusionscope.dataflow.call_links import api_of
 from pytest_fusionscope.dataflow.likeness import data_inputs
-from pytest_fusionscope.dataflow.recording.file import View
 
 # The first word of each line stands for the others, which are ATen's, torch_npu's and CANN's names for it.
 _SYNONYMS = """
@@ -22,6 +22,7 @@ _SYNONYMS = """
     sub subs rsub rsubs
     mul muls
     div divs realdiv truedivide
+    floordivide floordivides floordiv
     pow pows power square
     mean reducemean
     sum reducesum
@@ -72,7 +73,7 @@ _SYNONYMS = """
     matmulallreduce mmallreducebase quantmatmulallreduce weightquantmatmulallreduce
     allgathermatmul allgatherbasemm allgatherquantmm
     matmulreducescatter mmreducescatterbase quantmmreducescatter
-    matmul linear
+    matmul linear groupedmm
     copy contiguous clone tocopy
     cast dtypecast dtypecastgrad
 """

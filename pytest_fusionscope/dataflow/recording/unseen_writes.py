@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from pytest_fusionscope.base.recorded_operators import Operator, View
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.catalogue.operators import is_custom
-from pytest_fusionscope.dataflow.recording.file import Operator, View
 from pytest_fusionscope.dataflow.recording.launches import Recording
 from pytest_fusionscope.dataflow.recording.tokens import dtype_of, is_helper
 

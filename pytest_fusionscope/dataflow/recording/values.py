@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
-from pytest_fusionscope.dataflow.recording.file import Plain, View
+from pytest_fusionscope.base.recorded_operators import Plain, View
 from pytest_fusionscope.dataflow.recording.storages import Storages
 
 _INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})

@@ -124,7 +124,7 @@ def npu_moe_gating_top_k_backward(
     return (grad_scores * scores * (1 - scores)).to(grad.dtype)
 
 
-@derivative("npu_moe_gating_top_k")
+@derivative("npu_moe_gating_top_k", keeps=(1, 2))
 def _gating_gradient(call: Call, grad: Tensor) -> Gradients:
     if not call["out_flag"]:
         raise RuntimeError(

@@ -72,7 +72,7 @@ def npu_moe_token_permute_grad_v2(
     return _rows_at(grad, places.reshape(tokens, k)).sum(1).to(dtype)
 
 
-@derivative("npu_moe_token_permute")
+@derivative("npu_moe_token_permute", keeps=(1,))
 def _permute_gradient(call: Call, grad: Tensor) -> Gradients:
     tokens, indices = call["tokens"], call["indices"]
     k = indices.shape[1] if indices.dim() == 2 else 1
@@ -132,7 +132,7 @@ def npu_moe_token_unpermute_grad_v2(
     return grad_rows[:row_count].to(dtype), grad_probs
 
 
-@derivative("npu_moe_token_unpermute")
+@derivative("npu_moe_token_unpermute", keeps=())
 def _unpermute_gradient(call: Call, grad: Tensor) -> Gradients:
     rows = call["permuted_tokens"]
     grad_rows, grad_probs = torch.ops.npu.npu_moe_token_unpermute_grad_v2(

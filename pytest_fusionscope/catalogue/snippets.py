@@ -1,0 +1,215 @@
+"""The code that takes the place of a site, and the draft in which it is written.
+
+A snippet's free names are the model's tensors, and the numbers that we do not know. A condition says where
+each such number comes from. With a recording, the snippet also knows which recorded tensor each name is, so
+that it can be run against the code that it replaces.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NoReturn
+
+from pytest_fusionscope.base.tensors import torch_name
+from pytest_fusionscope.catalogue.operands import Bound, Operands
+from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
+from pytest_fusionscope.catalogue.releases import described, newest, releases_for
+
+_WIDTH = 100
+# An operator stands for the module that ran it, such as a convolution.
+Taken = RecordedTensor | Recorded | tuple[RecordedTensor, ...]
+Given = RecordedTensor | tuple[RecordedTensor, ...]
+
+
+@dataclass(frozen=True)
+class Snippet:
+    code: str = ""
+    # What runs once before the first step, and the classes that it needs.
+    setup: str = ""
+    definitions: tuple[str, ...] = ()
+    # The oldest of the vendor's releases that can run it.
+    release: str | None = None
+    # The rest needs a recording. The names that it reads and sets, and the numbers that were written in.
+    takes: Mapping[str, Taken] = field(default_factory=dict, compare=False)
+    gives: Mapping[str, Given] = field(default_factory=dict, compare=False)
+    numbers: Mapping[str, object] = field(default_factory=dict, compare=False)
+    # The recorded operators that it replaces.
+    replaces: frozenset[int] = field(default=frozenset(), compare=False)
+
+    @property
+    def text(self) -> str:
+        return joined({"": self})
+
+
+def joined(snippets: Mapping[str, Snippet]) -> str:
+    """As one piece of code, each under its heading. A class that several need is written once."""
+    release = newest({each.release for each in snippets.values() if each.release})
+    parts = list(dict.fromkeys(part for each in snippets.values() for part in each.definitions))
+    for heading, each in snippets.items():
+        lines = [f"# {heading}"] if heading else []
+        if each.setup:
+            lines += ["# Once:", each.setup]
+        if each.setup and each.code:
+            lines.append("# In each step:")
+        parts.append("\n".join(filter(None, (*lines, each.code))))
+    text = "\n\n".join(parts)
+    return f"# Needs {described(release)} or later.\n{text}" if release else text
+
+
+class MisfitError(Exception):
+    """No right call can be written for this site. Its text says why, as a nearest miss does."""
+
+
+class Draft:
+    def __init__(self, replaces: Iterable[int] = ()) -> None:
+        self.conditions: list[str] = []
+        # The Casts among the site's kernels that the snippet makes again, so that their time is not saved.
+        self.kept_casts: set[int] = set()
+        self._setup: list[str] = []
+        self._definitions: list[str] = []
+        self._endings: list[str] = []
+        self._releases: set[str] = set()
+        self._takes: dict[str, Taken] = {}
+        self._gives: dict[str, Given] = {}
+        self._numbers: dict[str, object] = {}
+        self._replaces = set(replaces)
+
+    def take(self, name: str, source: Bound | Taken | None, dtype: str | None = None) -> str:
+        """Bind a variable to a tensor of the model. Returns it, with a Cast if it must have another dtype."""
+        found = source.seen if isinstance(source, Bound) else source
+        if found is not None:
+            self._takes[name] = found
+        code = converted(name, _torch_dtype(source), dtype)
+        if code != name and isinstance(source, Bound):
+            self.kept_casts.update(source.casts)
+        return code
+
+    def take_values(self, m: Operands) -> None:
+        """Bind each value of a match to its own name."""
+        for name, each in m.bound.items():
+            if not each.words:
+                self.take(name, each)
+
+    def holds(self, name: str, tensor: RecordedTensor) -> bool:
+        """Whether the variable is bound to this tensor already."""
+        taken = self._takes.get(name)
+        return isinstance(taken, RecordedTensor) and taken.is_same(tensor)
+
+    def give(self, name: str, target: Bound | Given | None, dtype: str | None = None) -> None:
+        """Bind a variable to a result. It is cast at the end if the call leaves it in another `dtype`."""
+        found = target.seen if isinstance(target, Bound) else target
+        if found is not None:
+            self._gives[name] = found
+        wanted = _torch_dtype(target)
+        if dtype and wanted and torch_name(dtype) != wanted:
+            self._endings.append(f"{name} = {name}.to(torch.{wanted})")
+            self.kept_casts.update(target.casts if isinstance(target, Bound) else ())
+
+    def number(self, name: str, value: object, meaning: str) -> str:
+        """The recorded value as code. If it is None, the variable, with a condition that says what it is."""
+        if value is None:
+            self.condition(f"{name} is {meaning}")
+            return name
+        self._numbers[name] = value
+        return literal(value)
+
+    def condition(self, text: str) -> None:
+        self.conditions.append(text)
+
+    def once(self, code: str) -> None:
+        self._setup.append(code)
+
+    def define(self, code: str) -> None:
+        self._definitions.append(code)
+
+    def needs_release(self, release: str) -> None:
+        """For what the names in the code do not show, such as a derivative that came later."""
+        self._releases.add(release)
+
+    def also_replaces(self, operator: Recorded | None) -> None:
+        """An operator beside the site, such as the MatMul whose weight the snippet packs."""
+        if operator:
+            self._replaces.add(operator.index)
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise MisfitError(reason)
+
+    def finished(self, *lines: str) -> Snippet:
+        code = _wrapped("\n".join(filter(None, (*lines, *self._endings))))
+        setup, definitions = _wrapped("\n".join(self._setup)), tuple(self._definitions)
+        release = newest(self._releases | releases_for("\n".join((*definitions, setup, code))))
+        bound = self._takes, self._gives, self._numbers, frozenset(self._replaces)
+        return Snippet(code, setup, definitions, release, *bound)
+
+
+def _torch_dtype(source: Bound | Taken | None) -> str | None:
+    if isinstance(source, Bound):
+        return torch_name(source.dtype) if source.dtype else None
+    if isinstance(source, RecordedTensor):
+        return source.held_dtype or torch_name(source.view.dtype)
+    return None
+
+
+def converted(expression: str, has: str | None, needs: str | None) -> str:
+    """With a Cast, if both dtypes are known and differ. Either may be spelt as a capture or as torch does."""
+    have, wanted = has and torch_name(has), needs and torch_name(needs)
+    if not have or not wanted or have == wanted:
+        return expression
+    return f"{bracketed(expression)}.to(torch.{wanted})"
+
+
+def bracketed(expression: str) -> str:
+    """So that a method can be called on it."""
+    outermost = expression
+    while (shorter := re.sub(r"\([^()]*\)|\[[^][]*\]", "", outermost)) != outermost:
+        outermost = shorter
+    return f"({expression})" if " " in outermost or outermost.startswith(("-", "~")) else expression
+
+
+def literal(value: object) -> str:
+    """Text from a recording stays text."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    if isinstance(value, list | tuple):
+        listed = ", ".join(map(literal, value))
+        return f"({listed})" if isinstance(value, tuple) and len(value) > 1 else f"[{listed}]"
+    if isinstance(value, str) and value.isidentifier():
+        return f'"{value}"'
+    return repr(value)
+
+
+def called(function: str, *arguments: str, **keywords: str | None) -> str:
+    """A keyword whose value is None is left out."""
+    named = (f"{name}={value}" for name, value in keywords.items() if value is not None)
+    return f"{function}({', '.join((*arguments, *named))})"
+
+
+def held_as(tensor: RecordedTensor | None, dtype: str | None) -> RecordedTensor | None:
+    return tensor and replace(tensor, held_dtype=torch_name(dtype) if dtype else None)
+
+
+def _wrapped(code: str) -> str:
+    return "\n".join(part for line in code.split("\n") for part in _wrapped_line(line))
+
+
+def _wrapped_line(line: str) -> Sequence[str]:
+    """A long call gets its arguments on one line of their own, or on a line each."""
+    opening = re.match(r"( *)(?:[^#(]*[\w.])\(", line)
+    if len(line) <= _WIDTH or not opening:
+        return [line]
+    depth, start, arguments = 1, opening.end(), []
+    for at in range(start, len(line)):
+        depth += (line[at] in "([") - (line[at] in ")]")
+        if depth == 0 or (depth == 1 and line[at] == ","):
+            arguments.append(line[start:at].strip())
+            start = at + 1
+        if depth == 0:
+            break
+    indent = opening[1] + "    "
+    inside = [indent + ", ".join(arguments)]
+    if len(inside[0]) > _WIDTH:
+        inside = [f"{indent}{argument}," for argument in arguments]
+    return [line] if depth else [opening[0], *inside, opening[1] + line[start - 1 :]]
