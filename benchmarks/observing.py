@@ -1,0 +1,87 @@
+"""Run a step once on the simulated NPU, and keep its capture, its recording and every tensor that it held."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from pytest_fusionscope.analysis.configuration import Configuration
+from pytest_fusionscope.analysis.pipeline import analyze
+from pytest_fusionscope.api import record_dataflow
+from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.capture.loading import load_path
+from pytest_fusionscope.catalogue.extensions import Catalogue
+from pytest_fusionscope.dataflow.recording.file import read_recording
+from pytest_fusionscope.dataflow.recording.storages import Storages
+
+from simulated_npu import simulate
+
+
+@dataclass
+class Observed:
+    capture: Path
+    recording: Path
+    # The contents of each allocation after each write. None for a step on fake tensors.
+    memory: dict | None = None
+
+    def __post_init__(self):
+        self.operators = read_recording(self.recording).operators
+
+    def analysis(self, *, recorded=True, **settings):
+        [capture] = load_path(self.capture, Catalogue())
+        settings = Settings(
+            **{"min_step_pct": 0} | settings, dataflow=str(self.recording) if recorded else None
+        )
+        return analyze(capture, Configuration.of(settings, Catalogue()))
+
+    def items(self, **settings):
+        """The calls and the removals."""
+        return [item for item in self.analysis(**settings).plan.items if item.kind != "build"]
+
+
+def _contents(tensor):
+    with _disable_current_modes():
+        return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().clone())
+
+
+class _FirstSight(TorchDispatchMode):
+    """It runs under the recorder, which sees a tensor only after its operator may have changed it."""
+
+    def __init__(self):
+        super().__init__()
+        # By address. Holding the tensors keeps an address from being used again.
+        self.seen = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        for tensor in tree_leaves((args, kwargs)):
+            if isinstance(tensor, torch.Tensor) and tensor.untyped_storage()._cdata not in self.seen:
+                self.seen[tensor.untyped_storage()._cdata] = tensor, _contents(tensor)
+        return func(*args, **(kwargs or {}))
+
+
+def observe(step, folder: Path) -> Observed:
+    first_sight, tensors, memory = _FirstSight(), {}, {}
+    view_of, write = Storages.view_of, Storages.write
+
+    def viewing(storages, tensor):
+        view = view_of(storages, tensor)
+        if view.storage not in tensors:
+            tensors[view.storage] = tensor
+            known = first_sight.seen.get(tensor.untyped_storage()._cdata)
+            memory[view.storage, -1] = known[1] if known else _contents(tensor)
+        return view
+
+    def writing(storages, view, result):
+        memory[view.storage, result[0]] = _contents(tensors[view.storage])
+        return write(storages, view, result)
+
+    recording = folder / "step.json"
+    folder.mkdir(parents=True, exist_ok=True)
+    with patch.multiple(Storages, view_of=viewing, write=writing), first_sight, record_dataflow(recording):
+        simulate(step, folder / "capture")
+    return Observed(folder / "capture", recording, memory)
