@@ -5,6 +5,7 @@ from collections import defaultdict
 from pytest_fusionscope.base.vocabulary import Chip
 from pytest_fusionscope.catalogue.known import COMPOSED, DECOMPOSED, REMOVALS
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade
+from pytest_fusionscope.catalogue.releases import SINCE
 
 PAGE = """\
 # Ready-made operators
@@ -12,15 +13,17 @@ PAGE = """\
 <!-- Written by `make docs` from pytest_fusionscope/catalogue/known/. Do not edit. -->
 
 The plan names one of these operators when it recognises the [pattern](patterns.md) and the operands fit.
-Their chips and limits were read from the operators' documentation and have not been tried on an NPU, so
-check them against your CANN version.
+Their chips and limits were read from the vendor's documentation and source, and have not been tried on an
+NPU, so check them against your CANN version. "Since" is the oldest
+[release](stand-ins.md#releases-and-wheels) that has the call. A [snippet](calls.md) that needs a later
+argument says so.
 
 A pattern marked * is an alternative: it is harder to adopt than the smaller changes inside it, or may not
 be faster. "Backward" says whether autograd knows the operator's derivative, and is empty where that does
-not apply.
+not apply. "In the snippet" means that the snippet brings one.
 
-| Pattern | Kernel | Python call | Chips | Backward |
-|---|---|---|---|---|
+| Pattern | Kernel | Python call | Since | Chips | Backward |
+|---|---|---|---|---|---|
 {operators}
 
 ## Patterns that need no operator, or have none
@@ -42,8 +45,9 @@ def operator_row(entry: ReadyMade) -> str:
         f"`{entry.motif.name}`{'*' * entry.motif.is_alternative}",
         entry.kernel,
         f"`{entry.call}`" if entry.call else "none known",
+        SINCE.get((entry.call or "").removeprefix("torch_npu."), ""),
         "all" if set(entry.chips or ()) == set(Chip) else chips,
-        {True: "yes", False: "no", None: ""}[entry.backward],
+        "in the snippet" if entry.wrapped else {True: "yes", False: "no", None: ""}[entry.backward],
     )
     return f"| {' | '.join(cells)} |"
 
