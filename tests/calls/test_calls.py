@@ -74,7 +74,7 @@ def test_other_mathematics_is_not_offered(name, tmp_path):
 
 
 def test_every_entry_of_the_catalogue_is_run():
-    entries = [each for each in (*DECOMPOSED, *COMPOSED) if isinstance(each, ReadyMade) and each.call]
+    entries = [each for each in (*DECOMPOSED, *COMPOSED) if isinstance(each, ReadyMade) and each.write]
     for_inference = {(case.offered, case.pattern) for case in CASES.values()}
     for_training = {(case.offered, case.pattern) for case in CASES.values() if case.trains}
     untried = [

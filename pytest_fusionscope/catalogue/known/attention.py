@@ -261,7 +261,7 @@ _FOR_INFERENCE = replace(
     write=partial(_write, INFERENCE),
     variant=_is_for_inference,
 )
-_BY_TORCH = replace(_FLASH, call=TORCH, write=partial(_write, TORCH), variant=_suits_torch)
+_BY_TORCH = replace(_FLASH, call=TORCH, backward=None, write=partial(_write, TORCH), variant=_suits_torch)
 
 
 def _in_whole_tiles(m: Operands) -> bool:

@@ -138,7 +138,8 @@ ENTRIES = (
         (op("layernorm", maybe(lambda inner: add(inner, ANY), _MATMUL, 2)),),
         hazards=(VARIANCE,),
     ),
-    replace(_FUSED_MATMUL, motif=_gelu_motif("MatMul+Add+GELU", add(_MATMUL, _ADDEND))),
+    # It never fits, and is here to say why.
+    replace(_FUSED_MATMUL, motif=_gelu_motif("MatMul+Add+GELU", add(_MATMUL, _ADDEND)), write=None),
     _FUSED_MATMUL,
     Motif("MatMul+SwiGLU", (among("swiglu", _MATMUL),), hazards=("one tile must hold both gate and up",)),
     ReadyMade(
