@@ -18,7 +18,7 @@ from pytest_fusionscope.catalogue.known.attention_calls import (
     suits_inference,
     write_attention,
 )
-from pytest_fusionscope.catalogue.known.attention_logits import holds_a_mask
+from pytest_fusionscope.catalogue.known.masks import holds_a_mask
 from pytest_fusionscope.catalogue.recorded import Recorded
 from pytest_fusionscope.catalogue.snippets import Draft, MisfitError, called
 from pytest_fusionscope.dataflow.graph import Graph
@@ -37,9 +37,12 @@ def attention_layouts(view: BlockView) -> Iterator[Offer]:
     for position, kernel in enumerate(graph.kernels):
         if kernel.words.isdisjoint(_KERNELS) or not (transposes := _transposes(graph, position)):
             continue
+        # An operand that is not transposed now would have to be, which for a cache is the whole of it.
+        only_the_result = sum(end < position for end in transposes) < 3
+        transposes = [end for end in transposes if end > position or not only_the_result]
         s = draft_at(view, (position, *transposes))
         try:
-            code = _call(view, position, s, only_the_result=transposes[0] > position)
+            code = _call(view, position, s, only_the_result=only_the_result)
         except MisfitError:
             continue
         only_swap = "these Transposes only swap the heads with the sequence, for attention alone"
@@ -71,7 +74,10 @@ def _swaps_heads(kernel: Kernel) -> bool:
 
 def _call(view: BlockView, position: int, s: Draft, *, only_the_result: bool) -> str:
     kernel, recorded = view.graph.kernels[position], recorded_at(view.graph, position)
-    if recorded and recorded.names_its_tensors and recorded.operator.name.startswith("npu."):
+    is_the_vendors = recorded and recorded.names_its_tensors and recorded.operator.name.startswith("npu.")
+    if recorded and is_the_vendors:
+        if only_the_result:
+            s.refuse("its operands are not transposed")
         return _COMMENT + _as_it_was_called(recorded, s)
     if recorded and recorded.names_its_tensors and "scaled_dot_product" in recorded.name:
         a = _from_torchs_call(recorded, s)
@@ -81,11 +87,10 @@ def _call(view: BlockView, position: int, s: Draft, *, only_the_result: bool) ->
         each.view.needs_gradient for each in (recorded.inputs if recorded else ())
     )
     function = INFERENCE if not (trains or a.dropout) and _is_for_inference(kernel, a) else TRAINING
-    # The inference operator can transpose its result alone, except in a decode.
-    if only_the_result and function == INFERENCE and _shape(kernel, 0)[2:3] != (1,):
+    if only_the_result:
+        if function != INFERENCE or _shape(kernel, 0)[2:3] == (1,):
+            s.refuse("only the inference operator can transpose its result alone, and not in a decode")
         a = replace(a, layout="BNSD", result_layout="BSND")
-    elif only_the_result:
-        s.condition("make q, k and v in that layout too, or their Transposes cost more than this one saves")
     if recorded:
         _bind(recorded, s, swaps_operands=a.layout == "BSND")
     return (_COMMENT if a.layout == "BSND" else _ONLY_THE_RESULT) + write_attention(function, a, s)

@@ -47,7 +47,7 @@ def _no_transposes(view: BlockView, site: Members) -> Offer | None:
     graph, s = view.graph, draft_at(view, site)
     first, second, y = read_at(graph, site[0], 0), read_at(graph, site[-1], 0), made_at(graph, site[-1])
     if first and second and y:
-        if not (x := _restored(first, second)):
+        if _is_detached(graph, site) or not (x := _restored(first, second)):
             return None
         s.take("x", x)
         s.give("y", y)
@@ -86,7 +86,11 @@ def cast_round_trips(view: BlockView) -> Iterator[Offer]:
             ):
                 continue
             read = read_at(graph, position, 0)
-            if _is_inside_a_call(graph, site) or (read and not read.is_as_written):
+            if (
+                _is_inside_a_call(graph, site)
+                or _is_detached(graph, site)
+                or (read and not read.is_as_written)
+            ):
                 continue
             s = draft_at(view, site)
             s.take("x", read_at(graph, site[0], 0))
@@ -103,6 +107,11 @@ def _holds_exactly(wide: Tensor, narrow: Tensor) -> bool:
     if narrow.dtype == "BOOL":
         return True
     return (wide.bytes or 0) > (narrow.bytes or 0) and ("INT" in wide.dtype) == ("INT" in narrow.dtype)
+
+
+def _is_detached(graph: Graph, site: Members) -> bool:
+    reads = (read_at(graph, member, 0) for member in site)
+    return len({each.view.needs_gradient for each in reads if each}) > 1
 
 
 def _is_inside_a_call(graph: Graph, site: Members) -> bool:
@@ -122,7 +131,12 @@ def repeated_conversions(view: BlockView) -> Iterator[Offer]:
                 continue
             tensor = graph.tensor_read(position, link.input_slot) or (link.producer, link.output_slot)
             views = facts.operands[-1:] if facts else ()
-            conversion = tensor, *((each.offset, each.strides) for each in views), kernel.op, kernel.outputs
+            conversion = (
+                tensor,
+                *((each.offset, each.strides, each.needs_gradient) for each in views),
+                kernel.op,
+                kernel.outputs,
+            )
             first = earlier.setdefault(conversion, position)
             if first == position or not link.firm or (facts and not view.held.isdisjoint((first, position))):
                 continue

@@ -28,11 +28,14 @@ def folds(view: BlockView) -> Iterator[Offer]:
         is_read_again = conv.recorded and graph.needed_outside(position, found.members)
         # torch's own fold mixes up the groups of a transposed convolution.
         is_grouped = is_transposed and (conv.argument("groups") or 1) > 1
-        if is_read_again or is_grouped or norm.argument("training") or m.rearranges:
+        stored = (conv.operand(name) for name in ("weight", "bias"))
+        is_not_its_own = any(each and (each.is_shared or not each.is_stored) for each in stored)
+        if is_read_again or is_grouped or is_not_its_own or norm.argument("training") or m.rearranges:
             continue
         s = Draft(norm.inner.operators if norm.inner else ())
         if not conv.recorded:
             s.condition("the model must be in eval mode, and nothing else may read the convolution's result")
+            s.condition("the convolution must use its stored weight as it is, and be called only here")
         if is_transposed and not conv.recorded:
             s.condition("the convolution must have one group")
         s.also_replaces(conv.recorded)

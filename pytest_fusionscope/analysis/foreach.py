@@ -94,6 +94,8 @@ def from_recording(turns: Sequence[Sequence[Recorded]], s: Draft) -> str:
             is_written = view and view.storage in written and not view.partial
             if view and is_written and owners.setdefault(view.storage, number) != number:
                 s.refuse("one turn reads what another wrote")
+    if len(lines) > 1:
+        lines.insert(0, "# Each line is the loop's next operator, and each list has a tensor for each turn.")
     return "\n".join(lines)
 
 
@@ -112,7 +114,7 @@ class _Lists:
         return self._names[key], True
 
     def read(self, tensors: Sequence[RecordedTensor]) -> str:
-        name, is_new = self._name(tensors, "tensors")
+        name, is_new = self._name(tensors, _role(tensors[0]))
         return self._s.take(name, tuple(tensors)) if is_new else name
 
     def written(self, tensors: Sequence[RecordedTensor]) -> str:
@@ -121,11 +123,20 @@ class _Lists:
         return name
 
 
+def _role(tensor: RecordedTensor) -> str:
+    """A name that tells the lists of an optimiser apart."""
+    if tensor.view.source == "parameter":
+        return "parameters"
+    return "gradients" if tensor.maker and tensor.maker.operator.backward else "tensors"
+
+
 def _line(calls: Sequence[Recorded], lists: _Lists, s: Draft) -> str:
     first = calls[0]
     results = [result for each in calls if (result := each.result())]
     if len({each.operator.name for each in calls}) > 1 or len(results) < len(calls):
         s.refuse("its turns differ")
+    if first.tensor("out"):
+        s.refuse("no call for a list writes into an `out`")
     if first.is_copy:
         sources = lists.read([each.inputs[0] for each in calls])
         targets = lists.written(results)

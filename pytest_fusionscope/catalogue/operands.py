@@ -109,6 +109,33 @@ class Operands:
     def rearranges(self) -> bool:
         return any(read.is_rearranged for step in self.steps for read in step.reads)
 
+    @property
+    def cuts_a_gradient(self) -> bool:
+        """A recording shows that a gradient flows along some of its links, and is cut on another."""
+        # What only chooses indices has no gradient to lose.
+        reads, steps = [], [self["result"]]
+        while steps:
+            floats = [read for read in steps.pop().reads if read.seen and "float" in read.seen.view.dtype]
+            reads += floats
+            steps += floats
+        flows: dict[str | None, set[bool]] = {}
+        for read in reads:
+            needs = bool(read.seen and read.seen.view.needs_gradient)
+            maker = read.inner["result"].recorded if read.inner else read.recorded
+            if maker and any(view.needs_gradient for view in maker.operator.inputs):
+                flows.setdefault(None, set()).add(needs)
+            elif read.name and not read.words:  # a value that is read several times
+                flows.setdefault(read.name, set()).add(needs)
+        is_cut_everywhere = flows.get(None) == {False} and self._gives_a_gradient
+        return is_cut_everywhere or any(len(each) > 1 for each in flows.values())
+
+    @property
+    def _gives_a_gradient(self) -> bool:
+        last = self["result"].seen and self["result"].seen.maker
+        readers = last.readers() if last else []
+        read = (each for reader in readers for each in reader.inputs if each.maker == last)
+        return any(each.view.needs_gradient for each in read)
+
     def __getitem__(self, name: str) -> Bound:
         """Nothing is known of a name that the match has not bound."""
         return self.bound.get(name, Bound())
@@ -221,6 +248,24 @@ def no_bf16_on_310p(name: str) -> Need:
         "a 310P takes no bf16",
         "a 310P takes no bf16",
     )
+
+
+# Without keepdim, a statistic of a square tensor is repeated down the columns.
+ROW_STATISTICS = Need(
+    lambda m: all(
+        read.seen.spreads_along_rows
+        for step in m.steps
+        for read in step.reads
+        if read.words and read.seen and read.name != "one_plus" and _is_smaller(read, step)
+    ),
+    "",
+    "a row's statistic is not applied along that row",
+)
+
+
+def _is_smaller(read: Bound, step: Bound) -> bool:
+    is_broadcast = not step.words.isdisjoint({"product", "quotient", "difference"})
+    return is_broadcast and math.prod(read.shape or ()) < math.prod(step.shape or ())
 
 
 INFERENCE_ONLY = Need(lambda m: not m.trains, "inference only", "it is for inference, and the capture trains")

@@ -137,6 +137,7 @@ class ReadyMade:
             yield _PLAIN_ADDS
         if not (self.motif.is_backward or self.serves_backward):
             yield _NOT_AUTOGRADS
+            yield _WHOLE_GRADIENT
         if not (self.motif.is_backward or self.follows_views):
             yield _AS_WRITTEN
 
@@ -161,6 +162,9 @@ _NOT_AUTOGRADS = Need(
     lambda m: not any(step.recorded and step.recorded.operator.backward for step in m.steps),
     "",
     "the backward pass launches these kernels, and the model has no line to change",
+)
+_WHOLE_GRADIENT = Need(
+    lambda m: not (m.trains and m.cuts_a_gradient), "", "the code detaches a tensor, and the call would not"
 )
 _AS_WRITTEN = Need(lambda m: not m.rearranges, "", "a result is sliced or transposed on its way")
 # With the chip unknown, an operator that all of these have needs no word about chips.

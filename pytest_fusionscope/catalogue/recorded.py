@@ -54,6 +54,28 @@ class RecordedTensor:
             return maker.inputs[0].before_copies()
         return self
 
+    @property
+    def is_stored(self) -> bool:
+        """It is a parameter or a buffer that the step does not write, or a copy of one."""
+        view = self.before_copies().view
+        return not view.writers and view.source in ("parameter", "buffer")
+
+    @property
+    def is_shared(self) -> bool:
+        """More than one call of the forward pass reads its memory, as with a tied weight."""
+        storage = self.before_copies().view.storage
+        last = max(
+            (at for at, each in enumerate(self.operators) if each.backward), default=len(self.operators)
+        )
+        forward = (each for each in self.operators[:last] if not each.backward)
+        places = {each.place for each in forward if any(view.storage == storage for view in each.inputs)}
+        return len(places) > 1
+
+    @property
+    def spreads_along_rows(self) -> bool:
+        """Its reader repeats each of its elements along the last axis, as for a statistic of each row."""
+        return self.shape[-1:] in ((), (1,)) or self.view.strides[-1] == 0
+
     def is_same(self, other: RecordedTensor) -> bool:
         mine, theirs = self.view, other.view
         return (mine.storage, mine.writers, _order(mine)) == (theirs.storage, theirs.writers, _order(theirs))
@@ -133,6 +155,21 @@ class Recorded:
         return RecordedTensor(
             self.operators, self.index + 1, structs.replace(view, writers=((self.index, slot),))
         )
+
+    def readers(self, slot: int = 0) -> list[Recorded]:
+        """The operators that read one of its results."""
+        later = range(self.index + 1, len(self.operators))
+        return [
+            Recorded.at(self.operators, at)
+            for at in later
+            if any((self.index, slot) in view.writers for view in self.operators[at].inputs)
+        ]
+
+    @property
+    def is_overwritten_later(self) -> bool:
+        results = {view.storage for view in self.operator.outputs if view}
+        later = self.operators[self.index + 1 :]
+        return any(view and view.storage in results for each in later for view in each.outputs)
 
     def argument(self, *names: str, default: Any = None) -> Any:
         """The value of the argument that has one of these names. None if it is not known."""

@@ -19,6 +19,9 @@ from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
 from pytest_fusionscope.catalogue.releases import described, newest, releases_for
 
 _WIDTH = 100
+MAKE_PARAMETERS = (
+    "in training, make what is computed once a Parameter in place of its parts, and convert your checkpoints"
+)
 # An operator stands for the module that ran it, such as a convolution.
 Taken = RecordedTensor | Recorded | tuple[RecordedTensor, ...]
 Given = RecordedTensor | tuple[RecordedTensor, ...]
@@ -137,7 +140,24 @@ class Draft:
     def refuse(self, reason: str) -> NoReturn:
         raise MisfitError(reason)
 
+    def _check_what_runs_once(self) -> None:
+        """What it makes from a tensor is kept, and does not follow that tensor afterwards."""
+        names = set(re.findall(r"\w+", re.sub(r"#.*", "", "\n".join(self._setup))))
+        for name, source in self._takes.items():
+            if name not in names or name in self._gives or isinstance(source, Recorded):
+                continue
+            tensors = source if isinstance(source, tuple) else (source,)
+            if not all(each.is_stored for each in tensors):
+                self.condition(
+                    f"{name} is no parameter or buffer: run the lines under Once again if it changes"
+                )
+            if any(each.view.needs_gradient for each in tensors) and any(
+                op.backward for op in tensors[0].operators
+            ):
+                self.condition(MAKE_PARAMETERS)
+
     def finished(self, *lines: str) -> Snippet:
+        self._check_what_runs_once()
         code = _wrapped("\n".join(filter(None, (*lines, *self._endings))))
         setup, definitions = _wrapped("\n".join(self._setup)), tuple(self._definitions)
         release = newest(self._releases | releases_for("\n".join((*definitions, setup, code))))

@@ -144,3 +144,20 @@ def clipped_swiglu(split):
 def clipped_at_two_limits():
     gate_up = tensor(48, 128)
     return lambda: clipped(*halves(gate_up), low=-1.0)
+
+
+@case("npu_swiglu", "SwiGLU", says="torch.cat([gate, up]", unless="first half")
+def a_projection_that_is_read_again():
+    x, w = tensor(*X), weight(128, 64, size=0.2)
+
+    def step():
+        up, gate = halves(both := F.linear(x, w))
+        return F.silu(gate) * up, both
+
+    return step
+
+
+@case("npu_swiglu", "SwiGLU", says="torch.cat([gate, up]", unless="two projections")
+def products_with_inputs_of_the_step():
+    x, image, text = tensor(*X), tensor(96, 64, size=0.2), tensor(96, 64, size=0.2)
+    return lambda: F.silu(x @ image.T) * (x @ text.T)

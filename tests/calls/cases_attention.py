@@ -228,3 +228,24 @@ def layout_of_the_vendors_call():
         return y.transpose(1, 2).contiguous()
 
     return step
+
+
+@case(TRAINING, "attention", says="pse=pse", unless="left padding")
+def a_small_mask_under_left_padding():
+    """A row that is masked throughout keeps the softmax of its scores."""
+    (q, k, v), mask = operands(), hidden(BATCH, 1, QUERIES, KEYS)
+    mask[0, 0, :3] = True
+    return lambda: (q @ k.mT * 0.125 + mask.float() * -1e4).softmax(-1) @ v
+
+
+@near_miss(TRAINING, "detaches", trains=True)
+def detached_probabilities():
+    q, k, v = operands()
+    return lambda: (q @ k.mT * SCALE).softmax(-1).detach() @ v
+
+
+@near_miss("Give attention the layout")
+def keys_and_values_from_a_cache():
+    q, k, v = operands()
+    q = q.transpose(1, 2).contiguous()
+    return lambda: F.scaled_dot_product_attention(q.transpose(1, 2), k, v).transpose(1, 2).contiguous()

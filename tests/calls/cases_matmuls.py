@@ -114,3 +114,62 @@ def adam_w(decay=0.3, dtype=WIDE):
     optimiser.step()
     w.grad = constant(48, 64, dtype=dtype, size=0.1)
     return lambda: optimiser.step() or ()
+
+
+@near_miss(
+    "linear",
+    trains=True,
+    each={
+        "one is frozen": {
+            "code": lambda x, a, b: (F.linear(x, a.requires_grad_(False)), F.linear(x, b)),
+            "pattern": "frozen",
+        },
+        "one reads a detached input": {
+            "code": lambda x, a, b: (F.linear(x, a), F.linear(x.detach(), b)),
+            "pattern": "detache",
+        },
+        "one is changed in place": {
+            "code": lambda x, a, b: (F.linear(x, a), F.linear(x, b).relu_()),
+            "pattern": "in place",
+        },
+    },
+)
+def projections_that_must_stay_apart(code):
+    x, a, b = tensor(48, 64), weight(96, 64), weight(32, 64)
+    return lambda: code(x.exp(), a, b)
+
+
+@near_miss(
+    "AdamW",
+    trains=True,
+    each={
+        "maximize": {"make": lambda w: torch.optim.AdamW([w], maximize=True, foreach=False)},
+        "Adam's own decay": {"make": lambda w: torch.optim.Adam([w], weight_decay=0.1, foreach=False)},
+    },
+    pattern="negated or takes in",
+)
+def another_optimiser(make):
+    w = weight(48, 64)
+    w.grad, optimiser = constant(48, 64), make(w)
+    optimiser.step()
+    return lambda: optimiser.step() or ()
+
+
+@near_miss(
+    "AdamW",
+    trains=True,
+    each={
+        "a plain sum": {"share": 1, "pattern": "running averages"},
+        "decay after": {"decay": 0.99, "pattern": "only take a step"},
+    },
+)
+def a_hand_written_update(share=0.1, decay=None):
+    w, gradient, first, second = (constant(48, 64).abs() for _ in range(4))
+
+    def step():
+        first.mul_(0.9).add_(gradient, alpha=share)
+        second.mul_(0.99).addcmul_(gradient, gradient, value=0.01)
+        w.addcdiv_(first, (second.sqrt() / 0.5).add_(1e-8), value=-0.1)
+        return w.mul_(decay) if decay else ()
+
+    return step

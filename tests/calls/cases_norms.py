@@ -229,3 +229,29 @@ def group_norm_silu(affine=True):
     x = tensor(2, 32, 6, 6, size=SMALL)
     parameters = (weight(32), weight(32)) if affine else (None, None)
     return lambda: F.silu(F.group_norm(x, 4, *parameters, eps=EPS))
+
+
+@near_miss("npu_rms_norm", "along that row")
+def a_square_tensor_without_keepdim():
+    x, w = tensor(64, 64), weight(64)
+    return lambda: x * torch.rsqrt(x.pow(2).mean(-1) + EPS) * w
+
+
+@near_miss(
+    "npu_rms_norm",
+    "detaches",
+    trains=True,
+    each={
+        "the root": {"code": lambda x: x * torch.rsqrt(x.pow(2).mean(-1, True) + EPS).detach()},
+        "its input": {"code": lambda x: x * torch.rsqrt(x.detach().pow(2).mean(-1, True) + EPS)},
+    },
+)
+def a_detached_statistic(code):
+    x, w = tensor(*X), weight(64)
+    return lambda: code(x) * w
+
+
+@case("npu_add_rms_norm", "Add+norm", says="x.to(torch.float32), residual.to(torch.float32)")
+def a_narrow_branch_on_a_wide_stream():
+    stream, branch, w = tensor(*X, size=SMALL), tensor(*X, dtype=HALF, size=SMALL), weight(64)
+    return lambda: (total := stream + branch, w * rms(total))

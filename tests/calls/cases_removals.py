@@ -259,3 +259,42 @@ def sum_of_norms(sizes):
         return total
 
     return step
+
+
+@near_miss("Convert the tensor once", trains=True)
+def one_cast_of_a_detached_tensor():
+    x = tensor(*X)
+
+    def step():
+        y = x.exp()
+        return y.to(HALF).cumsum(0), y.detach().to(HALF).cumsum(1)
+
+    return step
+
+
+@near_miss(
+    "Fold BatchNorm",
+    each={
+        "a standardised weight": {
+            "code": lambda x, conv, norm: norm(F.conv2d(x, conv.weight - conv.weight.mean()))
+        },
+        "called elsewhere too": {
+            "code": lambda x, conv, norm: (norm(conv(x)), F.conv2d(x.exp(), conv.weight))
+        },
+    },
+)
+def a_weight_that_is_not_the_convolutions_own(code):
+    x, conv, norm = tensor(2, 4, 9, 9), torch.nn.Conv2d(4, 8, 3), batch_norm()
+    return lambda: code(x, conv, norm)
+
+
+@near_miss("_foreach_add", trains=True)
+def a_loop_that_writes_into_out():
+    tensors = [(constant(size), constant(size), constant(size)) for size in SIZES]
+    return lambda: [torch.add(w, gradient, out=total) for w, gradient, total in tensors] and ()
+
+
+@near_miss("Keep the results")
+def gradients_that_are_zeroed():
+    gradients = [constant(size) for size in SIZES]
+    return lambda: tuple(each.zero_() for each in gradients)

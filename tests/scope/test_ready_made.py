@@ -73,6 +73,7 @@ def test_the_catalogue_agrees_with_the_published_table(outside_data):
     for row in rows:
         name = row["operator"].split()[0]
         alike = [each for each in CATALOGUE if row["python_call"] == each.call or each.kernel == name]
+        alike.sort(key=lambda each: each.call != row["python_call"])
         assert alike, name
         if row["chips"][0] not in "an":  # not "any", "not found" or "not checked"
             assert set(alike[0].chips) <= {*row["chips"].split(), *FURTHER_CHIPS.get(name, ())}, name

@@ -68,7 +68,7 @@ SAID = [
     ),
     (ATTENTION, "does not return", lambda k: k.reduce("ReduceMean", attention(k)), attention),
     ("linear", "packed_bias", lambda k: projections(k, t(128)), projections),
-    ("linear", "Parameters in place of", lambda k: (projections(k), k.trains()), projections),
+    ("linear", "a Parameter in place of", lambda k: (projections(k), k.trains()), projections),
     ("npu_swiglu", "dim=dim", lambda k: gated(k, 1), lambda k: gated(k, -1)),
     (
         "npu_swiglu",

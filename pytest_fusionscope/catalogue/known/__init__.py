@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pytest_fusionscope.catalogue.known import (
     activation_quant,
+    adam,
     add_norm,
     attention,
     convolution,
@@ -13,6 +14,7 @@ from pytest_fusionscope.catalogue.known import (
     gelu,
     layer_norm,
     linear,
+    masked_softmax,
     matmul_groups,
     modulation,
     norm_quant,
@@ -40,7 +42,9 @@ DECOMPOSED: tuple[ReadyMade | Motif, ...] = (
 # Of two that share a kernel the earlier wins, so the larger stands first.
 COMPOSED: tuple[ReadyMade | Motif, ...] = (
     *attention.ENTRIES,
+    *masked_softmax.ENTRIES,
     *step_ends.ENTRIES,
+    *adam.ENTRIES,
     *sampler.ENTRIES,
     *experts.ENTRIES,
     *activation_quant.ENTRIES,

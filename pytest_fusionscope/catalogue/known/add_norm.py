@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pytest_fusionscope.base.tensors import torch_name
 from pytest_fusionscope.catalogue.known.layer_norm import VARIANCE
 from pytest_fusionscope.catalogue.known.norm_arguments import (
     epsilon,
@@ -101,6 +102,8 @@ def addends(m: Operands, s: Draft) -> tuple[str, str | None]:
         return f"{s.take('x', norm.read(0))}, {s.take('residual', norm.read(1))}", dtype
     dtype = m["sum"].tensor.dtype if m["sum"].tensor else None
     x, residual = s.take("x", m["x"], dtype), s.take("residual", m["residual"], dtype)
+    if dtype and m["x"].dtype != m["residual"].dtype:  # either may be the model's residual
+        x, residual = (f"{name}.to(torch.{torch_name(dtype)})" for name in ("x", "residual"))
     s.give("residual", m["sum"], dtype)
     return f"{x}, {residual}" + ".reshape_as(x)" * (m["x"].shape != m["residual"].shape), dtype
 

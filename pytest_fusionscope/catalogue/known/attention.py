@@ -1,4 +1,4 @@
-"""Attention written out: softmax(q k^T * scale + mask) v, its backward pass, and the masked softmax alone."""
+"""Attention written out: softmax(q k^T * scale + mask) v, and its backward pass."""
 
 from __future__ import annotations
 
@@ -19,9 +19,11 @@ from pytest_fusionscope.catalogue.known.attention_logits import (
     terms,
 )
 from pytest_fusionscope.catalogue.operands import (
+    ROW_STATISTICS,
     Bound,
     Need,
     Operands,
+    caveat,
     floating,
     over_last_axis,
 )
@@ -113,7 +115,8 @@ _ATTENTION = Motif(
         _weighing(either(_safe_softmax(_LOGITS), _softmax(_LOGITS))),
     ),
     lambda m: _is_batched(m, "scores") and _is_batched(m, "mixed"),
-    through=VIEWS,
+    # A BroadcastTo repeats grouped heads in an order that only the model knows, so it stays.
+    through=VIEWS - {"broadcastto"},
     distinctive=True,
     widens_inside=True,
 )
@@ -198,7 +201,8 @@ def _write(function: str, m: Operands, s: Draft) -> str:
     a.operands = s.take("q", q, dtype), s.take("k", k, dtype), s.take("v", _by_head(m, m["v"]))
     a.sinks, a.dropout = _sinks(m, s), _dropout(m, s)
     s.give("y", m["result"], dtype)
-    return f"# q, k, v and y are [batch, heads, length, head size].\n{write_attention(function, a, s)}"
+    comment = "# q, k, v and y are [batch, heads, length, head size], after any repeat of k's and v's heads."
+    return f"{comment}\n{write_attention(function, a, s)}"
 
 
 def _needs_no_more_than_a_mask(m: Operands) -> bool:
@@ -234,6 +238,11 @@ _NEEDS = (
     Need(lambda m: not m.has("cap"), "", "the logits are soft-capped with a Tanh"),
     Need(_weighs_rows, "", "the probabilities are transposed, or are the right operand of the second MatMul"),
     over_last_axis("softmax", "the softmax"),
+    ROW_STATISTICS,
+    caveat(
+        "the probabilities must not be transposed before they meet v",
+        lambda m: not m["mixed"].recorded and m.shape("scores")[-2:-1] == m.shape("scores")[-1:],
+    ),
     floating("scores"),
     Need(
         lambda m: m.width("mixed") <= _head_size(m) <= 768,
@@ -264,47 +273,9 @@ _FOR_INFERENCE = replace(
 _BY_TORCH = replace(_FLASH, call=TORCH, backward=None, write=partial(_write, TORCH), variant=_suits_torch)
 
 
-def _in_whole_tiles(m: Operands) -> bool:
-    shape = m.shape("result")
-    return len(shape) == 4 and all(32 <= size <= 4096 and size % 32 == 0 for size in shape[-2:])
-
-
-def _masked_softmax(m: Operands, s: Draft) -> str:
-    select = m["select"]
-    mask = s.take("mask", next((read for read in select.reads if read.dtype == "BOOL"), None))
-    filling = select.argument("value", "other", "self")
-    if filling is not None and filling > -1e4:
-        s.refuse("masked logits are given a value that still has weight")
-    if not select.recorded:
-        s.condition("mask must be True where a position is hidden, and the code must give those no weight")
-    elif (kept := select.operand("self")) and select.recorded.name == "where" and kept.view.elements != 1:
-        mask = f"~{mask}"
-    scale = s.number("scale", m["scale"].factor, "the number by which the code multiplies the scores")
-    s.give("y", m["result"], m["x"].dtype)
-    return f"y = torch_npu.npu_scaled_masked_softmax(x, {mask}, {scale})"
-
-
-_MASKED = among("select", scale(Value("x")).named("scale")).named("select")
-MASKED_SOFTMAX = ReadyMade(
-    "ScaledMaskedSoftmaxV2",
-    Motif("scale+mask+Softmax", (op("softmax", _MASKED),), hazards=(RUNNING_MAX,)),
-    (
-        Need(
-            _in_whole_tiles,
-            "x must be 4-D, with its last two axes multiples of 32, up to 4,096",
-            "x is not 4-D with its last two axes multiples of 32, up to 4,096",
-        ),
-        over_last_axis("result", "the softmax"),
-    ),
-    "torch_npu.npu_scaled_masked_softmax",
-    chips("950 A3 A2 310P 910A"),
-    backward=True,
-    write=_masked_softmax,
-)
 ENTRIES = (
     _FOR_INFERENCE,
     _BY_TORCH,
     _FLASH,
     replace(_FLASH, motif=_ATTENTION_BACKWARD, needs=(floating("gradient"),)),
-    MASKED_SOFTMAX,
 )

@@ -8,16 +8,13 @@ from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from pytest_fusionscope.catalogue.known.attention_calls import Attention
+from pytest_fusionscope.catalogue.known.masks import HIDING, holds_a_mask
 from pytest_fusionscope.catalogue.operands import Bound, Operands
-from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
 from pytest_fusionscope.catalogue.snippets import Draft, held_as
 
-# A logit this low has no weight, in any dtype. Older models mask with exactly this.
-_HIDING = -1e4
 _AFTER_THE_LOGITS = frozenset(
     {"concat", "reducemax", "argmaxwithvalue", "exp", "softmax", "scaledmaskedsoftmax"}
 )
-_KEEPS_VALUES = frozenset({"triu", "tril", "repeat", "constant_pad_nd", "index", "index_select"})
 
 
 class Term(NamedTuple):
@@ -85,43 +82,6 @@ def _hides(addend: Bound) -> bool:
     return addend.shape is None or addend.shape[-3:-2] in ((), (1,))
 
 
-def holds_a_mask(tensor: RecordedTensor) -> bool:
-    """Whether the operators that made it leave nothing but 0 and huge negative numbers."""
-    if not (maker := tensor.maker):
-        return tensor.view.value is not None and _is_mask_value(float(tensor.view.value))
-    if maker.is_copy or maker.name in _KEEPS_VALUES:
-        return holds_a_mask(maker.inputs[0]) and _is_mask_value(maker.argument("value", default=0))
-    if maker.name in ("zeros", "zeros_like", "new_zeros"):
-        return True
-    if maker.name in ("full", "full_like", "new_full", "scalar_tensor"):
-        return _is_mask_value(maker.argument("fill_value", "s"))
-    if maker.name == "where":
-        return all(_is_mask_operand(maker, name) for name in ("self", "other"))
-    if maker.name == "masked_fill":
-        return _is_mask_operand(maker, "self") and _is_mask_operand(maker, "value")
-    return (
-        maker.name == "mul" and (maker.argument("other") or 0) <= _HIDING and _is_zero_or_one(maker.inputs[0])
-    )
-
-
-def _is_mask_operand(maker: Recorded, name: str) -> bool:
-    if (value := maker.argument(name)) is not None:
-        return _is_mask_value(value)
-    return (tensor := maker.tensor(name)) is not None and holds_a_mask(tensor)
-
-
-def _is_mask_value(value: float | None) -> bool:
-    return value is not None and (value == 0 or value <= _HIDING)
-
-
-def _is_zero_or_one(tensor: RecordedTensor) -> bool:
-    """As 1 - attention_mask is, when the mask was booleans or integers."""
-    original = tensor.before_copies()
-    if (maker := original.maker) and maker.name == "rsub" and maker.argument("other") == 1:
-        original = maker.inputs[0].before_copies()
-    return "float" not in original.view.dtype
-
-
 def leading_axes(m: Operands) -> tuple[int, int] | None:
     """The batch and the heads. A BatchMatMul shows only their product, and a step after it may show both."""
     shapes = [step.shape for step in (m["scores"], *_logit_steps(m), m["softmax"]) if step.shape]
@@ -173,13 +133,13 @@ def _check_steps(m: Operands, s: Draft) -> None:
             s.refuse("an Add also scales the scores (alpha)")
         if "clip" in step.words:
             low, high = step.argument("min", "other"), step.argument("max")
-            if (low is not None and low > _HIDING) or (high is not None and high < -_HIDING):
+            if (low is not None and low > HIDING) or (high is not None and high < -HIDING):
                 s.refuse("the logits are clamped")
             if low is None:
                 s.condition("it cannot clamp: confirm that the clamp only keeps masked logits finite")
         if "select" in step.words:
             filling = step.argument("value", "other", "self")
-            if filling is not None and filling > _HIDING:
+            if filling is not None and filling > HIDING:
                 s.refuse("masked logits are given a value that still has weight")
             if filling is None:
                 s.condition("masked logits must be given -inf, or a number so low that it has no weight")
@@ -223,7 +183,8 @@ def _add_term(a: Attention, term: Term, name: str, m: Operands, s: Draft) -> Non
 
 _MEANINGS = {
     "hiding": "{0} is what the code adds to the scores, and must hold only 0 and a huge negative number; "
-    "pass any other bias to npu_fusion_attention, as pse={0} / scale",
+    "pass any other bias to npu_fusion_attention, as pse={0} / scale. A query with every key hidden, as "
+    "under left padding, may get other values",
     "hide": "{0} must be True where a key is hidden",
     "keep": "{0} must be True where a key is seen",
 }

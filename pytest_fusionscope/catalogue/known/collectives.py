@@ -17,15 +17,6 @@ def _is_collective(call: Recorded, kind: str = "") -> bool:
     return "c10d" in call.operator.name.partition(".")[0] and kind in call.name.replace("_", "")
 
 
-def _readers(call: Recorded) -> list[Recorded]:
-    """Of its first result."""
-    return [
-        Recorded.at(call.operators, at)
-        for at in range(call.index + 1, len(call.operators))
-        if any((call.index, 0) in view.writers for view in call.operators[at].inputs)
-    ]
-
-
 def _unconfirmed(matmul: Bound, s: Draft) -> None:
     """A recording of one process may hold no collective at all."""
     call = call_of(matmul)
@@ -38,7 +29,7 @@ def reduced(matmul: Bound, s: Draft, kind: str) -> RecordedTensor | None:
     """The result of the collective that takes the product. Nothing else may read that product."""
     s.condition("the collective must be a sum")
     call, product = call_of(matmul), matmul.output(0)
-    readers = _readers(call) if call else []
+    readers = call.readers() if call else []
     if not (product and any(_is_collective(each, kind) for each in readers)):
         _unconfirmed(matmul, s)
         return None
@@ -81,5 +72,5 @@ def bind_gather(matmul: Bound, s: Draft, *, returns_it: bool) -> None:
     s.take("shard", shard.reshaped(-1, shard.shape[-1]))
     if returns_it:
         s.give("gathered", whole)
-    elif sum(not each.operator.backward for each in _readers(gather)) > 1:
+    elif sum(not each.operator.backward for each in gather.readers()) > 1:
         s.refuse("another operator reads the gathered rows, and its gradient would be lost")

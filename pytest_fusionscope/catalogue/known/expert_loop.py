@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pytest_fusionscope.catalogue.known.indices import call_of
 from pytest_fusionscope.catalogue.known.linear import Projection, projection_of
+from pytest_fusionscope.catalogue.known.tracing import call_of
 from pytest_fusionscope.catalogue.operands import FLOATS, Bound, Need, Operands
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
 from pytest_fusionscope.catalogue.recorded import RecordedTensor

@@ -8,8 +8,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from pytest_fusionscope.catalogue.known.indices import INDICES, call_of, inverted, row_index
+from pytest_fusionscope.catalogue.known.indices import INDICES, inverted, row_index
 from pytest_fusionscope.catalogue.known.to_experts import MOST_CHOICES
+from pytest_fusionscope.catalogue.known.tracing import call_of
 from pytest_fusionscope.catalogue.operands import Need, Operands, UnrecordedError, floating
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
 from pytest_fusionscope.catalogue.recorded import RecordedTensor

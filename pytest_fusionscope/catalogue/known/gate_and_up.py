@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pytest_fusionscope.catalogue.known.linear import Packing, Projection, packed_linear, projection_of
+from pytest_fusionscope.catalogue.known.indices import is_read_outside
+from pytest_fusionscope.catalogue.known.linear import (
+    Packing,
+    Projection,
+    packed_linear,
+    projection_of,
+    why_not_repacked,
+)
 from pytest_fusionscope.catalogue.operands import Bound, Operands
 from pytest_fusionscope.catalogue.recorded import Halves, RecordedTensor, halves_of
-from pytest_fusionscope.catalogue.snippets import Draft, converted
+from pytest_fusionscope.catalogue.snippets import Draft, called, converted
 
 # What may stand at the end of a projection.
 _PROJECTED = frozenset({"@matmul", "@slice", "@layout", "cast", "biasadd"})
@@ -58,18 +65,25 @@ def _as_recorded(m: Operands, s: Draft, gate: RecordedTensor, up: RecordedTensor
         dim, left = s.number("dim", halves.axis, ""), s.number("gate_is_first", halves.in_order, "")
         if halves.in_order or not gate_first:
             return GateUp(_shape_of(halves), "gate_up", None, dim, left)
-        if found := _sole_projection(halves.whole):
+        if (found := _sole_projection(halves.whole, m)) and not why_not_repacked([found], trains=m.trains):
             return _swapped(s, found)
-    projections = [_sole_projection(each) for each in (gate, up)]
-    if projections[0] and projections[1] and projections[0].x.is_same(projections[1].x):
+    projections = [found for each in (gate, up) if (found := _sole_projection(each, m))]
+    share_an_input = len(projections) == 2 and projections[0].x.is_same(projections[1].x)
+    if share_an_input and not why_not_repacked(projections, trains=m.trains):
         parts = [
-            Packing(name, found, bool(found and found.bias))
+            Packing(name, found, bool(found.bias))
             for name, found in zip(("gate", "up"), projections, strict=True)
         ]
-        return GateUp(f"gate_up = {packed_linear(parts, s, trains=m.trains, x='hidden')}\n", "gate_up", None)
+        return _projected_together(parts, s, trains=m.trains)
     if gate.shape != up.shape:
         s.refuse("gate and up differ in shape")
     return _joined(s, gate, up, gate.view.dtype)
+
+
+def _projected_together(parts: list[Packing], s: Draft, *, trains: bool) -> GateUp:
+    linear = packed_linear(parts, s, trains=trains, x="hidden")
+    comment = "# This also packs the two MatMuls, which the plan prices apart, as it can be done alone.\n"
+    return GateUp(f"{comment}gate_up = {linear}\n", "gate_up", None)
 
 
 def _shape_of(halves: Halves) -> str:
@@ -82,10 +96,10 @@ def _shape_of(halves: Halves) -> str:
     return ""
 
 
-def _sole_projection(tensor: RecordedTensor) -> Projection | None:
-    """The projection whose whole result it is, if that has a stored weight."""
+def _sole_projection(tensor: RecordedTensor, m: Operands) -> Projection | None:
+    """The projection whose whole result it is, if nothing but the match reads that."""
     found = projection_of(tensor.maker) if tensor.is_as_written else None
-    if not found or found.weight.shape[1] != tensor.shape[-1] or found.weight.before_copies().view.writers:
+    if not found or found.weight.shape[1] != tensor.shape[-1] or is_read_outside(m, found.operator, 0):
         return None
     return found
 
@@ -95,9 +109,10 @@ def _swapped(s: Draft, found: Projection) -> GateUp:
     s.also_replaces(found.operator)
     weight = s.take("weight", found.weight.swapped())
     names = [weight, s.take("bias", found.bias)] if found.bias else [weight]
-    lines = (f"{name} = torch.cat({name}.chunk(2)[::-1])" for name in names)
+    lines = (f"packed_{name} = torch.cat({name}.chunk(2)[::-1])" for name in names)
     s.once("\n".join(("# Put the gate's rows first. weight is [out, in], as in nn.Linear.", *lines)))
-    return GateUp(f"gate_up = torch.nn.functional.linear(hidden, {', '.join(names)})\n", "gate_up", None)
+    linear = called("torch.nn.functional.linear", "hidden", *(f"packed_{name}" for name in names))
+    return GateUp(f"gate_up = {linear}\n", "gate_up", None)
 
 
 def _by_shapes(m: Operands, s: Draft, gate: Bound, up: Bound, gate_first: bool) -> GateUp:
@@ -107,7 +122,7 @@ def _by_shapes(m: Operands, s: Draft, gate: Bound, up: Bound, gate_first: bool) 
             return _joined(s, gate, up, gate.dtype)
         s.condition("gate and up must be two projections of one input; if not, join them with torch.cat")
         parts = [Packing(name, None, None) for name in ("gate", "up")]
-        return GateUp(f"gate_up = {packed_linear(parts, s, trains=m.trains, x='hidden')}\n", "gate_up", None)
+        return _projected_together(parts, s, trains=m.trains)
     packed, result = m["packed"], m["result"].shape or ()
     dim = "-1"
     if packed.shape and len(packed.shape) == len(result) > 1 and packed.shape[-1] == result[-1]:
@@ -120,7 +135,7 @@ def _by_shapes(m: Operands, s: Draft, gate: Bound, up: Bound, gate_first: bool) 
         left = s.number("gate_is_first", None, "True if the first half is activated, and False if the second")
         return GateUp("", "gate_up", None, dim, left)
     s.condition(
-        "the gate must be the first half of gate_up's last axis; if it is the second, swap the halves "
-        "of the projection's weight and of its bias"
+        "the gate must be the first half of gate_up's last axis. If it is the second half, or every other "
+        "element, reorder the rows of the projection's weight and of its bias"
     )
     return GateUp("", "gate_up", None, dim)

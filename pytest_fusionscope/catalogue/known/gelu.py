@@ -107,7 +107,11 @@ def _torch_gelu(m: Operands, s: Draft) -> str:
 
 _GELU_NEEDS = (
     floating("x"),
-    Need(_has_its_constants, "confirm that the constants are GELU's", "its constants are not GELU's"),
+    Need(
+        _has_its_constants,
+        "confirm that every factor is of one tensor, and that the constants are GELU's",
+        "its constants are not GELU's",
+    ),
 )
 _NPU_GELU = ReadyMade(
     "Gelu",

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pytest_fusionscope.catalogue.known.from_experts import TOKEN_BY_TOKEN
-from pytest_fusionscope.catalogue.known.indices import call_of, inverted
+from pytest_fusionscope.catalogue.known.indices import inverted
+from pytest_fusionscope.catalogue.known.tracing import call_of
 from pytest_fusionscope.catalogue.operands import HALVES, Need, Operands, UnrecordedError, caveat, dtype_in
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
 from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from pytest_fusionscope.catalogue.operands import Bound, Operands
+from pytest_fusionscope.catalogue.operands import Operands
 from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
 
 # The two results of a sort or of a top-k.
 VALUES, INDICES = 0, 1
-
-
-def call_of(operator: Bound) -> Recorded | None:
-    """Its recorded call, if the recording says which tensor is which argument."""
-    recorded = operator.recorded
-    return recorded if recorded and recorded.names_its_tensors else None
 
 
 def is_result(tensor: RecordedTensor | None, operator: Recorded, slot: int = 0) -> bool:
@@ -26,12 +20,8 @@ def is_read_outside(m: Operands, operator: Recorded, slot: int) -> bool:
     result = operator.result(slot)
     if result and result.view.exposed:
         return True
-    later = enumerate(operator.operators[operator.index + 1 :], start=operator.index + 1)
     return any(
-        (operator.index, slot) in view.writers
-        for index, reader in later
-        if index not in m.operators and not reader.backward
-        for view in reader.inputs
+        each.index not in m.operators and not each.operator.backward for each in operator.readers(slot)
     )
 
 

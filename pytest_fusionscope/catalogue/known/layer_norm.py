@@ -13,6 +13,7 @@ from pytest_fusionscope.catalogue.known.rms_norm import (
     over_root,
 )
 from pytest_fusionscope.catalogue.operands import (
+    ROW_STATISTICS,
     Need,
     Operands,
     UnrecordedError,
@@ -107,6 +108,7 @@ ENTRIES = (
         LAYER_NORM,
         (
             OVER_THE_LAST_AXIS,
+            ROW_STATISTICS,
             floating("x"),
             Need(
                 _has_its_constants,

@@ -9,7 +9,7 @@ from pytest_fusionscope.base.vocabulary import Chip
 from pytest_fusionscope.catalogue.operands import Bound, Operands
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade
 from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
-from pytest_fusionscope.catalogue.snippets import Draft, called
+from pytest_fusionscope.catalogue.snippets import MAKE_PARAMETERS, Draft, called
 from pytest_fusionscope.catalogue.structure import Op, Value, op
 
 
@@ -61,6 +61,20 @@ def linear_operands(matmul: Bound, s: Draft) -> LinearOperands:
     return LinearOperands("# x is [rows, in], and weight is [out, in], as in nn.Linear.\n", "weight.t()")
 
 
+def why_not_repacked(projections: Sequence[Projection], *, trains: bool) -> str | None:
+    """Why their weights cannot be rearranged once, beforehand."""
+    tensors = [tensor for each in projections for tensor in (each.weight, each.bias) if tensor]
+    if not all(tensor.is_stored for tensor in tensors):
+        return "a weight is an input or is computed in the step, so it cannot be packed beforehand"
+    if trains and len({tensor.view.needs_gradient for tensor in tensors}) > 1:
+        return "some of the weights are frozen, and others are learnt"
+    if trains and any(tensor.view.needs_gradient and tensor.is_shared for tensor in tensors):
+        return "a weight is tied to another place"
+    if len({each.x.view.needs_gradient for each in projections}) > 1:
+        return "one of the MatMuls reads a detached input"
+    return None
+
+
 class Packing(NamedTuple):
     name: str
     found: Projection | None
@@ -86,9 +100,7 @@ def packed_linear(parts: Sequence[Packing], s: Draft, *, trains: bool, x: str = 
     if not all(part.found for part in parts):
         s.condition("each weight is [out, in], as in nn.Linear: transpose one that is [in, out]")
     if trains:
-        s.condition(
-            "make the packed tensors Parameters in place of their parts, and convert your checkpoints"
-        )
+        s.condition(MAKE_PARAMETERS)
     packed = {"packed_weight": weights}
     if any(part.has_bias for part in parts):
         packed["packed_bias"] = biases
@@ -130,9 +142,12 @@ def _write(m: Operands, s: Draft) -> str:
         s.condition("the MatMuls must read one input")
     elif not all(each.is_same(inputs[0]) for each in inputs):
         s.refuse("the MatMuls read different views of their input")
-    if any(part.found and part.found.weight.before_copies().view.writers for part in parts):
-        s.refuse("a weight is computed in the step, so it cannot be packed beforehand")
-    s.condition("the results are views of one tensor, so expect a copy where one must be contiguous")
+    projections = [part.found for part in parts if part.found]
+    if reason := why_not_repacked(projections, trains=m.trains):
+        s.refuse(reason)
+    if m.trains and any(each.operator.is_overwritten_later for each in projections):
+        s.refuse("a result is changed in place, which autograd does not allow for the parts of a split")
+    s.condition("the results are views of one tensor: use reshape on them, not view, and expect a copy there")
     # Code that is the same for every size makes one snippet of all the sites.
     axes = [1 if part.found and not part.found.is_as_in_linear else 0 for part in parts]
     sizes = (f"{part.name}_weight.shape[{axis}]" for part, axis in zip(parts, axes, strict=True))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pytest_fusionscope.base.vocabulary import Chip
 from pytest_fusionscope.catalogue.known.norm_arguments import epsilon, norm_weight, written_out
 from pytest_fusionscope.catalogue.operands import (
+    ROW_STATISTICS,
     Need,
     Operands,
     UnrecordedError,
@@ -126,6 +127,7 @@ _RMS_NORM = ReadyMade(
     RMS_NORM,
     (
         OVER_THE_LAST_AXIS,
+        ROW_STATISTICS,
         floating("x"),
         Need(lambda m: len(m.shape("x")) > 1, "", "x is a single row with no batch axis"),
         Need(

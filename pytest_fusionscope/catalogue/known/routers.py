@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from pytest_fusionscope.catalogue.known.indices import INDICES, VALUES, call_of, is_read_outside, is_result
+from pytest_fusionscope.catalogue.known.indices import INDICES, VALUES, is_read_outside, is_result
+from pytest_fusionscope.catalogue.known.tracing import call_of
 from pytest_fusionscope.catalogue.operands import HALVES, Need, Operands, caveat, floating, over_last_axis
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
 from pytest_fusionscope.catalogue.snippets import Draft, called, converted
@@ -54,7 +55,7 @@ _USUAL_NEEDS = (
     Need(_is_over_the_experts, "the top-k must be over the last axis", "the top-k is not over the last axis"),
     Need(
         lambda m: all(step.known("largest", default=True) for step in m.steps if "topk" in step.words),
-        "",
+        "the top-k must take the largest scores",
         "the top-k takes the smallest scores",
     ),
     caveat(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pytest_fusionscope.catalogue.known.indices import call_of
 from pytest_fusionscope.catalogue.known.sampler_limits import check_the_filter, top_k, top_p
+from pytest_fusionscope.catalogue.known.tracing import call_of
 from pytest_fusionscope.catalogue.operands import HALVES, Need, Operands, caveat, floating, over_last_axis
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
 from pytest_fusionscope.catalogue.snippets import Draft, called, converted

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from pytest_fusionscope.catalogue.known.indices import INDICES, VALUES, call_of, is_result
+from pytest_fusionscope.catalogue.known.indices import INDICES, VALUES, is_result
+from pytest_fusionscope.catalogue.known.tracing import call_of
 from pytest_fusionscope.catalogue.operands import Operands
 from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
 from pytest_fusionscope.catalogue.snippets import Draft

@@ -1,8 +1,7 @@
-"""What ends a step: the loss, and the loops over parameters."""
+"""What ends a step: the loss, and the sum of the gradients' norms."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,15 +15,9 @@ from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
 from pytest_fusionscope.catalogue.recorded import Recorded
 from pytest_fusionscope.catalogue.snippets import Draft, called
 from pytest_fusionscope.catalogue.structure import (
-    ANY,
     Value,
-    add,
     among,
-    either,
-    maybe,
     op,
-    scale,
-    shift,
 )
 
 _X = Value("x")
@@ -85,49 +78,6 @@ _CROSS_ENTROPY = ReadyMade(
     write=_cross_entropy,
 )
 
-_GRADIENT = Value("gradient")
-_FIRST_MOMENT = either(
-    among("lerp", _GRADIENT).named("lerp"),
-    add(scale(ANY).named("beta1"), maybe(scale, _GRADIENT)).named("averaged"),
-)
-_SECOND_MOMENT = op("addcmul", scale(ANY).named("beta2"), _GRADIENT, _GRADIENT).named("squares")
-_DENOMINATOR = shift(scale(op("sqrt", _SECOND_MOMENT))).named("eps")
-
-
-def _adam_w(m: Operands, s: Draft) -> str:
-    share = m["lerp"].argument("weight")
-    beta1, beta2 = m["beta1"].factor if share is None else round(1 - share, 12), m["beta2"].factor
-    of_squares = m["squares"].argument("value", default=1)
-    if beta2 is not None and of_squares is not None and not math.isclose(beta2 + of_squares, 1):
-        s.refuse("its second moment is not Adam's")
-    betas = None if beta1 is None or beta2 is None else (beta1, beta2)
-    s.take("parameter", m["x"])
-    s.give("parameter", m["result"])
-    s.take("first_moment", m["lerp"].operand("self") or m["beta1"].operand("self"))
-    s.take("second_moment", m["beta2"].operand("self"))
-    s.give("first_moment", m["lerp"] if m.has("lerp") else m["averaged"])
-    s.give("second_moment", m["squares"])
-    s.condition("lr, weight_decay and the parameter groups are your optimiser's own: keep them")
-    if not m.has("decay"):
-        s.condition(
-            "no kernel decays the weights. If this is Adam with a weight_decay, AdamW's is not the same"
-        )
-    s.condition(
-        "with a GradScaler, unscale the gradients and skip bad steps yourself: torch_npu ignores both"
-    )
-    optimiser = called(
-        "torch.optim.AdamW",
-        "parameters",
-        lr="lr",
-        betas=s.number("betas", betas, "your optimiser's own"),
-        eps=s.number("eps", m["eps"].argument("other"), "your optimiser's own"),
-        weight_decay="weight_decay" if m.has("decay") else "0",
-        fused="True",
-    )
-    s.needs_release("6.0.0")
-    s.once(f"optimizer = {optimiser}")
-    return "optimizer.step()"
-
 
 def sum_of_norms(turns: Sequence[Sequence[Recorded]], s: Draft) -> str:
     """`turns` has each turn's norm, power and sum, if they were recorded."""
@@ -179,24 +129,6 @@ ENTRIES = (
             is_backward=True,
         ),
         needs=_CROSS_ENTROPY.needs[:2],
-    ),
-    ReadyMade(
-        "ApplyAdamW",
-        Motif(
-            "AdamW",
-            tuple(
-                op("addcdiv", weight, _FIRST_MOMENT, _DENOMINATOR)
-                for weight in (scale(_X).named("decay"), _X)
-            ),
-            distinctive=True,
-            returns=("lerp", "averaged", "squares"),
-        ),
-        (floating("x"),),
-        "torch.optim.AdamW",
-        chips("950 A3 A2 310P 910A"),
-        backward=None,
-        write=_adam_w,
-        takes_alpha=True,
     ),
     _FOREACH_NORM,
 )

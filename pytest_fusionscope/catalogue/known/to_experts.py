@@ -9,12 +9,12 @@ from __future__ import annotations
 from pytest_fusionscope.catalogue.known.indices import (
     INDICES,
     VALUES,
-    call_of,
     inverted,
     is_read_outside,
     is_result,
     row_index,
 )
+from pytest_fusionscope.catalogue.known.tracing import call_of
 from pytest_fusionscope.catalogue.operands import Need, Operands, caveat, floating, no_bf16_on_310p
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
 from pytest_fusionscope.catalogue.snippets import Draft, called

@@ -85,7 +85,7 @@ def _layout(m: Operands, s: Draft, scales: Table) -> WeightLayout:
         s.refuse("the weight's scales are not for each output, or for each output and group of inputs")
     if not projection and m.size("weight") == m.width("matmul") ** 2:
         axes = "[out, in]" if found[0].is_out_first else "[in, out]"
-        s.condition(f"the weight is square, and must be {axes}")
+        s.condition(f"the weight is square, and must be {axes}, with its scales for the outputs")
     size = found[0].group_size
     if size % _GROUP_MULTIPLE or size == m.size("weight") // m.width("matmul"):
         s.refuse("its groups must be a multiple of 32 long, and there must be several")
