@@ -10,6 +10,10 @@ from msgspec import structs
 
 from pytest_fusionscope.base.recorded_operators import NOT_FINITE, Argument, Operator, View
 
+_NUMBERS = frozenset(
+    "alpha beta dropout_p end eps epsilon exponent fill_value group groups ignore_index k max min other p s "  # noqa: SIM905
+    "scale self value weight".split()
+)
 _COPIES = frozenset({"to_copy", "clone", "contiguous", "npu_dtype_cast"})
 # An argument that these leave out has the default of a schema that we know.
 _KNOWN_SCHEMAS = ("aten.", "npu.")
@@ -97,6 +101,15 @@ class RecordedTensor:
         return replace(self, held_shape=shape)
 
 
+def _of_its_kind(name: str, value: Argument) -> Any:
+    """A custom operator, or a damaged file, may give a familiar name another kind of value."""
+    if isinstance(value, str) and value in NOT_FINITE:
+        return float(value)
+    if name in _NUMBERS and not isinstance(value, int | float):
+        return None
+    return value
+
+
 def _order(view: View) -> object:
     """Equal for views that walk the same elements in the same order, a broadcast's repeats aside."""
     axes: list[tuple[int, int]] = []
@@ -175,8 +188,7 @@ class Recorded:
         """The value of the argument that has one of these names. None if it is not known."""
         for name in names:
             if name in self.arguments:
-                value = self.arguments[name]
-                return float(value) if value in NOT_FINITE else value
+                return _of_its_kind(name, self.arguments[name])
         is_given = self.tensor(*names) or not self.varying.isdisjoint(names)
         return None if is_given or not self.operator.name.startswith(_KNOWN_SCHEMAS) else default
 

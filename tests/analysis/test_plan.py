@@ -1,6 +1,7 @@
 """Each kind of plan item on made-up kernels, with its near miss. Kernels are 1 us apart."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from pytest import approx
@@ -165,3 +166,42 @@ def test_a_transposed_convolution_is_inference_and_folds_its_own_way():
     assert "transpose=True" in item.snippet
     [item] = removed([cube("Conv2D", 50, BOTH, X), vec("BNInfer"), WALL]).values()
     assert "transpose" not in item.snippet
+
+
+def test_an_item_describes_its_heaviest_shape():
+    def chain(shape, us):
+        return [vec("Relu", us, shape, shape), vec("Neg", us, shape, shape), WALL]
+
+    [item] = items([*chain("8", 4) * 3, *chain("4096,1024", 100)])
+    assert [(each.inputs[0].shape, each.calls, each.time_us) for each in item.shapes] == [
+        ((4096, 1024), 1, approx(200)),
+        ((8,), 3, approx(24)),
+    ]
+    assert (item.inputs[0].shape, item.outputs[0].shape) == ((4096, 1024), (4096, 1024))
+
+
+def test_a_scalar_result_is_an_output():
+    [item] = items([vec("Relu"), vec("ReduceSum", outputs=""), WALL])
+    assert [each.shape for each in item.outputs] == [()]
+
+
+@pytest.mark.parametrize(("kernels", "kinds"), [(("Relu", "Neg"), []), (("Add", "RmsNorm"), ["call"])])
+def test_host_time_alone_lists_a_call_but_no_build(kernels, kinds):
+    small = [vec(kernels[0], 3, BOTH if kernels[0] == "Add" else X), vec(kernels[1], 3)]
+    assert [item.kind for item in items([*small, replace(WALL, us=50_000)], gap_us=500)] == kinds
+
+
+def test_one_table_of_each_shape_stays():
+    def table(shape):
+        return [vec("Cos", 10, shape, shape), vec("Sin", 10, shape, shape), WALL]
+
+    assert removed(table("64,32") * 4)["Cos+Sin"].likely_us == approx(60)
+    assert removed((table("64,32") + table("64,16")) * 4)["Cos+Sin"].likely_us == approx(120)
+
+
+@pytest.mark.parametrize(("layout", "allowed"), [("NC1HWC0", True), ("NCHW", False)])
+def test_a_format_that_is_converted_back_is_kept_by_the_frameworks_switch(layout, allowed):
+    kernels = [vec("TransData", layout=layout), vec("Relu"), vec("TransData"), WALL]
+    torch_npu = SimpleNamespace(npu=SimpleNamespace(config=SimpleNamespace()))
+    exec(removed(kernels)["TransData+Relu+TransData"].snippet, {"torch_npu": torch_npu})
+    assert vars(torch_npu.npu.config) == {"allow_internal_format": allowed}

@@ -62,7 +62,9 @@ def _adam_w(m: Operands, s: Draft) -> str:
         if kept is not None and added is not None and not math.isclose(kept + added, 1):
             s.refuse("its moments are not running averages")
     _check_the_recording(m, s)
-    if not (m.has("lerp") and m["lerp"].recorded):
+    # A recording leaves torch's own frames out, so all of torch's update has the one place of its caller.
+    places = {step.recorded.operator.place if step.recorded else None for step in m.steps}
+    if None in places or len(places) > 1:
         s.condition(
             "the update must be torch's own: both moments corrected for their bias, any decay before the "
             "step, and neither amsgrad nor maximize"

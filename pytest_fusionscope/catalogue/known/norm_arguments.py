@@ -90,5 +90,6 @@ def _parameter(
 
 def require_one_axis(norm: Bound, s: Draft) -> None:
     """A norm without a weight shows its axes only in a recording."""
-    if len(norm.argument("normalized_shape") or ()) > 1:
+    axes = norm.argument("normalized_shape")
+    if isinstance(axes, list) and len(axes) > 1:
         s.refuse("the norm is over several axes")

@@ -89,6 +89,8 @@ def _fault_in_arguments(operator: Operator) -> str | None:
     if not all(name.isidentifier() for name in operator.constants.values()):
         return "has a constant that is no name of torch's"
     for view in operator.inputs:
+        if len(view.strides) != len(view.shape or ()):
+            return "has an input whose strides do not fit its shape"
         if not view.argument:
             return "has an input that is no argument"
         if view.item is not None and view.item >= operator.lengths.get(view.argument, 0):
