@@ -29,6 +29,8 @@ class Case:
     chip: str | None = "A2"
     # Words that the snippet written with a recording must hold.
     says: str = ""
+    # Words of a condition that is stated even with a recording.
+    asks: str = ""
     # Without a recording: words of the stated condition that fails here, so that the snippet may be wrong.
     unless: str = ""
     # Without a recording, the kernels alone do not show enough for it to be offered.

@@ -28,7 +28,7 @@ from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.vocabulary import OpFamily, RefusalCode
 from pytest_fusionscope.benefit.theory import capture_theory
 from pytest_fusionscope.capture.blocks import Block, find_blocks
-from pytest_fusionscope.capture.chips import detect_chips
+from pytest_fusionscope.capture.chips import detect_chips, reported_chip
 from pytest_fusionscope.capture.cut_steps import with_whole_steps
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.qualification import ORDER_LOST
@@ -62,7 +62,7 @@ def collector_paused() -> Iterator[None]:
 def analyze(capture: Capture, configuration: Configuration, progress: Progress = silent) -> Analysis:
     settings, catalogue, peaks = configuration.settings, configuration.catalogue, configuration.peaks
     chips = (configuration.chip,) if configuration.chip else detect_chips(capture)
-    chip, run = next(iter(chips), None), Run(chips, capture.trains)
+    chip, run = reported_chip(chips), Run(chips, capture.trains)
     drawn = capture.qualified or settings.structure_only
     if not drawn and any(finding.code == ORDER_LOST for finding in capture.findings):
         return Analysis(capture, configuration, (), capture.findings, chip=chip)

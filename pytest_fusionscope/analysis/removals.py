@@ -85,11 +85,14 @@ def _adding_zeros(view: BlockView, link: Link) -> Offer:
     s = draft_at(view, site)
     s.take("x", read_at(graph, link.consumer, 1 - (link.input_slot or 0)))
     s.give("y", made_at(graph, link.consumer))
-    note_unless_proven(s, graph, site, "the Add reads these zeros, and that nothing writes into them first")
     facts = graph.facts.get(link.consumer)
     is_backward = facts.backward if facts else view.capture.trains
     if is_backward and view.capture.has_lone_cat and link.producer == link.consumer - 1:
+        note_unless_proven(
+            s, graph, site, "the backward pass's ZerosLike and Add are the empty part's gradient"
+        )
         return replace(removal_at(view, _CAT, site, s, ""), follows=True)
+    note_unless_proven(s, graph, site, "the Add reads these zeros, and that nothing writes into them first")
     if is_backward and not facts:
         s.condition("if autograd adds them, find the forward line that takes an empty slice, and skip that")
     note_if_shared(s, graph, site[1:])

@@ -86,6 +86,13 @@ def torch_name(dtype: str) -> str | None:
     return name.lower() if name in _SPELT_ALIKE else None
 
 
+def loses_values(before: str, after: str) -> bool:
+    """Whether a Cast truncates, wraps round or quantises. Rounding to 16 bits does not count."""
+    if before in (after, "BOOL") or not (before in _BYTES and after in _BYTES):
+        return False
+    return _BYTES[after] <= 1 or ("INT" in after and "INT" not in before)
+
+
 def largest(tensors: Tensors | None) -> Tensor | None:
     sized = [tensor for tensor in tensors or () if tensor.elements is not None]
     return max(sized, key=lambda tensor: tensor.elements or 0, default=None)

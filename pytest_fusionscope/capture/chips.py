@@ -33,6 +33,8 @@ _BY_NAME: dict[str, Chips] = {
     r"310P": (Chip.ASCEND_310P,),
     r"310B": (Chip.ASCEND_310B,),
 }
+# Only their counters have no aic_ or aiv_ before them.
+_UNIFIED_CORES = (Chip.ASCEND_910A, Chip.ASCEND_310P, Chip.ASCEND_310B)
 _INFO_FILES = ("device_*/info.json*", "PROF_*/device_*/info.json*")
 _DATABASES = ("msprof_*.db", "PROF_*/msprof_*.db", "ASCEND_PROFILER_OUTPUT/ascend_*_profiler*.db")
 _LARGEST_INFO_BYTES = 2**22
@@ -48,8 +50,15 @@ def chip_named(name: str) -> Chip:
 def detect_chips(capture: Capture) -> Chips:
     """Files that cannot be read say nothing, and files that disagree leave the chip unknown."""
     stated = {chips for chips in _statements(capture) if chips}
+    if not stated and "mte2_ratio" in capture.table.numbers:
+        return _UNIFIED_CORES
     agreed = [chip for chip in Chip if stated and all(chip in chips for chips in stated)]
     return tuple(agreed)
+
+
+def reported_chip(chips: Chips) -> Chip | None:
+    """An A3 reports itself as an A2. Any other choice of chips names none."""
+    return chips[0] if len(chips) == 1 or chips == _A2_OR_A3 else None
 
 
 def _statements(capture: Capture) -> Iterator[Chips]:

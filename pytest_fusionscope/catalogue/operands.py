@@ -59,6 +59,11 @@ class Bound(NamedTuple):
         tensor = self.outer or self.tensor
         return tensor.dtype if tensor and tensor.elements else None
 
+    @property
+    def is_cast_outside(self) -> bool:
+        """For a value: a Cast that the match does not hold gives it."""
+        return "cast" in self.made_by and not self.casts and self.outer == self.tensor
+
     def argument(self, *names: str, default: Any = None) -> Any:
         """A recorded number, axis or word. None if it is not known."""
         return self.recorded.argument(*names, default=default) if self.recorded else None

@@ -7,10 +7,12 @@ that it can be run against the code that it replaces.
 
 from __future__ import annotations
 
+import ast
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import NoReturn
 
 from pytest_fusionscope.base.tensors import torch_name
@@ -79,12 +81,18 @@ class Draft:
         self._gives: dict[str, Given] = {}
         self._numbers: dict[str, object] = {}
         self._replaces = set(replaces)
+        # The results of kernels whose name says that they work in place.
+        self._overwritten: set[str] = set()
+        # The variables that a Cast outside the site gives, with their dtype.
+        self._cast_before: dict[str, str] = {}
 
     def take(self, name: str, source: Bound | Taken | None, dtype: str | None = None) -> str:
         """Bind a variable to a tensor of the model. Returns it, with a Cast if it must have another dtype."""
         found = source.seen if isinstance(source, Bound) else source
         if found is not None:
             self._takes[name] = found
+        if isinstance(source, Bound) and source.is_cast_outside and (held := _torch_dtype(source)):
+            self._cast_before[name] = held
         code = converted(name, _torch_dtype(source), dtype)
         if code != name and isinstance(source, Bound):
             self.kept_casts.update(source.casts)
@@ -106,6 +114,8 @@ class Draft:
         found = target.seen if isinstance(target, Bound) else target
         if found is not None:
             self._gives[name] = found
+        elif isinstance(target, Bound) and "@inplace" in target.words:
+            self._overwritten.add(name)
         wanted = _torch_dtype(target)
         if dtype and wanted and torch_name(dtype) != wanted:
             self._endings.append(f"{name} = {name}.to(torch.{wanted})")
@@ -142,7 +152,7 @@ class Draft:
 
     def _check_what_runs_once(self) -> None:
         """What it makes from a tensor is kept, and does not follow that tensor afterwards."""
-        names = set(re.findall(r"\w+", re.sub(r"#.*", "", "\n".join(self._setup))))
+        names = _variables("\n".join(self._setup), ast.Load)
         for name, source in self._takes.items():
             if name not in names or name in self._gives or isinstance(source, Recorded):
                 continue
@@ -156,13 +166,50 @@ class Draft:
             ):
                 self.condition(MAKE_PARAMETERS)
 
+    def _check_writes_in_place(self, assigned: frozenset[str]) -> None:
+        """A result that the snippet assigns is a new tensor, where the model may write into an old one."""
+        memory = {
+            each.view.storage: each.view for each in self._takes.values() if isinstance(each, RecordedTensor)
+        }
+        for name in sorted(assigned):
+            result = self._gives.get(name)
+            old = None
+            if isinstance(result, RecordedTensor) and result.view.storage in memory:
+                old = memory[result.view.storage] if self._writes(result) else None
+            if old and (old.partial or not old.writers):
+                self.refuse("the code writes into a slice or into a tensor from outside the step, in place")
+            if old or name in self._overwritten:
+                self.condition(
+                    f"your code works in place, and {name} is a new tensor: "
+                    "nothing may read the old one afterwards by another name or through a view"
+                )
+
+    def _writes(self, result: RecordedTensor) -> bool:
+        return any(index in self._replaces for index, _ in result.view.writers)
+
     def finished(self, *lines: str) -> Snippet:
         self._check_what_runs_once()
-        code = _wrapped("\n".join(filter(None, (*lines, *self._endings))))
+        code = "\n".join(filter(None, (*lines, *self._endings)))
+        self._check_writes_in_place(_variables(code, ast.Store))
+        casts = (
+            f"# {name} is {dtype}, as the Cast before these kernels gives it. Keep that Cast.\n"
+            for name, dtype in self._cast_before.items()
+            if name in _variables(code, ast.Load)
+        )
+        code = "".join(casts) + _wrapped(code)
         setup, definitions = _wrapped("\n".join(self._setup)), tuple(self._definitions)
         release = newest(self._releases | releases_for("\n".join((*definitions, setup, code))))
         bound = self._takes, self._gives, self._numbers, frozenset(self._replaces)
         return Snippet(code, setup, definitions, release, *bound)
+
+
+@lru_cache(maxsize=1024)
+def _variables(code: str, use: type[ast.expr_context]) -> frozenset[str]:
+    """Those that it reads, or those that it assigns. `x += y` assigns nothing."""
+    nodes = list(ast.walk(ast.parse(code)))
+    updated = [node.target for node in nodes if isinstance(node, ast.AugAssign)]
+    names = (node for node in nodes if isinstance(node, ast.Name) and node not in updated)
+    return frozenset(node.id for node in names if isinstance(node.ctx, use))
 
 
 def _torch_dtype(source: Bound | Taken | None) -> str | None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_fusionscope.base.tensors import Tensor, Tensors
+from pytest_fusionscope.base.tensors import Tensor, Tensors, loses_values
 from pytest_fusionscope.base.vocabulary import Evidence, OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.catalogue.fused_names import fused_parts
@@ -182,9 +182,12 @@ class Flow:
             words -= {"sum"}
         if "div" in words and "scale" in words and operands and operands[0].slot:  # the scalar is divided
             words = words - {"scale"} | {"reciprocal"}
+        if kernel.name.startswith("aclnnInplace"):
+            words |= {"@inplace"}
         if facts := self.graph.facts.get(position):
             words |= facts.words
-        return (Node((position,), words.union(self._further.get(position, ())), operands, result),)
+        words = _told_apart(words.union(self._further.get(position, ())), operands, result)
+        return (Node((position,), words, operands, result),)
 
     def _operands(self, position: int, kernel: Kernel) -> tuple[Operand, ...] | None:
         if kernel.family is OpFamily.FILL:
@@ -198,6 +201,16 @@ class Flow:
             found = [each for each in found if each.tensor and each.tensor.dtype != "INT64"]
         # Scalars are too alike to be linked by shape, so a kernel that reads nothing else has only its order.
         return tuple(found) or None
+
+
+def _told_apart(
+    words: frozenset[str], operands: Sequence[Operand] | None, result: Tensor | None
+) -> frozenset[str]:
+    """A Cast that does more than round is mathematics, and no pattern may pass over it as a copy."""
+    before = operands[0].tensor if operands and "cast" in words else None
+    if before and result and loses_values(before.dtype, result.dtype):
+        return words - {"cast"} | {"@lossy_cast"}
+    return words
 
 
 def _fused_nodes(
@@ -218,5 +231,6 @@ def _fused_nodes(
         if kernel.outputs and (index == len(parts) - 1 or words & {"cast", "@reduction"}):
             last = kernel.outputs[-1]
             result = result._replace(dtype=last.dtype) if result and "cast" in words else last
+        words = _told_apart(words, own, result)
         nodes.append(Node((position,), words, tuple(own) if operands else None, result))
     return tuple(nodes)

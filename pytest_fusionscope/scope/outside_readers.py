@@ -38,7 +38,9 @@ def outside_reads(graph: Graph, match: Match, backward_from: int) -> Iterator[Ou
             text = f"the model reads the result of {source} later, which the call does not return"
             yield OutsideRead(text, is_computed)
         for link in graph.outputs[node.position]:
-            if link.output_slot not in kept and _is_another_reader(graph, match, node, link, backward_from):
+            if _may_read(graph, link, kept):
+                continue
+            if _is_another_reader(graph, match, node, link, backward_from):
                 reader, verb = graph.kernels[link.consumer].op, "reads" if link.proven else "seems to read"
                 text = f"{reader} {verb} the result of {source}, which the call does not return"
                 yield OutsideRead(text, is_computed and link.proven)
@@ -54,6 +56,14 @@ def _returned_slots(graph: Graph, match: Match, node: Node) -> set[int]:
     if "sum" not in match.motif.returns or node.words.isdisjoint({"addrmsnorm", "addlayernorm"}):
         return set()
     return set(range(1, len(graph.kernels[node.position].outputs or ()))[-1:])
+
+
+def _may_read(graph: Graph, link: Link, slots: set[int]) -> bool:
+    """Shapes cannot tell which of two like results a kernel reads."""
+    if link.output_slot in slots or link.proven or not slots:
+        return link.output_slot in slots
+    outputs = graph.kernels[link.producer].outputs or ()
+    return any(outputs[slot] == outputs[link.output_slot or 0] for slot in slots)
 
 
 def _is_another_reader(graph: Graph, match: Match, node: Node, link: Link, backward_from: int) -> bool:

@@ -10,7 +10,7 @@ TOKENS, EXPERTS, K, HIDDEN = 24, 16, 3, 64
     "softmax router",
     each={
         "": {},
-        "from bf16": {"dtype": HALF},
+        "from bf16": {"dtype": HALF, "asks": "often tie"},
         "back to bf16": {"dtype": HALF, "result": HALF},
         "with a batch axis": {"tokens": (2, 12)},
     },
@@ -140,6 +140,12 @@ near_miss(
         "another divisor": {"divisor": K + 1, "pattern": "not divided by"},
     },
 )(to_experts)
+
+
+@near_miss("npu_moe_token_permute", "not the numbers of experts")
+def sorted_by_scores():
+    x, scores = tensor(TOKENS, HIDDEN, dtype=HALF), constant(TOKENS, K)
+    return lambda: x[scores.flatten().argsort() // K]
 
 
 @near_miss("npu_moe_token_permute", trains=True)

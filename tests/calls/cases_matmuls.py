@@ -27,7 +27,31 @@ def matmul_add(code):
     return lambda: code(*tensors)
 
 
-@case("addmm", "MatMul+Add", says="[in, out]", variables=lambda names: {"weight": names["weight"].t()})
+def into_a_slice(x, w, b, y):
+    total = y.exp()
+    total[..., :48] += F.linear(x, w[:48]) * 0.5
+    return total
+
+
+near_miss(
+    "addmm",
+    each={
+        "truncated first": {"code": lambda x, w, b, y: F.linear(x, w).int().float() + b},
+        "quantised first": {"code": lambda x, w, b, y: F.linear(x, w).to(torch.float8_e5m2).float() + b},
+        "a bias for each head": {
+            "code": lambda x, w, b, y: F.linear(x, w).view(2, 24, 3, 32) + b[:32],
+            "pattern": "neither a bias",
+        },
+        "into a slice, as LoRA does": {"code": into_a_slice, "pattern": "in place"},
+        "into the caller's tensor": {
+            "code": lambda x, w, b, y: y.add_(F.linear(x, w) * 0.5),
+            "pattern": "in place",
+        },
+    },
+)(matmul_add)
+
+
+@case("addmm", "MatMul+Add", says="[in, out]", unless="transpose one that is [in, out]")
 def weight_as_in_gpt2():
     x, w, b = tensor(48, 64), weight(64, 64), weight(64)
     return lambda: x @ w + b

@@ -83,6 +83,23 @@ def add_rms_norm(spelling, dtype=WIDE):
     return lambda: (total := x + residual, RMS_SPELLINGS[spelling](total, w))
 
 
+@case("npu_add_rms_norm", "Add+norm", says="x is float32, as the Cast before")
+def add_rms_norm_after_a_cast():
+    x, residual, w = tensor(*X, dtype=HALF), tensor(*X), weight(64)
+
+    def step():
+        wide = x.float()
+        return wide.cumsum(0), (total := wide + residual), RMS_SPELLINGS["kernel"](total, w)
+
+    return step
+
+
+@case("npu_add_rms_norm", "Add+norm", asks="nothing may read the old one")
+def add_in_place_and_norm():
+    x, w = tensor(*X), weight(64)
+    return lambda: (total := x.exp().add_(x), RMS_SPELLINGS["kernel"](total, w))
+
+
 @case("npu_add_rms_norm_cast", "Add+norm+Cast", each={"apart": {}, "one kernel": {"is_fused": True}})
 def add_rms_norm_cast(is_fused=False):
     x, residual = (tensor(*X, dtype=HALF, size=SMALL) for _ in range(2))

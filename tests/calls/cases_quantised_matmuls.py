@@ -169,6 +169,9 @@ IN_FIRST = {"weight": (IN, OUT), "scales": (OUT,)}
         "short groups": IN_FIRST | {"code": in_groups, "scales": (8, 1, OUT), "pattern": "multiple of 32"},
         "fp32": {"dtype": WIDE, "pattern": "not fp16 or bf16"},
         "training": {"trains": True, "pattern": "no derivative"},
+        "read as unsigned": {
+            "code": lambda x, w, scale, zero, bias: F.linear(x, w.byte().to(x.dtype) * scale)
+        },
     },
 )
 @case(

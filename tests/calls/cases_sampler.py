@@ -5,7 +5,7 @@ from calling import case, constant, near_miss, torch
 BATCH, VOCABULARY = 6, 200
 
 
-def as_in_vllm(logits, k, p, kept=1, fill=-torch.inf, below=torch.lt, descending=False):
+def as_in_vllm(logits, k, p, kept=1, fill=-torch.inf, below=torch.lt, descending=False, is_filtered=True):
     logits_sort, logits_idx = logits.sort(dim=-1, descending=descending)
     if k is not None:
         top_k_mask = logits_sort.size(1) - k.to(torch.long)
@@ -16,7 +16,7 @@ def as_in_vllm(logits, k, p, kept=1, fill=-torch.inf, below=torch.lt, descending
         top_p_mask = probs_sum <= 1 - p.unsqueeze(dim=1)
         top_p_mask[:, -1 if kept == 1 else slice(-kept, None)] = False
         logits_sort.masked_fill_(top_p_mask, fill)
-    return logits_sort.scatter(dim=-1, index=logits_idx, src=logits_sort)
+    return logits_sort.scatter(dim=-1, index=logits_idx, src=logits_sort if is_filtered else logits)
 
 
 def as_in_transformers(scores, p, kept=1):
@@ -48,6 +48,7 @@ near_miss(
         "descending": {"descending": True, "pattern": "descending"},
         "a finite fill": {"fill": -20.0, "pattern": "minus infinity"},
         "without the k-th": {"below": torch.le, "pattern": "below the k-th"},
+        "other logits put back": {"is_filtered": False, "has_k": False},
         "at least three tokens": {"kept": 3, "pattern": "more than the likeliest"},
     },
 )(vllm_filter)

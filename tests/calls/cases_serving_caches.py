@@ -211,3 +211,12 @@ def qwen3_attention(
 )
 def another_attention(**options):
     return qwen3_attention(**options)
+
+
+@near_miss("npu_scatter_pa_kv_cache", "not paged")
+def whole_blocks_copied():
+    caches, blocks = [cache_of(2, 64) for _ in range(2)], torch.tensor([1, 0])
+    sources = [constant(2, BLOCK_SIZE, 2, 64, dtype=HALF) for _ in caches]
+    return lambda: tuple(
+        cache.index_put_((blocks,), each) for cache, each in zip(caches, sources, strict=True)
+    )

@@ -45,10 +45,11 @@ def test_the_snippet_gives_the_results_of_the_code(name, tmp_path):
     case = CASES[name]
     observed = observe(step_of(case), tmp_path)
     found = observed.analysis(chip=case.chip)
-    snippets, _ = offered(case, found)
+    snippets, conditions = offered(case, found)
     operators = [each for block in found.blocks for each in block.operators]
     assert snippets, [(each.ready_made.label, each.nearest_miss) for each in operators]
     assert not case.pattern or case.pattern in [each.ready_made.motif.name for each in operators if each.fits]
+    assert case.asks in " ".join(conditions)
     for snippet in snippets:
         assert faults(snippet, observed) == [], snippet.text
         assert case.says in snippet.text

@@ -53,6 +53,17 @@ def test_a_run_that_may_be_an_a3_keeps_the_condition_that_the_flag_settles(tmp_p
     assert conditions("--chip", "A3") == (None, False)
 
 
+def test_unified_counters_rule_out_the_split_chips_but_name_none(tmp_path, command):
+    table = run_with(tmp_path) / "kernel_details.csv"
+    table.write_text(
+        table.read_text().replace("aiv_vec", "vec").replace("aic_mac", "mac").replace("aiv_mte", "mte")
+    )
+    [capture] = command("analyze", tmp_path, "--json").json["captures"]
+    [found] = capture["blocks"][0]["operators"]
+    assert (capture["chip"], found["operator"]) == (None, None)
+    assert "the chip is 910A, 310P or 310B" in found["nearest_miss"]
+
+
 def test_a_database_names_the_chip(captures):
     assert analyze(captures / "alexnet-db-l1-rank0").captures[0].chip == "A2"
 

@@ -18,6 +18,7 @@ from pytest_fusionscope.catalogue.structure import Op, Value, among
 STRIP = 16
 _INDICES = frozenset({"INT32", "INT64"})
 _WRITES_BOTH = frozenset({"scatterpakvcache", "reshapeandcachend", "reshapeandcache"})
+_AS_A_LIST = "# Pass a cache that is one list of slots as cache.view(-1, 1, heads, size).\n"
 _NOT_PAGED = "the cache is not paged: a token's row is not at one slot"
 
 
@@ -191,7 +192,7 @@ def _scatter_both(m: Operands, s: Draft) -> str:
         s.refuse("the two caches differ in dtype")
     if keys.row and values.row and _heads(keys) != _heads(values):
         s.refuse("keys and values differ in their heads")
-    if keys.is_nz or values.is_nz:
+    if any(each.is_nz or len(each.row or ()) > 2 for each in writes):
         s.refuse(_NOT_PAGED)
     if keys.recorded and values.recorded and keys.recorded.cache.is_same(values.recorded.cache):
         s.refuse("both write into one cache")
@@ -201,13 +202,15 @@ def _scatter_both(m: Operands, s: Draft) -> str:
         bind_cache(f"{name}_cache", write, s, _heads(write))
         tensor = write.recorded and write.recorded.rows.reshaped(write.tokens or 1, _heads(write), -1)
         rows.append(f"{s.take(name, tensor)}.contiguous()")
+    if keys.row and keys.block_size is None:
+        lines = _AS_A_LIST + lines
     s.condition("no slot may be negative, or be written twice in one call")
     call = called(
         "torch_npu.npu_scatter_pa_kv_cache", *rows, "key_cache", "value_cache", slots, cache_mode='"Norm"'
     )
     return (
         "# key and value are [tokens, heads, size], and each cache is [blocks, block size, heads, size].\n"
-        f"{lines}{call}"
+        f"# The slots are [tokens].\n{lines}{call}"
     )
 
 

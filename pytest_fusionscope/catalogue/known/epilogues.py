@@ -45,6 +45,11 @@ def adds_a_bias(m: Operands) -> bool:
     return m.size("addend") == m.width("addend") == m.width("result")
 
 
+def _is_the_matmuls_bias(m: Operands) -> bool:
+    """The product may be split into heads, or its rows merged, before the Add."""
+    return adds_a_bias(m) and m.width("result") == m.width("matmul") and m.size("result") == m.size("matmul")
+
+
 def _gelu_motif(name: str, inner: Expr) -> Motif:
     return Motif(name, (op("gelu", inner).named("gelu"),), hazards=(GELU_CONSTANTS,))
 
@@ -97,7 +102,9 @@ def _addmm(m: Operands, s: Draft) -> str:
     }
     name = "bias" if m["addend"].shape is None or adds_a_bias(m) else "addend"
     addend = s.take(name, m["addend"], m["matmul"].dtype)
-    if len(m["addend"].shape or ()) > 2:
+    if m["addend"].shape and name == "addend" and m.width("addend") != m.width("matmul"):
+        addend += ".reshape(len(x), -1)"
+    elif len(m["addend"].shape or ()) > 2:
         addend += ".flatten(0, -2)"
     s.give("y", total, m["matmul"].dtype)
     return f"{linear.comment}y = {called('torch.addmm', addend, 'x', linear.weight, **keywords)}"
@@ -160,7 +167,7 @@ ENTRIES = (
             _PLAIN,
             Need(_has_no_bias, "the MatMul must have no bias yet", "the MatMul has a bias already"),
             Need(
-                lambda m: adds_a_bias(m) or m.size("addend") == m.size("matmul"),
+                lambda m: _is_the_matmuls_bias(m) or m.size("addend") == m.size("matmul"),
                 "the addend must be a bias, or as large as the product",
                 "the addend is neither a bias nor as large as the product",
             ),

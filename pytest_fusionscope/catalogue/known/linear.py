@@ -12,6 +12,8 @@ from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
 from pytest_fusionscope.catalogue.snippets import MAKE_PARAMETERS, Draft, called
 from pytest_fusionscope.catalogue.structure import Op, Value, op
 
+_AS_IN_LINEAR = "each weight is [out, in], as in nn.Linear: transpose one that is [in, out]"
+
 
 class Projection(NamedTuple):
     """A recorded x @ weight + bias, with the weight as [in, out]."""
@@ -54,6 +56,8 @@ def linear_operands(matmul: Bound, s: Draft) -> LinearOperands:
     found = projection_of(matmul.recorded)
     if found:
         s.take("x", found.x.reshaped(-1, found.x.shape[-1]))
+    if not found:
+        s.condition(_AS_IN_LINEAR)
     if found and not found.is_as_in_linear:
         s.take("weight", found.weight)
         return LinearOperands("# x is [rows, in], and weight is [in, out].\n", "weight")
@@ -98,7 +102,7 @@ def packed_linear(parts: Sequence[Packing], s: Draft, *, trains: bool, x: str = 
     if any(part.has_bias is None for part in parts):
         s.condition("if the projections have biases, pack them in the same order and pass them too")
     if not all(part.found for part in parts):
-        s.condition("each weight is [out, in], as in nn.Linear: transpose one that is [in, out]")
+        s.condition(_AS_IN_LINEAR)
     if trains:
         s.condition(MAKE_PARAMETERS)
     packed = {"packed_weight": weights}

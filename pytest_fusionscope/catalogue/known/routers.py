@@ -24,7 +24,7 @@ def _logits(m: Operands, s: Draft) -> tuple[str, str | None]:
     dtypes = {m[name].dtype for name in ("x", "bias", "result")} - {None}
     dtype = "FLOAT" if len(dtypes) > 1 else m["x"].dtype
     seen = m["x"].seen
-    s.take("logits", seen and seen.reshaped(-1, *seen.shape[-1:]))
+    s.take("logits", m["x"]._replace(seen=seen and seen.reshaped(-1, *seen.shape[-1:])))
     return converted("logits", m["x"].dtype, dtype), dtype
 
 
@@ -59,8 +59,10 @@ _USUAL_NEEDS = (
         "the top-k takes the smallest scores",
     ),
     caveat(
-        "it compares scores in fp32, so of two that are equal in 16 bits it may choose the other",
-        lambda m: any(each.dtype in HALVES for each in m["top"].inputs or ()),
+        "scores from 16 bits often tie, or nearly: of two such experts it may choose the other",
+        lambda m: (
+            m["x"].is_cast_outside or any(each.dtype in HALVES for each in (m["x"], *(m["top"].inputs or ())))
+        ),
     ),
 )
 
@@ -80,7 +82,8 @@ def _in_the_best_groups(merits: Expr) -> Expr:
         op("reducesum", op("topk", merits).named("best_two")), op("reducemax argmaxwithvalue", merits)
     )
     marks = op("@scatter", op("zeroslike"), op("topk", of_groups).named("groups")).named("marks")
-    return among("maskedfill", merits, op("bitwisenot logicalnot invert", marks).named("not")).named("masked")
+    others = op("bitwisenot logicalnot invert", either(op("@lossy_cast", marks), marks)).named("not")
+    return among("maskedfill", merits, others).named("masked")
 
 
 def _sigmoid_forms() -> Iterator[Expr]:

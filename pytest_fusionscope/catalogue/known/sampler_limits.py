@@ -34,6 +34,9 @@ def check_the_filter(m: Operands, s: Draft) -> None:
         and not (scatter.name == "scatter" and is_result(scatter.tensor("index"), sort, INDICES))
     ):
         s.refuse("the tokens are not put back in their order")
+    last_fill = call_of(m["top_p"] if m.has("top_p") else m["top_k"])
+    if scatter and last_fill and not is_result(scatter.tensor("src"), last_fill):
+        s.refuse("what is put back is not the filtered logits")
     # Only the mask of top-p is written in two parts, and `_check_the_last_token` looks at that.
     reads = (read for step in m.steps for read in step.reads if read.is_rearranged)
     if any(read.seen and read.seen.view.dtype != "bool" for read in reads):
@@ -100,9 +103,12 @@ def _check_the_last_token(m: Operands, s: Draft, below: Recorded) -> None:
     if not (mask and made):
         return
     writers = [Recorded.at(mask.operators, index) for index, _ in mask.view.writers if index != below.index]
-    is_whole = (mask.shape, mask.view.strides) == (made.shape, made.view.strides)
+    is_whole = made.view.storage == mask.view.storage and made.view.strides == mask.view.strides
+    is_whole &= made.shape == mask.shape
     if not (is_whole and all(_keeps_the_last_token(each, mask) for each in writers)):
         s.refuse("the mask of top-p is changed in more than the likeliest token")
+    if not writers:
+        s.condition("p must be above 0: the call always keeps the likeliest token, and the code does not")
     for each in writers:
         s.also_replaces(each)
 

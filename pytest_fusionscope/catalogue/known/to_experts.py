@@ -47,6 +47,10 @@ def _check(m: Operands, s: Draft) -> None:
         s.refuse("a sort is descending")
     if sort and len(sort.inputs[0].shape) != 1:
         s.refuse("the choices are not sorted as one list")
+    if sort and "int" not in sort.inputs[0].before_copies().view.dtype:
+        s.refuse("the sort's keys are not the numbers of experts")
+    if not sort and "INT" not in (m["experts"].dtype or "INT"):
+        s.condition("the sort's keys must be the numbers of the experts, though they are held as floats")
     if gather and not row_index(gather):
         s.refuse("it does not gather whole rows")
     for reader in (division, call_of(m["inverse"])):
