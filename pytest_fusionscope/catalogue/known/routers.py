@@ -61,7 +61,9 @@ _USUAL_NEEDS = (
     caveat(
         "scores from 16 bits often tie, or nearly: of two such experts it may choose the other",
         lambda m: (
-            m["x"].is_cast_outside or any(each.dtype in HALVES for each in (m["x"], *(m["top"].inputs or ())))
+            m["x"].is_cast_outside
+            or m["x"].dtype in HALVES
+            or any(each.dtype in HALVES for each in m["top"].inputs or ())
         ),
     ),
 )
