@@ -17,9 +17,7 @@ from pytest_fusionscope.base.writing import write_together
 # Takes a sentence for the user.
 Tell = Callable[[str], object]
 
-_TABLE, _PAGE, _RANKS = "fusion_scope.md", "fusion_scope.html", "fusion_ranks.json"
-_REVIEW_PAGE = "fusion_review.html"
-_REVIEW_TITLE = b"<title>Fusion review</title>"
+_TABLE, _RANKS = "fusion_scope.md", "fusion_ranks.json"
 _STAMP = re.compile(rb"<!-- written by fusionscope, digest (\w+) -->\n")
 _MAX_REPORT_BYTES = 2**30
 
@@ -28,19 +26,12 @@ def write_analysis(folder: Path, files: Mapping[str, str], ids: Iterable[str], t
     reports = {folder / name: text.encode(errors="backslashreplace") for name, text in files.items()}
     stale = [path for path in analysis_reports(folder, ids) if path not in reports]
     saved, notes = {}, []
-    for path, content in reports.items():
-        earlier = _content(path) if path.name in (_TABLE, _PAGE) else b""
-        if path.name == _TABLE:
-            reports[path] = _stamped(content)
-            if _is_edited(earlier, content):
-                saved[copy := _free_name(path, earlier)] = earlier
-                notes.append(
-                    f"{path} had been edited, or not written by this release; its copy is {copy.name}"
-                )
-        elif _REVIEW_TITLE in earlier and not os.path.exists(path.with_name(_REVIEW_PAGE)):
-            # The first release gave a review's page this name alone.
-            saved[path.with_name(_REVIEW_PAGE)] = earlier
-            notes.append(f"{path} held a review, which is now {_REVIEW_PAGE}")
+    for path in [path for path in reports if path.name == _TABLE]:
+        earlier, content = _content(path), reports[path]
+        reports[path] = _stamped(content)
+        if _is_edited(earlier, content):
+            saved[copy := _free_name(path, earlier)] = earlier
+            notes.append(f"{path} had been edited, or not written by this release; its copy is {copy.name}")
     write_together(saved | reports)
     for note in [*notes, *stale_note(stale)]:
         tell(note)
@@ -49,8 +40,6 @@ def write_analysis(folder: Path, files: Mapping[str, str], ids: Iterable[str], t
 
 def write_review(folder: Path, files: Mapping[str, str]) -> list[Path]:
     reports = {folder / name: text for name, text in files.items()}
-    if not _holds_another_page(folder):
-        reports[folder / _PAGE] = files[_REVIEW_PAGE]  # its name in the first release
     write_together(reports)
     return list(reports)
 
@@ -60,14 +49,13 @@ def analysis_reports(folder: Path, ids: Iterable[str] = ()) -> list[Path]:
     below = ["", *ids]
     with suppress(FusionscopeError, KeyError, TypeError):
         below += map(str, read_json(folder / _RANKS)["captures"]) if os.path.isfile(folder / _RANKS) else ()
-    names = (_TABLE, "fusion_plan.md", "fusion_scope.json", _PAGE, _RANKS)
+    names = (_TABLE, "fusion_plan.md", "fusion_scope.json", "fusion_scope.html", _RANKS)
     paths = dict.fromkeys(folder / each / name for each in below for name in names)
-    return [p for p in paths if os.path.isfile(p) and (p.name != _PAGE or _REVIEW_TITLE not in _content(p))]
+    return [path for path in paths if os.path.isfile(path)]
 
 
 def review_reports(folder: Path) -> list[Path]:
-    names = ["fusion_review.json", "fusion_review.md", _REVIEW_PAGE, "escalation.md"]
-    names += [] if _holds_another_page(folder) else [_PAGE]
+    names = ["fusion_review.json", "fusion_review.md", "fusion_review.html", "escalation.md"]
     return [folder / name for name in names if os.path.isfile(folder / name)]
 
 
@@ -85,11 +73,6 @@ def naming_stale(folder: Path | None, reports: Callable[[Path], list[Path]]) -> 
         if folder and (note := stale_note(reports(folder.expanduser()))):
             raise FusionscopeError(f"{error}; {note[0]}") from error
         raise
-
-
-def _holds_another_page(folder: Path) -> bool:
-    page = _content(folder / _PAGE)
-    return bool(page) and _REVIEW_TITLE not in page
 
 
 def _content(path: Path) -> bytes:

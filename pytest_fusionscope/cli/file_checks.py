@@ -11,6 +11,8 @@ from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.text import printable
 from pytest_fusionscope.cli.running import CANNOT_RUN, FAILS, HOLDS, add_json_flag, print_json, say
 
+_UNREADABLE = "unreadable"
+
 
 def add_output_flags(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
@@ -25,33 +27,26 @@ def check_files(
     """An unreadable file does not stop the others from being checked."""
     names = list(dict.fromkeys(map(str, paths)))
     findings: list[tuple[str, Finding]] = []
-    unreadable: list[tuple[str, str]] = []
     for name in names:
         try:
             findings += [(name, finding) for finding in check(Path(name))]
         except FusionscopeError as error:
-            unreadable.append((name, str(error)))
+            findings.append((name, Finding(_UNREADABLE, str(error))))
             say("error", error)
-    errors = [finding.render(name) for name, finding in findings if finding.severity == "error"]
     if args.json:
-        print_json(
-            {
-                "file": names[0] if len(names) == 1 else None,
-                "files": names,
-                "errors": [*(message for _, message in unreadable), *errors],
-                "findings": [finding.as_json() | {"file": name} for name, finding in findings],
-            }
-        )
-    elif args.format == "github":
-        for name, finding in (
-            *((name, Finding("unreadable", message)) for name, message in unreadable),
-            *findings,
-        ):
-            print(_annotation(name, finding))
+        print_findings(names, findings)
     else:
         for name, finding in findings:
-            print(finding.render(name))
-    return CANNOT_RUN if unreadable else FAILS if errors else HOLDS
+            if args.format == "github":
+                print(_annotation(name, finding))
+            elif finding.code != _UNREADABLE:
+                print(finding.render(name))
+    failed = {finding.code for _, finding in findings if finding.severity == "error"}
+    return CANNOT_RUN if _UNREADABLE in failed else FAILS if failed else HOLDS
+
+
+def print_findings(names: list[str], findings: Iterable[tuple[str | None, Finding]]) -> None:
+    print_json({"files": names, "findings": [each.as_json() | {"file": name} for name, each in findings]})
 
 
 def _annotation(name: str, finding: Finding) -> str:

@@ -9,8 +9,8 @@ from pathlib import Path
 from pytest_fusionscope.api import scope_files
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
-from pytest_fusionscope.cli.file_checks import add_output_flags, check_files
-from pytest_fusionscope.cli.running import FAILS, HOLDS, print_json, run, say
+from pytest_fusionscope.cli.file_checks import add_output_flags, check_files, print_findings
+from pytest_fusionscope.cli.running import FAILS, HOLDS, run, say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,7 +38,7 @@ def _check(args: argparse.Namespace) -> int:
         problems, samples = scope_files.selftest(), len(scope_files.SAMPLES)
         if problems or not paths:
             if args.json:
-                print_json({"file": None, "errors": problems, "findings": [], "samples": samples})
+                print_findings([], [(None, Finding("selftest", problem)) for problem in problems])
             else:
                 print("\n".join(problems) or f"selftest: all {samples} rules fire on their samples")
             return FAILS if problems else HOLDS

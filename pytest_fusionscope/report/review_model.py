@@ -50,7 +50,6 @@ class ReviewReport(Report, frozen=True, kw_only=True):
     epilogue_us: tuple[float, float] | None
     cores: tuple[int, int] | None
     idle_cores: int | None
-    actionable_us: float | None
     recoverable_us: float | None
     mended_gain_us: float | None
     notes: tuple[str, ...]

@@ -27,13 +27,6 @@ class Bound(NamedTuple):
     # What it would then save over the kernels that it replaced.
     mended_gain_us: float
 
-    @property
-    def actionable_us(self) -> float:
-        """The gain that is left to have or, if mending only wins back a loss, that much."""
-        return (
-            self.mended_gain_us if self.mended_gain_us > 0.05 * self.recoverable_us else self.recoverable_us
-        )
-
 
 def reason(cause: Cause, measured: Measurement, around: Surroundings) -> str:
     time, epilogue, cores = measured.time, measured.epilogue_us or (0, 0), measured.cores or (0, 0)

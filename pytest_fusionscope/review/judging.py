@@ -47,7 +47,6 @@ def judge(measured: Measurement, around: Surroundings, settings: Settings) -> Re
         traffic_bytes=measured.traffic_bytes,
         cores=measured.cores,
         idle_cores=measured.idle_cores,
-        actionable_us=bound.actionable_us if bound else None,
         recoverable_us=bound.recoverable_us if bound else None,
         mended_gain_us=bound.mended_gain_us if bound else None,
         notes=tuple(advice.notes(cause, facts, measured)),

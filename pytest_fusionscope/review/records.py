@@ -36,10 +36,16 @@ def _entry(review: Review) -> RecordedReview:
         noise_us=rounded(review.noise_us) if review.noise_known else None,
         predicted_us=(round(predicted[0], 3), round(predicted[1], 3)) if predicted else None,
         busy_ratio=rounded(review.busy_ratio),
-        actionable_us=rounded(review.actionable_us),
+        actionable_us=rounded(_worth_of_mending(review)),
         repeats_before=review.repeats[0],
         repeats_after=review.repeats[1],
     )
+
+
+def _worth_of_mending(review: Review) -> float | None:
+    """A record holds one figure: the gain that is left to have or, if mending only wins back a loss, that much."""
+    recoverable, gain = review.recoverable_us, review.mended_gain_us
+    return gain if recoverable is not None and gain is not None and gain > 0.05 * recoverable else recoverable
 
 
 class Regression(NamedTuple):

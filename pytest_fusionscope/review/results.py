@@ -47,7 +47,6 @@ class Review:
     traffic_bytes: tuple[float | None, float | None] = (None, None)
     cores: tuple[int, int] | None = None
     idle_cores: int | None = None
-    actionable_us: float | None = None
     recoverable_us: float | None = None
     mended_gain_us: float | None = None
     notes: tuple[str, ...] = ()

@@ -139,22 +139,11 @@ def test_an_analysis_and_a_review_keep_both_pages_in_either_order(command):
     assert b"Fusion review" in contents("one")["fusion_review.html"]
 
 
-def test_a_review_also_takes_the_old_name_of_its_page_where_that_is_free(command):
-    for after in (DEMO / "made-up-matmul-gelu", FUSED):
-        assert "open out/fusion_review.html" in command("review", BASELINE, after, "--out", "out").out
-        assert contents()["fusion_scope.html"] == contents()["fusion_review.html"]
+def test_a_review_writes_each_of_its_files_once(command):
+    assert "open out/fusion_review.html" in command("review", BASELINE, FUSED, "--out", "out").out
     assert set(contents()) == {
         "fusion_review.html",
         "fusion_review.md",
         "fusion_review.json",
-        "fusion_scope.html",
         "escalation.md",
     }
-
-
-def test_a_review_that_has_only_the_old_name_is_kept(command):
-    command("review", BASELINE, FUSED, "--out", "out")
-    page = contents()["fusion_scope.html"]
-    os.remove("out/fusion_review.html")
-    assert "now fusion_review.html" in command("analyze", BASELINE, "--out", "out").err
-    assert contents()["fusion_review.html"] == page

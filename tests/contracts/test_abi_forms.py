@@ -355,7 +355,7 @@ def test_no_damaged_source_gives_a_traceback(command, tmp_path, edits):
     (tmp_path / "sound.py").write_text(GRAPH)
     for graph in ("g.py", "g.cpp", "sound.py"):
         result = command("--graph", graph, "--tiling", "t.cpp", "--json", main=abi_gate.main)
-        assert bool(result.json["errors"]) == bool(result.status)
+        assert any(each["severity"] == "error" for each in result.json["findings"]) == bool(result.status)
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_accepted_cases(gate, path):
 def test_rejected_cases(gate, path):
     [expected] = [key for key, names in REASONS.items() if path.stem in names.split()]
     result = gate("--file", path, "--json")
-    assert (result.status, reported(result), result.json["file"]) == (1, set(expected.split()), str(path))
+    assert (result.status, reported(result), result.json["files"]) == (1, set(expected.split()), [str(path)])
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,8 @@ def test_rules_can_be_ignored_by_flag_or_setting(gate, tmp_path):
 
 def test_an_unreadable_file_does_not_hide_the_others(gate):
     result = gate("missing.md", CASES / "reject" / "serial-gap.md", "--json")
-    assert (result.status, len(result.json["errors"]), gate().status) == (2, 2, 2)
+    assert (result.status, reported(result), gate().status) == (2, {"unreadable", "FS102"}, 2)
+    assert set(result.json) == {"schema", "files", "findings"}
 
 
 def test_the_selftest_fails_when_a_rule_stops_firing(gate, monkeypatch):
@@ -258,7 +259,7 @@ def test_no_bytes_crash_the_gate_or_its_fix(gate, tmp_path, edits):
     for at, inserted in edits:
         data = data[:at] + inserted + data[at:]
     result = gate("--fix", "--json", text=data)
-    assert bool(result.json["errors"]) == bool(result.status)
+    assert any(each["severity"] == "error" for each in result.json["findings"]) == bool(result.status)
     once = (tmp_path / "f.md").read_bytes()
     gate("--fix", "f.md")
     assert (tmp_path / "f.md").read_bytes() == once

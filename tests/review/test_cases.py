@@ -165,7 +165,7 @@ def test_a_loss_can_be_won_back(captures, command):
         "review", captures / "swiglu-prefill-fused-cann", captures / "swiglu-prefill-fused-triton", "--json"
     )
     [review] = result.json["reviews"]
-    assert min(review["recoverable_us"], review["actionable_us"]) > 0
+    assert review["recoverable_us"] > 0
     assert review["recoverable_us"] - review["mended_gain_us"] == pytest.approx(24.2 - 17.5, abs=0.1)
     assert not any("reduction" in suspect for suspect in review["suspects"])
 

@@ -9,6 +9,7 @@ from pytest_fusionscope.report.review_report import comparison_report
 from pytest_fusionscope.review.combinations import predict
 from pytest_fusionscope.review.comparison import compare
 from pytest_fusionscope.review.isolation import leaks
+from pytest_fusionscope.review.records import record_of
 
 from made_up import collective, cube, layer, write_capture
 from review_kernels import ADD, CONTROLS, GELU, MATMUL, NORM, add_norm, fused_matmul, only, slower
@@ -31,7 +32,7 @@ from support import configuration, made, plan, review, vec
     ],
 )
 def test_verdicts(after, verdict, actionable_us):
-    found = only(review([MATMUL, GELU], [after]))
+    [found] = record_of(review([MATMUL, GELU], [after])).reviews
     assert (found.verdict, found.actionable_us) == (verdict, pytest.approx(actionable_us))
 
 
