@@ -25,6 +25,7 @@ _SPELT_ALIKE = frozenset(
     """FLOAT16 INT64 INT32 INT16 INT8 UINT8 BOOL COMPLEX64 COMPLEX128 FLOAT8_E5M2 FLOAT8_E4M3FN""".split()  # noqa: SIM905
 )
 _UNKNOWN_DIMENSION = 2**32 - 1  # -1, stored unsigned
+_TOO_MANY_ELEMENTS = 2**63  # no tensor has as many, so the cell is damaged
 NOT_RECORDED = frozenset({"", "N/A", "NULL"})
 
 
@@ -62,9 +63,9 @@ def _tensor(shape_text: str, dtype: str, layout: str) -> Tensor:
         shape = tuple(map(int, shape_text.split(",")))
     except ValueError:
         return Tensor(None, dtype, layout, None, None)
-    if min(shape) < 0 or max(shape) >= _UNKNOWN_DIMENSION:
-        return Tensor(None, dtype, layout, None, None)
     elements = math.prod(shape)
+    if min(shape) < 0 or max(shape) >= _UNKNOWN_DIMENSION or elements >= _TOO_MANY_ELEMENTS:
+        return Tensor(None, dtype, layout, None, None)
     return Tensor(shape, dtype, layout, elements, elements * _BYTES[dtype] if dtype in _BYTES else None)
 
 
