@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.pyproject import nearest_table
 from pytest_fusionscope.gate import scope_check
@@ -36,8 +37,14 @@ def check_scope_file(
     document = scope_check.read_document(path)
     findings = [*scope_check.check(document), *scope_check.required(document, require)]
     if profile:
-        from pytest_fusionscope.analysis.table_check import against_profile
-        from pytest_fusionscope.api.workspace import Workspace
+        try:
+            from pytest_fusionscope.analysis.table_check import against_profile
+            from pytest_fusionscope.api.workspace import Workspace
+        except ModuleNotFoundError as error:
+            raise FusionscopeError(
+                f"--profile needs {error.name}, which the hook's small environment lacks; "
+                "give this hook `additional_dependencies: []` in .pre-commit-config.yaml"
+            ) from error
 
         workspace = Workspace({})
         findings += against_profile(document, profile, workspace.settings, workspace.catalogue)

@@ -8,6 +8,8 @@ import zipfile
 
 import pytest
 
+from pytest_fusionscope.api import analyze
+
 from support import CASES, PROJECT
 
 pytestmark = pytest.mark.install
@@ -90,3 +92,29 @@ def test_git_commit_is_refused_until_the_file_is_mended(repository, tmp_path):
     assert "fusion_scope.md:21: FS111" in commit("reject/benefit-reversed.md", 1)
     assert commit("accept/clean.md", 0).count("Passed") == 4
     assert run("git", "rev-list", "--count", "HEAD", cwd=user).strip() == "1"
+
+
+def test_the_hooks_that_read_no_capture_have_a_small_environment(repository, tmp_path):
+    user, cache = tmp_path / "user", tmp_path / "cache"
+    shutil.copytree(PROJECT / "fixtures", user, ignore=shutil.ignore_patterns("__pycache__"))
+    analyze(user / "demo/made-up-baseline").write(user)
+    (user / "pyproject.toml").write_text('[tool.fusionscope]\nignore = ["FS102"]')
+    revision = run("git", "rev-parse", "HEAD", cwd=repository).strip()
+    run(*GIT, "init", cwd=user)
+
+    def check(hooks, status=0):
+        (user / ".pre-commit-config.yaml").write_text(
+            f"repos: [{{repo: '{repository}', rev: '{revision}', hooks: [{hooks}]}}]"
+        )
+        run(*GIT, "add", ".", cwd=user)
+        command = (sys.executable, "-m", "pre_commit", "run", "--all-files")
+        return run(*command, cwd=user, status=status, PRE_COMMIT_HOME=str(cache))
+
+    light = "{id: check-fusion-scope, args: [--fix]}, {id: check-fusion-review}, {id: check-fusion-abi}"
+    assert check(light).count("Passed") == 3
+    [environment] = cache.glob("*/py_env-*")
+    assert sum(path.lstat().st_size for path in environment.rglob("*")) < 60 * 2**20
+
+    with_a_capture = "id: check-fusion-scope, args: [--profile, demo/made-up-baseline]"
+    assert "additional_dependencies: []" in check(f"{{{with_a_capture}}}", 1)
+    assert "Passed" in check(f"{{{with_a_capture}, additional_dependencies: []}}")
