@@ -40,7 +40,7 @@ def process_count(sources: Sequence[Source], jobs: int | None) -> int:
 def in_processes(
     work: Callable[[Workspace, Source], T], settings: Settings, sources: Sequence[Source], count: int
 ) -> list[T]:
-    """Results in the order of `sources`. Each process loads the installed extensions for itself."""
+    """Results in the order of `sources`. Each process loads the extensions for itself."""
     import multiprocessing
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 

@@ -18,6 +18,7 @@ from pytest_fusionscope.base.settings import load_settings
 from pytest_fusionscope.capture.discovery import Source, find_sources, with_every_slice
 from pytest_fusionscope.capture.loading import load_source
 from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.catalogue.extension_modules import named_extensions
 from pytest_fusionscope.catalogue.extensions import is_extension, load_catalogue
 from pytest_fusionscope.report.progress_bar import reading_progress
 
@@ -40,7 +41,8 @@ class Workspace:
     ) -> None:
         """`settings` override those of the pyproject.toml nearest to `folder`."""
         self.settings = load_settings(folder).overridden(**settings)
-        self.catalogue = load_catalogue(extensions)
+        given = list(extensions)
+        self.catalogue = load_catalogue([*named_extensions(self.settings.extensions, given), *given])
         self._show_progress = show_progress
 
     @cached_property

@@ -24,6 +24,7 @@ class Settings(msgspec.Struct, frozen=True):
     peaks: Text | None = None
     peak_bw_gbps: Positive | None = None
     peak_tflops: Positive | None = None
+    extensions: Texts = ()
     allow_unqualified: Texts = ()
     ignore: Texts = ()
     min_share_pct: NotNegative = 0.5
@@ -60,6 +61,9 @@ def load_settings(start: Path | None = None) -> Settings:
         dataflow=stored.dataflow and str(path.parent / stored.dataflow),
         peaks=stored.peaks and str(path.parent / stored.peaks),
         source=tuple(str(path.parent / source) for source in stored.source),
+        extensions=tuple(
+            str(path.parent / each) if each.endswith(".py") else each for each in stored.extensions
+        ),
     )
 
 

@@ -43,9 +43,11 @@ def _entry(review: Review) -> RecordedReview:
 
 
 def _worth_of_mending(review: Review) -> float | None:
-    """A record holds one figure: the gain that is left to have or, if mending only wins back a loss, that much."""
+    """The gain that is left to have or, if mending only wins back a loss, that much."""
     recoverable, gain = review.recoverable_us, review.mended_gain_us
-    return gain if recoverable is not None and gain is not None and gain > 0.05 * recoverable else recoverable
+    if recoverable is None or gain is None:
+        return None
+    return gain if gain > 0.05 * recoverable else recoverable
 
 
 class Regression(NamedTuple):

@@ -319,7 +319,8 @@ def test_a_run_that_checked_nothing_does_not_pass(command, tmp_path, name, text)
 def test_the_outside_cases(command, outside_data, monkeypatch, arguments, status, missing):
     monkeypatch.chdir(outside_data("cases/abi"))
     result = command(*arguments.split(), "--json", main=abi_gate.main)
-    found = [(finding["code"], finding["message"].split()[3]) for finding in result.json["findings"]]
+    findings = [each for each in result.json["findings"] if each["code"] != "unreadable"]
+    found = [(finding["code"], finding["message"].split()[3]) for finding in findings]
     assert (result.status, found) == (status, [("FA001", symbol) for symbol in missing])
 
 

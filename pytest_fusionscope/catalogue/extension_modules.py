@@ -1,0 +1,52 @@
+"""Import the extensions that the settings name."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.catalogue.extensions import is_extension
+
+
+def named_extensions(names: Iterable[str], loaded: Sequence[object] = ()) -> list[object]:
+    """Each name is a module's, or the path of a .py file. A file that is `loaded` is not run again."""
+    modules = []
+    for name in names:
+        try:
+            module = _from_file(name, loaded) if name.endswith(".py") else import_module(name)
+        except Exception as error:
+            cause = f"cannot be loaded: {type(error).__name__}: {error}"
+            raise FusionscopeError(f"the setting extensions names {name}, which {cause}") from error
+        if not is_extension(module):
+            raise FusionscopeError(f"the setting extensions names {name}, which defines no fusionscope hook")
+        modules.append(module)
+    return modules
+
+
+def _from_file(name: str, loaded: Sequence[object]) -> object:
+    path = os.path.realpath(name)
+    for module in (*loaded, *sys.modules.values()):
+        # A lazy module may import itself when asked for an attribute.
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if (
+            isinstance(file, str)
+            and file.endswith((os.path.basename(name), path))
+            and os.path.realpath(file) == path
+        ):
+            return module
+    # Its path is its name, so that it hides no other module, and errors say where it is.
+    loader = SourceFileLoader(path, path)
+    spec = spec_from_loader(path, loader)
+    assert spec
+    module = sys.modules[path] = module_from_spec(spec)
+    try:
+        loader.exec_module(module)
+    except BaseException:
+        del sys.modules[path]
+        raise
+    return module
