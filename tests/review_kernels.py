@@ -7,7 +7,7 @@ from pytest_fusionscope.base.tensors import parse_tensors
 from pytest_fusionscope.capture.boundary import Size
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.catalogue.operators import family_of
-from pytest_fusionscope.catalogue.pattern_language import words_for
+from pytest_fusionscope.catalogue.words import words_for
 
 from made_up import cube
 from support import X, vec

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_fusionscope.base.tensors import Tensors, torch_name
+from pytest_fusionscope.catalogue.operators import ENTRIES, general_name, stem
 from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
 from pytest_fusionscope.catalogue.snippets import Draft, called
 
@@ -33,25 +34,24 @@ _FUNCTIONS = {
         Function("norm", ("ord",)),
     )
 }
-# By a kernel's stem, or a recorded operator's name.
-_ALIASES = {
-    "add": "adds axpy",
-    "sub": "subs",
-    "mul": "muls",
-    "div": "realdiv divs",
-    "pow": "pows square",
-    "norm": "lpnorm linalg_vector_norm",
-    "zero": "zeroslike",
-    "copy": "tensormove cast",
+# Operators whose work the function of another does, by a kernel's stem or a recorded operator's name.
+_ALSO = {
+    "axpy": "add",
+    "lpnorm": "norm",
+    "linalg_vector_norm": "norm",
+    "zeroslike": "zero",
+    "tensormove": "copy",
+    "cast": "copy",
 }
-FOREACH = _FUNCTIONS | {alias: _FUNCTIONS[name] for name, each in _ALIASES.items() for alias in each.split()}
+_SPELT = {name: general_name(name) for each in ENTRIES for name in map(stem, each.kernel_types)}
+FOREACH = _FUNCTIONS | {name: _FUNCTIONS[own] for name, own in (_SPELT | _ALSO).items() if own in _FUNCTIONS}
 
 
 def from_kernels(body: Sequence[tuple[str, Tensors | None]], s: Draft) -> str:
     """`body` has each kernel's stem and inputs. A capture does not show which tensor is which."""
     lines = []
-    for number, (stem, inputs) in enumerate(body, start=1):
-        function, suffix = FOREACH[stem], f"_{number}" if len(body) > 1 else ""
+    for number, (op, inputs) in enumerate(body, start=1):
+        function, suffix = FOREACH[op], f"_{number}" if len(body) > 1 else ""
         sized = sum(tensor.shape not in ((), (1,)) for tensor in inputs or ())
         if function.name == "norm":
             order = s.number(f"order{suffix}", None, "the p of the norms, most often 2")
@@ -62,7 +62,7 @@ def from_kernels(body: Sequence[tuple[str, Tensors | None]], s: Draft) -> str:
             continue
         lists = iter(["others", "thirds"][: max(sized - 1, 0)] if inputs else ["others", "thirds"])
         operands = [next(lists, "number") + suffix for _ in function.operands]
-        if stem == "square":
+        if op == "square":
             operands = ["2"]
         elif f"number{suffix}" in operands:
             s.condition(
@@ -73,7 +73,7 @@ def from_kernels(body: Sequence[tuple[str, Tensors | None]], s: Draft) -> str:
             meaning = f"the `{function.keyword}` of the loop's {function.name}, by default 1"
             keywords[function.keyword] = s.number(f"{function.keyword}{suffix}", None, meaning)
         lines.append(called(f"torch._foreach_{function.name}_", f"tensors{suffix}", *operands, **keywords))
-    if any(FOREACH[stem].name not in ("norm", "copy", "zero") for stem, _ in body):
+    if any(FOREACH[op].name not in ("norm", "copy", "zero") for op, _ in body):
         s.condition(
             "a line that ends in _ changes its first list in place. If the loop keeps those tensors as they "
             "are, drop the _ and use the list that is returned"

@@ -23,7 +23,7 @@ from pytest_fusionscope.catalogue.operators import (
     is_custom,
     stem,
 )
-from pytest_fusionscope.catalogue.pattern_language import words_for
+from pytest_fusionscope.catalogue.words import words_for
 
 _WORTH_TWO_THREADS = 50_000  # rows
 

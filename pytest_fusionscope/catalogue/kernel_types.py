@@ -1,106 +1,221 @@
-"""The family of each kernel type: a table of the common ones, and naming rules for the rest."""
+"""The vocabulary of operators. Each name stands here once, with all that other modules know it by."""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from pytest_fusionscope.base.vocabulary import OpFamily
 
-# Names are matched without case, version suffix or `Inplace` prefix. A `Grad` falls in its forward's family.
+
+class Entry(NamedTuple):
+    """Lists of names are separated by spaces."""
+
+    # A kernel type. It is matched without case, version suffix or `Inplace` prefix.
+    name: str
+    # Other kernel types for the same operator, and those that take a number for its second operand.
+    spellings: str = ""
+    with_a_number: str = ""
+    # The operator that the device turns into this one for certain arguments.
+    special_case_of: str | None = None
+    # The operator that every pattern takes it for, as it differs only in a detail.
+    counts_as: str | None = None
+    # A word that it shares with its like in the built-in patterns.
+    group: str | None = None
+    # For arithmetic, the patterns' word for it with two tensors, and with a tensor and a number.
+    arithmetic: tuple[str, str] | None = None
+    # What a recording is aligned by, if not its name, and the names of calls that are aligned with it.
+    kind: str | None = None
+    calls: str = ""
+
+    @property
+    def kernel_types(self) -> list[str]:
+        return [self.name, *self.spellings.split(), *self.with_a_number.split()]
+
+
+def _each(names: str, *, group: str | None = None, kind: str | None = None) -> list[Entry]:
+    return [Entry(name, group=group, kind=kind) for name in names.split()]
+
+
+_SUM, _DIFFERENCE = ("sum", "shift"), ("difference", "offset")
+
+# A `Grad` falls in its forward's family.
 LISTED = {
-    OpFamily.ATTENTION: """FlashAttentionScore PromptFlashAttention IncreFlashAttention
-        FusedInferAttentionScore RINGMLAPrefillBF16Kernel RecurrentGatedDeltaRule ChunkGatedDeltaRule""",
-    OpFamily.MATMUL: """MatMul BatchMatMul TransposeBatchMatMul Gemm GroupedMatmul QuantBatchMatmul
-        WeightQuantBatchMatmul FusedMatMul FFN GroupedMatmulSwigluQuant GroupedMatmulAdd
-        GroupedMatmulFinalizeRouting Mm Addmm Bmm Baddbmm""",
-    OpFamily.CONV: "Conv2D Conv3D DepthwiseConv2D QuantConv2D ExtendConv2D DeformableConv2d Convolution",
-    OpFamily.NORM: """RmsNorm GemmaRmsNorm LayerNorm AdaLayerNorm GroupNorm BatchNorm InstanceNorm DeepNorm
-        BNInfer BNInference BNTrainingReduce BNTrainingUpdate LayerNormXBackprop LayerNormBetaGammaBackprop
-        AddRmsNorm AddRmsNormBias AddRmsNormCast AddRmsNormQuant AddRmsNormDynamicQuant
-        AddRmsNormDynamicMxQuant RmsNormQuant AddLayerNorm AddLayerNormQuant GroupNormSilu GroupNormSwish""",
-    OpFamily.ROPE: """RotaryMul RotaryPositionEmbedding ApplyRotaryPosEmb InterleaveRope RopeWithSinCosCache
-        AtbRopeKernel _triton_rope Rope""",
-    OpFamily.ACTIVATION: """Relu Relu6 LeakyRelu PRelu Elu Selu Celu Gelu FastGelu QuickGelu Swish Silu Mish
-        Sigmoid HardSigmoid HardSwish Hardtanh Tanh Softplus Softsign LogSigmoid Threshold Glu SwiGlu GeGlu
-        GeluMul SiluMul SwiGluQuant DequantSwigluQuant GeluQuant GeluApprox FasterGelu ClippedSwiglu""",
-    OpFamily.ELEMENTWISE: """Add Adds AddN BiasAdd Axpy Addcmul Addcdiv Sub Subs Rsub Mul Muls Div Divs
-        RealDiv DivNoNan FloorDiv FloorMod Mod Neg Abs Sign Pow Pows Power Square SquaredDifference Sqrt Rsqrt
-        Reciprocal Exp Expm1 Log Log1p Erf Erfc Sin Cos Tan Atan Floor Ceil Round Rint Trunc Maximum Minimum
-        ClipByValue Clamp Lerp Equal NotEqual Less LessEqual Greater GreaterEqual IsFinite IsNan IsInf
-        NanToNum LogicalAnd LogicalOr LogicalNot BitwiseAnd BitwiseOr BitwiseXor Invert Select Where
-        MaskedFill DropOutDoMask DropOut Tril Triu Trilu Cast Atan2 MulNoNan Assign AssignAdd Modulate
-        Sinh Cosh Asin Acos Log2 Log10 Exp2 Xlogy TruncateDiv LogicalXor ClampMin ClampMax
-        FloorDivide BitwiseNot""",
-    OpFamily.QUANTISE: """AscendQuant AscendDequant AscendAntiQuant Quantize Dequantize DynamicQuant
-        DynamicMxQuant DynamicBlockQuant""",
-    OpFamily.LAYOUT: "TransData Transpose TensorMove Identity Reverse DepthToSpace SpaceToDepth",
-    OpFamily.SLICE: "Slice StridedSlice AsStrided Split SplitV SplitVD Unpack",
-    OpFamily.ASSEMBLE: "Concat ConcatDV2 Pack BroadcastTo Tile Pad MirrorPad Expand ChunkCat",
-    OpFamily.FILL: "ZerosLike OnesLike Fill Fills Range",
-    OpFamily.REDUCTION: """ReduceMean ReduceSum ReduceMax ReduceMin ReduceProd ReduceAll ReduceAny ReduceStd
-        ReduceStdWithMean ReduceVar ReduceMeanVariance SquareSum LpNorm LpNormReduce LpNormUpdate ArgMax
-        ArgMin SquareSumAll GroupedBiasAddGrad ArgMaxWithValue ArgMinWithValue""",
-    OpFamily.SOFTMAX: "Softmax LogSoftmax ScaledMaskedSoftmax",
-    OpFamily.POOL: "MaxPool AvgPool MaxPoolWithArgmax AdaptiveAvgPool2d AdaptiveAvgPool3d Pooling",
-    OpFamily.GATHER: """Gather GatherElements GatherNd Index IndexSelect Embedding EmbeddingBag
-        RepeatInterleave PagedCacheLoadNdKernel""",
-    OpFamily.SCATTER: """Scatter ScatterUpdate ScatterNdUpdate ScatterElements IndexPut IndexAdd ViewCopy
-        ScatterPaKvCache ReshapeAndCacheNdKernel""",
-    OpFamily.FUSED_COMMUNICATION: """MatmulAllReduce MatmulAllReduceAddRmsNorm AllGatherMatmul
-        MatmulReduceScatter AlltoAllvGroupedMatMul GroupedMatMulAlltoAllv AlltoAllAllGatherBatchMatMul
-        BatchMatMulReduceScatterAlltoAll MoeDistributeDispatch MoeDistributeCombine
-        MoeDistributeCombineAddRmsNorm DispatchFFNCombine AttentionToFFN FFNToAttention""",
-    OpFamily.FUSED: """KvRmsNormRopeCache RopeQuantKvcache DequantRopeQuantKvcache MlaProlog ApplyAdamW
-        ApplyAdam AutomaticBufferFusionOp AscBackend FusedAscBackend""",
-    OpFamily.OTHER: """AttentionUpdate RingAttentionUpdate LightningIndexer Multinomial Im2col DynamicRNN
-        DispatchLayout TransQuantParam NewEmptyStrided
-        MemSet AtomicAddrClean TopK TopKD Sort NonZero Cumsum NLLLoss EmbeddingDense OneHot""",
+    OpFamily.ATTENTION: _each(
+        """FlashAttentionScore PromptFlashAttention IncreFlashAttention FusedInferAttentionScore
+        RINGMLAPrefillBF16Kernel RecurrentGatedDeltaRule ChunkGatedDeltaRule"""
+    ),
+    OpFamily.MATMUL: [
+        Entry("MatMul", "Mm Addmm", group="plain_matmul", calls="linear groupedmm"),
+        Entry("Gemm", group="plain_matmul"),
+        Entry("BatchMatMul", "Bmm", group="batch_matmul"),
+        Entry("Baddbmm", group="batch_matmul"),
+        *_each(
+            """TransposeBatchMatMul GroupedMatmul QuantBatchMatmul WeightQuantBatchMatmul FusedMatMul FFN
+            GroupedMatmulSwigluQuant GroupedMatmulAdd GroupedMatmulFinalizeRouting"""
+        ),
+    ],
+    OpFamily.CONV: _each(
+        "Conv2D Conv3D DepthwiseConv2D QuantConv2D ExtendConv2D DeformableConv2d Convolution"
+    ),
+    OpFamily.NORM: [
+        Entry("GemmaRmsNorm", counts_as="RmsNorm"),
+        Entry("BatchNorm", calls="batchnormlegit batchnormlegitnotraining"),
+        Entry("BNInfer", "BNInference", counts_as="BatchNorm", kind="batchnorm"),
+        Entry("BNTrainingUpdate", kind="batchnorm"),
+        Entry("LayerNormXBackprop", kind="layernormgrad", calls="layernormxgrad"),
+        *_each(
+            """RmsNorm LayerNorm AdaLayerNorm GroupNorm InstanceNorm DeepNorm BNTrainingReduce
+            LayerNormBetaGammaBackprop AddRmsNorm AddRmsNormBias AddRmsNormCast AddRmsNormQuant
+            AddRmsNormDynamicQuant AddRmsNormDynamicMxQuant RmsNormQuant AddLayerNorm AddLayerNormQuant
+            GroupNormSilu GroupNormSwish"""
+        ),
+    ],
+    OpFamily.ROPE: [
+        Entry("Rope", "RotaryMul RotaryPositionEmbedding"),
+        Entry("RopeWithSinCosCache", kind="mrope"),
+        *_each("ApplyRotaryPosEmb InterleaveRope _triton_rope"),
+    ],
+    OpFamily.ACTIVATION: [
+        *_each("Relu LeakyRelu PRelu", group="any_relu"),
+        Entry("Relu6", counts_as="Relu"),
+        Entry("Silu", "Swish"),
+        Entry("FastGelu", counts_as="Gelu"),
+        Entry("QuickGelu", counts_as="Gelu"),
+        Entry("Hardtanh", group="clip", kind="clamp"),
+        *_each(
+            """Elu Selu Celu Gelu Mish Sigmoid HardSigmoid HardSwish Tanh Softplus Softsign LogSigmoid
+            Threshold Glu SwiGlu GeGlu GeluMul SiluMul SwiGluQuant DequantSwigluQuant GeluQuant GeluApprox
+            FasterGelu ClippedSwiglu"""
+        ),
+    ],
+    OpFamily.ELEMENTWISE: [
+        Entry("Add", with_a_number="Adds", arithmetic=_SUM),
+        Entry("BiasAdd", counts_as="Add"),
+        Entry("Axpy", arithmetic=_SUM, kind="add"),
+        Entry("AssignAdd", arithmetic=_SUM, kind="add"),
+        Entry("Sub", with_a_number="Subs", arithmetic=_DIFFERENCE),
+        Entry("Rsub", arithmetic=_DIFFERENCE, kind="sub", calls="rsubs"),
+        Entry("Mul", with_a_number="Muls", arithmetic=("product", "scale")),
+        Entry("Div", "RealDiv", "Divs", arithmetic=("quotient", "scale"), calls="truedivide"),
+        Entry("FloorDivide", "FloorDiv", calls="floordivides"),
+        Entry("Pow", "Power", "Pows"),
+        Entry("Square", special_case_of="Pow", kind="pow"),
+        *_each("Maximum Minimum", group="clip"),
+        Entry("Clamp", "ClipByValue", group="clip"),
+        *_each("ClampMin ClampMax", group="clip", kind="clamp"),
+        Entry("Equal", kind="eq"),
+        Entry("NotEqual", kind="ne"),
+        Entry("Less", group="compare", kind="lt"),
+        Entry("LessEqual", group="compare", kind="le"),
+        Entry("Greater", group="compare", kind="gt"),
+        Entry("GreaterEqual", group="compare", kind="ge"),
+        *_each("LogicalAnd BitwiseAnd", kind="and"),
+        *_each("LogicalOr BitwiseOr", kind="or"),
+        *_each("LogicalNot BitwiseNot Invert", kind="not"),
+        Entry("Select", "Where", kind="where", calls="swhere"),
+        Entry("MaskedFill", group="select"),
+        Entry("DropOut", calls="dropoutgrad"),
+        Entry("DropOutDoMask", group="dropout", kind="dropout"),
+        Entry("Cast", calls="dtypecast dtypecastgrad"),
+        *_each(
+            """AddN Addcmul Addcdiv DivNoNan FloorMod Mod Neg Abs Sign SquaredDifference Sqrt Rsqrt
+            Reciprocal Exp Expm1 Log Log1p Erf Erfc Sin Cos Tan Atan Floor Ceil Round Rint Trunc Lerp
+            IsFinite IsNan IsInf NanToNum BitwiseXor Tril Triu Trilu Atan2 MulNoNan Assign Modulate Sinh
+            Cosh Asin Acos Log2 Log10 Exp2 Xlogy TruncateDiv LogicalXor"""
+        ),
+    ],
+    OpFamily.QUANTISE: [
+        *_each("Quantize AscendQuant", group="static_quant", kind="quantize"),
+        Entry("AscendAntiQuant", kind="antiquant"),
+        *_each("AscendDequant Dequantize DynamicQuant DynamicMxQuant DynamicBlockQuant"),
+    ],
+    OpFamily.LAYOUT: [
+        Entry("Reverse", kind="flip"),
+        *_each("TransData Transpose TensorMove Identity DepthToSpace SpaceToDepth"),
+    ],
+    OpFamily.SLICE: _each("Slice StridedSlice AsStrided Split SplitV SplitVD Unpack"),
+    OpFamily.ASSEMBLE: [
+        Entry("Concat", kind="cat"),
+        Entry("ConcatDV2", group="concat"),
+        Entry("Pack", group="concat", kind="cat", calls="stack"),
+        Entry("Tile", kind="repeat"),
+        Entry("Pad", calls="constantpadnd"),
+        *_each("BroadcastTo MirrorPad Expand ChunkCat"),
+    ],
+    OpFamily.FILL: [
+        Entry("ZerosLike", kind="zeros", calls="zero newzeros"),
+        Entry("OnesLike", kind="fill", calls="one ones newones"),
+        Entry("Fill", "Fills", calls="full fulllike newfull"),
+        Entry("Range", kind="arange"),
+    ],
+    OpFamily.REDUCTION: [
+        Entry("ReduceMean", kind="mean"),
+        Entry("ReduceSum", kind="sum"),
+        Entry("ReduceMax", kind="max", calls="amax"),
+        Entry("ReduceMin", kind="min", calls="amin"),
+        Entry("ArgMaxWithValue", kind="max", calls="maxdim"),
+        Entry("ArgMinWithValue", kind="min", calls="mindim"),
+        Entry("ReduceVar", kind="var", calls="varmean varcorrection"),
+        Entry("ReduceStd", kind="var", calls="std"),
+        Entry("ReduceStdWithMean", kind="var"),
+        Entry("LpNorm", kind="norm", calls="linalgvectornorm"),
+        Entry("ReduceAny", kind="any"),
+        Entry("ReduceAll", kind="all"),
+        *_each(
+            """ReduceProd ReduceMeanVariance SquareSum LpNormReduce LpNormUpdate ArgMax ArgMin SquareSumAll
+            GroupedBiasAddGrad"""
+        ),
+    ],
+    OpFamily.SOFTMAX: [Entry("Softmax", calls="safesoftmax"), *_each("LogSoftmax ScaledMaskedSoftmax")],
+    OpFamily.POOL: _each("MaxPool AvgPool MaxPoolWithArgmax AdaptiveAvgPool2d AdaptiveAvgPool3d Pooling"),
+    OpFamily.GATHER: [
+        *_each("Gather GatherElements IndexSelect Embedding", kind="gather"),
+        *_each("GatherNd Index EmbeddingBag RepeatInterleave PagedCacheLoadNdKernel"),
+    ],
+    OpFamily.SCATTER: [
+        Entry("Scatter", calls="scatteradd indexcopy"),
+        *_each("ScatterUpdate ScatterElements", kind="scatter"),
+        Entry("IndexPut", calls="indexputimpl"),
+        Entry("ReshapeAndCacheNdKernel", kind="reshapeandcache"),
+        *_each("ScatterNdUpdate IndexAdd ViewCopy ScatterPaKvCache"),
+    ],
+    OpFamily.FUSED_COMMUNICATION: [
+        Entry("MatmulAllReduce", calls="mmallreducebase quantmatmulallreduce weightquantmatmulallreduce"),
+        Entry("AllGatherMatmul", calls="allgatherbasemm allgatherquantmm"),
+        Entry("MatmulReduceScatter", calls="mmreducescatterbase quantmmreducescatter"),
+        *_each(
+            """MatmulAllReduceAddRmsNorm AlltoAllvGroupedMatMul GroupedMatMulAlltoAllv
+            AlltoAllAllGatherBatchMatMul BatchMatMulReduceScatterAlltoAll MoeDistributeDispatch
+            MoeDistributeCombine MoeDistributeCombineAddRmsNorm DispatchFFNCombine AttentionToFFN
+            FFNToAttention"""
+        ),
+    ],
+    OpFamily.FUSED: [
+        *_each("RopeQuantKvcache DequantRopeQuantKvcache", kind="ropequantkvcache"),
+        *_each(
+            """KvRmsNormRopeCache MlaProlog ApplyAdamW ApplyAdam AutomaticBufferFusionOp AscBackend
+            FusedAscBackend"""
+        ),
+    ],
+    OpFamily.OTHER: [
+        # The capital K hides their versions from `stem`.
+        Entry("TopK", "TopKD TopKV2 TopKV3"),
+        Entry("NLLLoss", calls="nlllossforward"),
+        *_each(
+            """AttentionUpdate RingAttentionUpdate LightningIndexer Multinomial Im2col DynamicRNN
+            DispatchLayout TransQuantParam NewEmptyStrided MemSet AtomicAddrClean Sort NonZero Cumsum
+            EmbeddingDense OneHot"""
+        ),
+    ],
 }
-
-# Triton and Ascend C kernels keep the name of their function.
-CUSTOM_NAME = r"triton|_kernel|^_|^[a-z0-9]+(_[a-z0-9]+)+$"
-_COLLECTIVE = r"all_?reduce|reduce_?scatter|all_?gather|all_?to_?all|all2all|(^|_)a2a(_|$)"
-# Linear attention: the delta rule and its kin, which run in chunks or as a recurrence.
-_LINEAR_ATTENTION = (
-    r"delta_?(rule|net)|(^|_)(kda|gla|gdn|rwkv\d?|retention)_.*(verify|_o$|recurrent)|recurrent|chunk_?fwd"
-    r"|^_?fwd_(none_)?(diag|kv)|selective_?scan"
-)
-
-# Tried in order, on the lower-case name of a type that the table lacks. The walls come first, since
-# it is worse to fuse across one than to miss a unit. They stay text, so a gate compiles only what it uses.
-NAMING_RULES = (
-    (OpFamily.COMMUNICATION, r"^hcom|^hccl|aicpukernel$|aivkernel$"),
-    (
-        OpFamily.FUSED_COMMUNICATION,
-        rf"{_COLLECTIVE}|distribute|deep_?(ep|moe)|mega_?moe|barrier|(^|_)(mc2|lcal|lccl|shmem)"
-        r"|(moe|notify|latency|cam).*(dispatch|combine)|dispatch.*(combine|normal)|(send|recv)(v\d)?$",
-    ),
-    (OpFamily.OTHER, r"attention_?update|(attention|attn)_(mask|states)|merge.*attn|^gen.*mask|metadata$"),
-    (
-        OpFamily.ATTENTION,
-        rf"attention|attn|flash_?(mla|decod)|(^|_)(fmha|mha|sdpa|fa\d?)(_|$)|{_LINEAR_ATTENTION}"
-        r"|(^|_|ring|paged|sparse)mla(?!_?(prolog|preproc|po))",
-    ),
-    (OpFamily.MATMUL, r"matmul|gemm(?!a)|mmad|^(moe)?g?mm(?=[a-z])|moegmm"),
-    (OpFamily.CONV, r"conv[23]d|convtranspose"),
-    (OpFamily.OTHER, r"^moe|^dsa|genmask|memset|loss(grad)?(v\d)?$"),
-    (OpFamily.ROPE, r"^_triton_rope"),
-    (
-        OpFamily.FUSED,
-        rf"{CUSTOM_NAME}|(?<!con)fus(ed|ion)|^foreach|^apply(?!rotary|top)|prolog|preprocess|epilog|compress(?!kernel)"
-        r"|indexer|^m?hc(pre|post|sink)|conv1d|norm.*rope|rope.*cache",
-    ),
-    (OpFamily.POOL, r"(max|avg)pool"),
-    (
-        OpFamily.OTHER,
-        r"top_?[kp]|(?<!with)sort|sample|cumsum|nonzero|random|unique|gating|csr|^embedding.*grad",
-    ),
-    (OpFamily.GATHER, r"^gather|^unpad"),
-    (OpFamily.SCATTER, r"scatter|cache|^store|index(add|put|copy|fill)|viewcopy"),
-    (OpFamily.NORM, r"(rms|layer|group|batch|instance|deep)(pre|post)?norm"),
-    (OpFamily.ROPE, r"rotary|rope"),
-    (OpFamily.SOFTMAX, r"softmax"),
-    (OpFamily.ACTIVATION, r"gelu|relu|silu|swish|glu"),
-    (OpFamily.QUANTISE, r"quant"),
-    (OpFamily.REDUCTION, r"^reduce"),
-    (OpFamily.LAYOUT, r"transdata|transpose"),
-    (OpFamily.ASSEMBLE, r"^concat"),
+# Their family is their forward's, or that which a naming rule gives.
+UNLISTED = (
+    Entry("ReluGrad", calls="thresholdgrad"),
+    Entry("SiluGrad", "SwishGrad"),
+    Entry("SoftmaxGrad", calls="softmaxgraddata"),
+    Entry("LogSoftmaxGrad", calls="logsoftmaxgraddata"),
+    Entry("RopeGrad", "RotaryMulGrad RotaryPositionEmbeddingGrad"),
+    *_each("QuantPerChannel QuantPerTensor", group="static_quant"),
+    Entry("ApplyTopKTopP", kind="topktopp"),
+    Entry("Copy", calls="contiguous clone tocopy"),
 )

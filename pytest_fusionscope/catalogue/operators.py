@@ -1,4 +1,4 @@
-"""Operator families, and how a kernel's name gives its operator."""
+"""What the vocabulary says of an operator, and how a kernel's name gives its operator."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import re
 from functools import lru_cache
 
 from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.catalogue.kernel_types import CUSTOM_NAME, LISTED, NAMING_RULES
+from pytest_fusionscope.catalogue.kernel_types import LISTED, UNLISTED, Entry
+from pytest_fusionscope.catalogue.naming_rules import CUSTOM_NAME, NAMING_RULES
 
 # The families that an extension may name.
 FAMILY_NAMES = tuple(family for family in OpFamily if family is not OpFamily.UNKNOWN)
@@ -46,7 +47,28 @@ def stem(op: str) -> str:
     return _VERSION.sub("", _ATB_AFFIXES.sub("", op)).lower().removeprefix("inplace")
 
 
-_FAMILY_BY_STEM = {stem(op): family for family, names in LISTED.items() for op in names.split()}
+LISTED_TYPES = {
+    op: family for family, entries in LISTED.items() for each in entries for op in each.kernel_types
+}
+_FAMILY_BY_STEM = {stem(op): family for op, family in LISTED_TYPES.items()}
+ENTRIES = (*(each for entries in LISTED.values() for each in entries), *UNLISTED)
+_ENTRY_BY_STEM = {stem(op): each for each in ENTRIES for op in each.kernel_types}
+
+
+def entry_of(name: str) -> Entry:
+    """By a stem. Of an operator that the vocabulary lacks, only that is known."""
+    return _ENTRY_BY_STEM.get(name) or Entry(name)
+
+
+def takes_a_number(name: str) -> bool:
+    """By a stem: it is what the device launches where an operand is a number."""
+    return name in map(stem, entry_of(name).with_a_number.split())
+
+
+def general_name(name: str) -> str:
+    """By a stem: `realdiv` and `divs` give `div`, and `square` gives `pow`."""
+    entry = entry_of(name)
+    return stem(entry.special_case_of or entry.name)
 
 
 @lru_cache(maxsize=_NAMES_REMEMBERED)

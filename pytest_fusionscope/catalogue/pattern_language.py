@@ -8,32 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.catalogue.extension_types import Pattern
 from pytest_fusionscope.catalogue.operators import FAMILY_NAMES, stem
+from pytest_fusionscope.catalogue.words import words_for
 
 _WORD = re.compile(r"@[a-z-]+|[A-Za-z_]\w*")
 _FIRST_LETTER = 0x4E00  # any long run of code points that mean nothing to `re`
-_SPELLINGS = {
-    "adds": "add",
-    "biasadd": "add",
-    "muls": "mul",
-    "subs": "sub",
-    "pows": "pow",
-    "power": "pow",
-    "realdiv": "div",
-    "divs": "div",
-    "swish": "silu",
-    "fastgelu": "gelu",
-    "quickgelu": "gelu",
-    "bninfer": "batchnorm",
-    "bninference": "batchnorm",
-    "gemmarmsnorm": "rmsnorm",
-    "relu6": "relu",
-}
-
-
-def words_for(op: str, family: OpFamily, *further: str) -> frozenset[str]:
-    """Every word of the pattern language that describes this operator."""
-    name = stem(op)
-    return frozenset({name, _SPELLINGS.get(name, name), f"@{family}", *further})
 
 
 def _as_word(token: str) -> str:

@@ -9,33 +9,10 @@ from difflib import get_close_matches
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.catalogue.extensions import Catalogue
-from pytest_fusionscope.catalogue.kernel_types import LISTED
 from pytest_fusionscope.catalogue.known import COMPOSED, DECOMPOSED
-from pytest_fusionscope.catalogue.operators import stem
+from pytest_fusionscope.catalogue.operators import LISTED_TYPES, entry_of, general_name, stem, takes_a_number
 from pytest_fusionscope.catalogue.ready_made import ReadyMade
 
-# The name that torch or one backend gives an operator, and the type under which another runs it.
-_SYNONYMS = {
-    "silu": "swish",
-    "div": "realdiv",
-    "power": "pow",
-    "where": "select",
-    "clamp": "clipbyvalue",
-    "mm": "matmul",
-    "addmm": "matmul",
-    "bmm": "batchmatmul",
-    "rope": "rotarypositionembedding",
-    "rotarymul": "rotarypositionembedding",
-}
-# What the device launches where an operand is a number.
-_WITH_A_SCALAR = {
-    "adds": "add",
-    "subs": "sub",
-    "muls": "mul",
-    "divs": "realdiv",
-    "pows": "pow",
-    "square": "pow",
-}
 _VERSION = re.compile(r"(?<=.)v\d+$")
 COLLECTIVES = ("allreduce", "allgather", "reducescatter", "alltoallv", "alltoall")
 
@@ -43,13 +20,13 @@ COLLECTIVES = ("allreduce", "allgather", "reducescatter", "alltoallv", "alltoall
 def common_name(op: str) -> str:
     """The same for every case, version and synonym of an operator."""
     name = _VERSION.sub("", stem(op)).removeprefix("hcom_").rstrip("_")
-    return _SYNONYMS.get(name, name)
+    return name if takes_a_number(name) else stem(entry_of(name).name)
 
 
 def names_for(op: str) -> tuple[str, ...]:
     """The common names by which a kernel of this type may be asked for, the closest first."""
     name = common_name(op)
-    return (name, _WITH_A_SCALAR[name]) if name in _WITH_A_SCALAR else (name,)
+    return tuple(dict.fromkeys((name, general_name(name))))
 
 
 def asks_for_a_version(ops: Sequence[str]) -> bool:
@@ -81,4 +58,4 @@ def _catalogued(catalogue: Catalogue) -> Iterator[str]:
     for pattern in catalogue.patterns:
         yield from re.findall(r"(?<![@\w-])[A-Za-z_]\w*", pattern.sequence)
     yield from (entry.kernel for entry in (*DECOMPOSED, *COMPOSED) if isinstance(entry, ReadyMade))
-    yield from (op for names in LISTED.values() for op in names.split())
+    yield from LISTED_TYPES

@@ -61,14 +61,11 @@ _PART = re.compile(
     "|add|mul|cast|swiglu|geglu|gelu|silu|relu|sigmoid|tanh|softmax|rope"
 )
 _SPELLINGS = {
-    "swish": "silu",
     "fastgelu": "gelu",
     "ascendquant": "quant",
     "quantize": "quant",
     "ascenddequant": "dequant",
     "quantbatchmatmul": "matmul",
-    "rotarymul": "rope",
-    _ROPE: "rope",
 }
 _FILLERS = re.compile(r"^(?:hcom|npu|triton|_*fused)_|_kernel$|_")
 
@@ -228,7 +225,8 @@ def _plain(op: str) -> str:
 @cache
 def _parts(op: str) -> tuple[str, ...]:
     """The operators that its name lists, or nothing if the name holds any other word."""
-    name = _SPELLINGS.get(_plain(op), _plain(op))
+    name = common_name(_plain(op))
+    name = _SPELLINGS.get(name, name)
     return () if _PART.sub("", name) else tuple(_PART.findall(name))
 
 

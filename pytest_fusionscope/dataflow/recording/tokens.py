@@ -12,72 +12,15 @@ from pytest_fusionscope.base.recorded_operators import View
 from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
-from pytest_fusionscope.catalogue.operators import family_of, stem
+from pytest_fusionscope.catalogue.operators import ENTRIES, family_of, stem
 from pytest_fusionscope.dataflow.call_links import api_of
 from pytest_fusionscope.dataflow.likeness import data_inputs
 
-# The first word of each line stands for the others, which are ATen's, torch_npu's and CANN's names for it.
-_SYNONYMS = """
-    add adds axpy assignadd
-    sub subs rsub rsubs
-    mul muls
-    div divs realdiv truedivide
-    floordivide floordivides floordiv
-    pow pows power square
-    mean reducemean
-    sum reducesum
-    max amax reducemax argmaxwithvalue maxdim
-    min amin reducemin argminwithvalue mindim
-    var reducevar varmean varcorrection reducestdwithmean std reducestd
-    norm lpnorm linalgvectornorm
-    any reduceany
-    all reduceall
-    cat concat stack pack
-    silu swish
-    relugrad thresholdgrad
-    softmax safesoftmax
-    softmaxgrad softmaxgraddata
-    logsoftmaxgrad logsoftmaxgraddata
-    layernormgrad layernormxgrad
-    batchnorm batchnormlegit batchnormlegitnotraining bninfer bninference bntrainingupdate
-    where select swhere
-    clamp clampmin clampmax clipbyvalue hardtanh
-    eq equal
-    ne notequal
-    le lessequal
-    lt less
-    ge greaterequal
-    gt greater
-    and bitwiseand logicaland
-    or bitwiseor logicalor
-    not bitwisenot logicalnot invert
-    zeros zero zeroslike newzeros
-    fill full fulllike newfull fills one ones oneslike newones
-    arange range
-    gather embedding indexselect gatherelements
-    scatter scatterelements scatteradd scatterupdate indexcopy
-    indexput indexputimpl
-    pad constantpadnd
-    repeat tile
-    flip reverse
-    nllloss nlllossforward
-    dropout dropoutdomask dropoutgrad
-    rope rotarymul rotarypositionembedding
-    ropegrad rotarymulgrad rotarypositionembeddinggrad
-    quantize ascendquant
-    antiquant ascendantiquant
-    mrope ropewithsincoscache
-    topktopp applytopktopp
-    ropequantkvcache dequantropequantkvcache
-    reshapeandcache reshapeandcachend
-    matmulallreduce mmallreducebase quantmatmulallreduce weightquantmatmulallreduce
-    allgathermatmul allgatherbasemm allgatherquantmm
-    matmulreducescatter mmreducescatterbase quantmmreducescatter
-    matmul linear groupedmm
-    copy contiguous clone tocopy
-    cast dtypecast dtypecastgrad
-"""
-_CANONICAL = {name: line.split()[0] for line in _SYNONYMS.splitlines() for name in line.split()}
+_KINDS = {
+    name: each.kind or stem(each.name)
+    for each in ENTRIES
+    for name in (*map(stem, each.kernel_types), *each.calls.split())
+}
 _BY_FAMILY = {
     OpFamily.MATMUL: "matmul",
     OpFamily.ATTENTION: "attention",
@@ -120,7 +63,7 @@ def kind_of(name: str) -> str:
         if kind == "conv" and "grad" in plain:
             return "convgradweight" if "filter" in plain else "convgrad"
         return kind + "grad" * ("grad" in plain)
-    return _CANONICAL.get(plain, plain)
+    return _KINDS.get(plain, plain)
 
 
 def is_helper(kernel: Kernel) -> bool:
