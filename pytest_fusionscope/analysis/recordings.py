@@ -9,12 +9,13 @@ from weakref import WeakKeyDictionary
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
+from pytest_fusionscope.base.validation import LaterSchemaError
 from pytest_fusionscope.capture.blocks import Block, find_blocks
 from pytest_fusionscope.capture.kernels import median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.dataflow.link_source import Clues
 from pytest_fusionscope.dataflow.recording.explaining import Explainer, Part
-from pytest_fusionscope.dataflow.recording.file import DEFAULT_NAME, LaterSchemaError, read_recording
+from pytest_fusionscope.dataflow.recording.file import DEFAULT_NAME, read_recording
 from pytest_fusionscope.dataflow.recording.launches import Recording
 
 

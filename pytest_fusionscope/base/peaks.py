@@ -10,7 +10,7 @@ import msgspec
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.files import read_json
 from pytest_fusionscope.base.settings import Settings
-from pytest_fusionscope.base.validation import NotNegative, Positive, validated
+from pytest_fusionscope.base.validation import NotNegative, Positive, refuse_later, validated
 
 PEAKS_SCHEMA = 1
 PEAKS_NEEDED = (
@@ -65,10 +65,9 @@ def _read(path: Path) -> PeakFile:
     stored = read_json(path)
     if not isinstance(stored, dict):
         raise FusionscopeError(f"{path}: not a peak file; write one with `fusionscope probe --out FILE`")
-    if (schema := stored.get("schema", PEAKS_SCHEMA)) != PEAKS_SCHEMA:
-        is_later = isinstance(schema, int) and schema > PEAKS_SCHEMA
-        cause = "is from a later release; upgrade" if is_later else f"must be the number {PEAKS_SCHEMA}"
-        raise FusionscopeError(f"{path}: schema {schema!r} {cause}")
+    refuse_later(schema := stored.get("schema", PEAKS_SCHEMA), PEAKS_SCHEMA, path)
+    if schema != PEAKS_SCHEMA:
+        raise FusionscopeError(f"{path}: schema {schema!r} must be the number {PEAKS_SCHEMA}")
     if stored.get("plausible", True) is not True:
         raise FusionscopeError(
             f"{path}: the probe marked these peaks implausible; run it again on an idle device"

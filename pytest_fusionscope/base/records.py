@@ -10,7 +10,16 @@ import msgspec
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.files import json_text, read_json
 from pytest_fusionscope.base.findings import Finding
-from pytest_fusionscope.base.validation import Count, Fault, NotNegative, Text, Texts, faults
+from pytest_fusionscope.base.validation import (
+    Count,
+    Fault,
+    LaterSchemaError,
+    NotNegative,
+    Text,
+    Texts,
+    faults,
+    refuse_later,
+)
 from pytest_fusionscope.base.verdicts import Outcome, State, Verdict, WorkStatus
 from pytest_fusionscope.base.writing import write_atomically
 
@@ -76,10 +85,6 @@ class GuardRecord(msgspec.Struct, frozen=True):
 R = TypeVar("R", VerdictRecord, GuardRecord)
 
 
-class LaterRecord(FusionscopeError):
-    """A record that this release can neither check nor safely overwrite."""
-
-
 class MalformedRecord(FusionscopeError):
     def __init__(self, path: Path, found: list[Fault]) -> None:
         remedy = "rewrite the record with `pytest --fusion-update`"
@@ -107,8 +112,7 @@ def _converted(
     path: Path, stored: Any, kind: type[R], known_schema: int, listed: str, entry: type[msgspec.Struct]
 ) -> R:
     schema = stored.get("schema") if isinstance(stored, dict) else None
-    if isinstance(schema, int | float) and schema > known_schema:
-        raise LaterRecord(f"{path}: schema {schema} is from a later release; upgrade pytest-fusionscope")
+    refuse_later(schema, known_schema, path)
     if schema != known_schema:
         raise MalformedRecord(path, [Fault("schema", str(known_schema))])
     stored["schema"] = known_schema
@@ -126,7 +130,7 @@ def _converted(
 def write_record(path: Path, record: VerdictRecord | GuardRecord) -> None:
     try:
         read_any_record(path)
-    except LaterRecord:
+    except LaterSchemaError:
         raise
     except FusionscopeError:
         pass  # a missing or damaged record is what an update is for

@@ -30,6 +30,18 @@ class Fault(NamedTuple):
     expected: str
 
 
+class LaterSchemaError(FusionscopeError):
+    """A later release wrote the file, so this one can neither read it nor safely overwrite it."""
+
+
+def refuse_later(schema: object, newest: int, origin: object) -> None:
+    if isinstance(schema, int | float) and schema > newest:
+        raise LaterSchemaError(
+            f"{origin}: schema {schema} is from a later release, and this one reads up to {newest}; "
+            "upgrade pytest-fusionscope"
+        )
+
+
 def faults(given: Mapping[str, Any], kind: type[msgspec.Struct]) -> Iterator[Fault]:
     """Every field that is missing or of the wrong kind. Keys that `kind` lacks are passed over."""
     for field in msgspec.structs.fields(kind):

@@ -181,7 +181,7 @@ def test_a_later_schema_warns_and_falls_back(run, settings):
     run.write_text('{"schema": 3, "nodes": 7}')
     aligned_pct, [message] = outcome(**settings)
     assert aligned_pct is None
-    assert "has schema 3, and this release reads up to 2" in message
+    assert "schema 3 is from a later release, and this one reads up to 2" in message
 
 
 @pytest.mark.parametrize(

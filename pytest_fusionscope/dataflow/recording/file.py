@@ -10,6 +10,7 @@ from msgspec import Struct
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.files import read_text
 from pytest_fusionscope.base.recorded_operators import NOT_FINITE, Operator
+from pytest_fusionscope.base.validation import refuse_later
 
 DEFAULT_NAME = "fusion_dataflow.json"
 RECORDING_SCHEMA = 2
@@ -34,10 +35,6 @@ class _Header(Struct):
     schema: int
 
 
-class LaterSchemaError(FusionscopeError):
-    """The file is sound, but a later release wrote it."""
-
-
 def as_bytes(recording: RecordingFile) -> bytes:
     """One place or operator on each line, so that a change to the model makes a small diff."""
     places, operators = (
@@ -53,11 +50,7 @@ def as_bytes(recording: RecordingFile) -> bytes:
 def read_recording(path: Path) -> RecordingFile:
     text = read_text(path, _MAX_BYTES)
     try:
-        if (schema := msgspec.json.decode(text, type=_Header).schema) > RECORDING_SCHEMA:
-            raise LaterSchemaError(
-                f"{path.name} has schema {schema}, and this release reads up to {RECORDING_SCHEMA}; "
-                "upgrade pytest-fusionscope, or record again with this release"
-            )
+        refuse_later(msgspec.json.decode(text, type=_Header).schema, RECORDING_SCHEMA, path.name)
         recording = msgspec.json.decode(text, type=RecordingFile)
         _check(recording)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
