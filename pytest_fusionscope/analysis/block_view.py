@@ -29,8 +29,8 @@ class BlockView:
     block: Block
     patterns: Patterns
     configuration: Configuration
-    # From the first warm kernel's start to the last one's end, idle time and communication included.
-    elapsed_us: float
+    # The time of all steps, less the waits for peers. Every share of the step is of this.
+    own_us: float
     _sites: dict[Members, Site] = field(default_factory=dict)
     _prices: dict[Members, Price] = field(default_factory=dict)
 

@@ -19,7 +19,7 @@ from pytest_fusionscope.analysis.plan import plan_of
 from pytest_fusionscope.analysis.recordings import part_of
 from pytest_fusionscope.analysis.refusals import refusals_from
 from pytest_fusionscope.analysis.results import AlreadyFused, Analysis, BlockPlan
-from pytest_fusionscope.analysis.step_account import account, recorded_span_us, top_kernels
+from pytest_fusionscope.analysis.step_account import StepAccount, account, top_kernels
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.origins import Origin
@@ -38,7 +38,6 @@ from pytest_fusionscope.catalogue.pattern_language import Matcher
 from pytest_fusionscope.dataflow.graph import Graph
 from pytest_fusionscope.dataflow.link_source import Overruled
 from pytest_fusionscope.dataflow.linking import Linker
-from pytest_fusionscope.dataflow.recording.explaining import Explainer
 from pytest_fusionscope.scope.matching import Patterns
 from pytest_fusionscope.scope.objections import Objection
 from pytest_fusionscope.scope.opening import best_opening
@@ -75,9 +74,10 @@ def analyze(capture: Capture, configuration: Configuration, progress: Progress =
     evidenced = configuration.recordings.for_capture(capture, parts)
     findings += evidenced.findings
     matcher, linker, names = Matcher(catalogue.patterns, catalogue.family), Linker(evidenced.clues), Names()
-    elapsed_us = recorded_span_us(capture)
+    step, labels = _step_and_labels(capture, blocks) if blocks else (None, [])
+    own_us = step.count * step.own_period_us if step else 0.0
     plans = []
-    for block, part in zip(blocks, parts, strict=True):
+    for block, part, label in zip(blocks, parts, labels, strict=True):
         graph, overruled = linker.block(
             part.kernels,
             block.waits.tolist(),
@@ -85,29 +85,24 @@ def analyze(capture: Capture, configuration: Configuration, progress: Progress =
             partial(best_opening, matcher=matcher, run=run) if part.cyclic else None,
         )
         patterns = Patterns(graph, matcher, run, _awaited(capture, block, graph))
-        plans.append(_plan(BlockView(capture, block, patterns, configuration, elapsed_us), names, overruled))
+        view = BlockView(capture, block, patterns, configuration, own_us)
+        plans.append(replace(_plan(view, names, overruled), label=label))
     findings += linker.findings()
     unanchored_pct = capture_theory(capture, peaks).unanchored_pct if peaks and drawn else None
     analysis = Analysis(capture, configuration, _with_coverage(plans), tuple(findings), unanchored_pct, chip)
     analysis = replace(analysis, aligned_pct=evidenced.aligned_pct)
-    if blocks:
-        analysis = _with_step_and_plan(analysis, blocks, evidenced.clues.explainer)
+    if step:
+        plan = plan_of(capture, analysis.blocks, step, settings, evidenced.clues.explainer)
+        analysis = replace(
+            analysis, step=step, top_kernels=tuple(top_kernels(capture, step.count)), plan=plan
+        )
     return analysis if drawn else replace(analysis, blocks=())
 
 
-def _with_step_and_plan(analysis: Analysis, blocks: Sequence[Block], explainer: Explainer | None) -> Analysis:
-    capture, by_pass = analysis.capture, passes(analysis.capture)
+def _step_and_labels(capture: Capture, blocks: Sequence[Block]) -> tuple[StepAccount, list[str]]:
+    by_pass = passes(capture)
     labels = block_labels(capture, blocks, by_pass)
-    step = account(capture, by_pass or by_block(capture, blocks, labels))
-    return replace(
-        analysis,
-        blocks=tuple(
-            replace(block, label=label) for block, label in zip(analysis.blocks, labels, strict=True)
-        ),
-        step=step,
-        top_kernels=tuple(top_kernels(capture, step.count)),
-        plan=plan_of(capture, analysis.blocks, step, analysis.settings, explainer),
-    )
+    return account(capture, by_pass or by_block(capture, blocks, labels)), labels
 
 
 def _awaited(capture: Capture, block: Block, graph: Graph) -> dict[int, str]:

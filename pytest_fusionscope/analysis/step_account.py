@@ -11,11 +11,11 @@ import numpy as np
 from pytest_fusionscope.base.vocabulary import Bound, OpFamily
 from pytest_fusionscope.benefit.classes import BUSY_PIPE
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.step_ids import STEPS_MISSING
 from pytest_fusionscope.capture.table import Integers, Labels, Mask
 from pytest_fusionscope.capture.timeline import Cover
 
 _POINT_TO_POINT = re.compile(r"send|recv|receive|barrier", re.IGNORECASE)
+_ALSO_MULTIPLIES = re.compile(r"matmul|gemm|ffn|mega", re.IGNORECASE)
 # A kernel that also communicates is mostly waiting if it takes this many times as long as any like it.
 _WAITING_FACTOR = 10
 # A longer gap is a dataloader, a compile or other work on the host, which no fusion removes.
@@ -82,11 +82,10 @@ def peer_waits(capture: Capture) -> Mask:
     longest_plain = duration[~fused & ~capture.communication].max(initial=0) if fused.any() else 0
     for code in np.unique(op.codes[fused]).tolist():
         own = op.codes == code
-        usual = (
-            np.median(duration[own])
-            if own.sum() > 2
-            else min(longest_plain, duration[own].min()) or duration[own].min()
-        )
+        usual = np.quantile(duration[own], 0.5, method="lower")
+        # One that only moves data may wait in every step, and then no launch of its own is usual.
+        if longest_plain and not _ALSO_MULTIPLIES.search(op.values[code]):
+            usual = min(usual, longest_plain)
         waits |= own & (duration > _WAITING_FACTOR * usual)
     return waits
 
@@ -148,16 +147,6 @@ def _pauses(capture: Capture, busy: Cover) -> _Pauses:
     step = capture.table.number("step")
     skips = step[rows[firsts]] - step[rows[np.append(0, firsts)[:-1]]] > 1
     return _Pauses(end, np.maximum(end - begin - busy.overlap_ns(begin, end), 0), skips)
-
-
-def recorded_span_us(capture: Capture) -> float:
-    """From the first warm kernel's start to the last one's end, less the gaps where steps are missing."""
-    start, end = capture.table.start_ns[capture.warm], capture.end_ns[capture.warm]
-    span_ns = end.max() - start.min()
-    if any(finding.code == STEPS_MISSING for finding in capture.findings):
-        pauses = _pauses(capture, Cover(start, end))
-        span_ns -= pauses.idle_ns[pauses.skips].sum()
-    return float(span_ns) / 1000
 
 
 def launch_gaps_us(capture: Capture) -> np.ndarray:

@@ -110,7 +110,7 @@ def _with_figures(unit: Unit, sites: Sequence[Candidate], already: Sequence[Sequ
         in_capture_us = sum(
             us * view.occurrences(site) for us, site in zip(ceilings[model], unit.sites, strict=True)
         )
-        step_pct = model.range_of(100 * in_capture_us / view.elapsed_us)
+        step_pct = model.range_of(100 * in_capture_us / (view.own_us or 1))
     return replace(
         unit,
         duration_us=duration_us / len(sites),

@@ -84,7 +84,7 @@ def capture_report(analysis: Analysis) -> CaptureReport:
         unknown_operators=tuple(
             filled(UnknownOperatorReport, each) for each in unknown_operators(analysis.capture)
         ),
-        blocks=tuple(_block_report(block, shown.get(block, []), analysis.step) for block in analysis.blocks),
+        blocks=tuple(_block_report(block, shown.get(block, [])) for block in analysis.blocks),
         drawn=analysis.drawn,
         from_theory=analysis.configuration.model.from_theory,
         peaks=analysis.configuration.peaks,
@@ -147,7 +147,7 @@ def kernel_report(kernel: Kernel, *, waits: bool = False, item: int | None = Non
     return filled(KernelReport, kernel, inputs=inputs, outputs=outputs, waits=waits, item=item)
 
 
-def _block_report(block: BlockPlan, items: list[int], step: StepAccount | None) -> BlockReport:
+def _block_report(block: BlockPlan, items: list[int]) -> BlockReport:
     graph = block.view.graph
     shown = ((graph.ring.in_line(position), rank or None) for position, rank in enumerate(items))
     return filled(
@@ -156,7 +156,7 @@ def _block_report(block: BlockPlan, items: list[int], step: StepAccount | None) 
         noise_us=block.view.noise_us,
         shapes_vary=block.view.block.shapes_vary,
         carried=tuple(filled(AlreadyFusedReport, each) for each in block.carried),
-        units=tuple(_unit_report(block, unit, step) for unit in block.units),
+        units=tuple(_unit_report(block, unit) for unit in block.units),
         refusals=tuple(
             filled(RefusalReport, each, **_proposal_fields(each), row_matrix=each.first_rows)
             for each in block.refusals
@@ -184,13 +184,11 @@ def _proposal_fields(proposal: Proposal) -> dict[str, Any]:
     return {"advice": tuple(filled(AdviceReport, advice) for advice in proposal.advice)}
 
 
-def _unit_report(block: BlockPlan, unit: Unit, step: StepAccount | None) -> UnitReport:
-    scale = block.view.elapsed_us / (step.count * step.own_period_us) if step and step.own_period_us else 1.0
+def _unit_report(block: BlockPlan, unit: Unit) -> UnitReport:
     return filled(
         UnitReport,
         unit,
         **_proposal_fields(unit),
-        own_step_pct=unit.step_pct and (scale * unit.step_pct[0], scale * unit.step_pct[1]),
         operator_name=unit.ready_made.kernel if unit.ready_made else unit.operator,
         rivals=tuple(filled(RivalReport, rival) for rival in block.rivals_of(unit)),
         places=list(map(block.view.graph.ring.in_block, unit.sites)),

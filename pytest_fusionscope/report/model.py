@@ -80,10 +80,7 @@ class ProposalReport(Report, frozen=True, kw_only=True):
 
 class UnitReport(ProposalReport, frozen=True, kw_only=True):
     parts: tuple[str, ...]
-    # Of the elapsed time, waits for peers included.
     step_pct: Range | None
-    # The same saving over the plan's denominator, for wherever the two are shown together.
-    own_step_pct: NotInJson[Range | None]
     duration_us: float | None
     idle_gap_us: float | None
     bandwidth_floor_us: float | None

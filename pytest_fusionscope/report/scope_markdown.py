@@ -137,7 +137,7 @@ def _note(capture: CaptureReport, block: BlockReport, unit: UnitReport) -> Itera
     if unit.benefit_pct:
         yield unit.unit_class or "类别未知"
         whole = (
-            "整个 step（含等待对端的时间）" if capture.step and capture.step.peer_wait_us else "整个 step "
+            "整个 step（不含等待对端的时间）" if capture.step and capture.step.peer_wait_us else "整个 step "
         )
         yield f"{model} 每处 {span(unit.saved_us[model])} us，占{whole}的 {percent_span(unit.step_pct)}"
     else:

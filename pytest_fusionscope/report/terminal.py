@@ -98,7 +98,7 @@ def _unit_lines(capture: CaptureReport, width: int, most: int) -> Iterator[str]:
             str(unit.count),
             span(unit.saved_us.get(capture.model or "")),
             percent_span(unit.benefit_pct),
-            percent_span(unit.own_step_pct),
+            percent_span(unit.step_pct),
         ]
         for unit in shown
     ]

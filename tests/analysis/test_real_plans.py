@@ -24,6 +24,16 @@ def holding(capture, rows):
     return item
 
 
+def test_five_steps_give_the_plan_of_one(capture):
+    one, five = (capture(f"cases/regressions/one-step-against-five/{name}").plan for name in ("one", "five"))
+    assert (
+        [item.title for item in five]
+        == [item.title for item in one]
+        == ["Write one kernel for GroupedMatmul + SwiGlu"]
+    )
+    assert five[0].likely_us == approx(one[0].likely_us, rel=0.01)
+
+
 def test_the_training_step(capture):
     run = capture("llm-train-rank0")
     step, top = run.step, run.top_kernels[0]

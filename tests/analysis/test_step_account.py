@@ -44,6 +44,21 @@ def test_warm_up_is_no_part_of_a_step():
     assert (step.count, step.period_us) == (2, approx(11))
 
 
+@pytest.mark.parametrize("steps", [1, 2, 5])
+@pytest.mark.parametrize(
+    ("op", "us", "waits_us"),
+    [("MoeDistributeDispatchV2", 101, 101), ("MoeDistributeDispatchV2", 99, 0), ("MatmulAllReduce", 900, 0)],
+)
+def test_a_steady_wait_does_not_depend_on_the_number_of_steps(steps, op, us, waits_us):
+    """The plain kernels take 10 us."""
+    assert step_of([[vec("Relu"), vec(op, us), vec("Neg")]] * steps).peer_wait_us == approx(waits_us)
+
+
+def test_one_long_launch_among_its_like_waits():
+    step = step_of([[vec("Relu"), vec("MatmulAllReduce", us)] for us in (90, 90, 990)])
+    assert step.peer_wait_us == approx(990 / 3)
+
+
 @pytest.mark.parametrize(("op", "waits_us"), [("hcom_receive_", 500), ("hcom_allReduce_", 0)])
 def test_a_receive_waits_for_peers(op, waits_us):
     step = step_of([[vec("Relu"), replace(collective(500), op=op, name=op), vec("Neg")]] * 3)

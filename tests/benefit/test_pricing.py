@@ -17,8 +17,8 @@ def test_a_pair():
     # L0: a store and a load. L0+: 20 less Relu's 10 - 2, which is above launch 2 + busiest pipe 4.
     assert found.saved_us == {"L0": (3, 6), "L0+": (6, 12)}
     assert found.benefit_pct == (6, 12)
-    # Three steps of 100 us, with eight gaps of 1 us between their nine kernels.
-    assert found.step_pct[1] == pytest.approx(100 * 36 / 308)
+    # Three steps of 100 us, each with a gap of 1 us before each of its three kernels.
+    assert found.step_pct[1] == pytest.approx(100 * 12 / 103)
     assert (found.idle_gap_us, found.memory_bound) == (1, 2)
 
 

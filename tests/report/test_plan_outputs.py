@@ -78,7 +78,7 @@ def test_a_unit_and_its_item_show_one_share_of_the_step(command, tmp_path):
     [report] = command("analyze", run, "--json").json["captures"]
     [item], [unit] = report["plan"], [unit for block in report["blocks"] for unit in block["units"]]
     low, high = item["saved_us"]
-    assert [*item["step_pct"], *unit["step_pct"]] == approx([low / 2, high / 2, low / 4, high / 4])
+    assert [*item["step_pct"], *unit["step_pct"]] == approx([low / 2, high / 2, low / 2, high / 2])
     shares = f"{low / 2:.2f}%-{high / 2:.2f}%"
     lines = command("analyze", run).out.splitlines()
     assert any(line.endswith(shares) for line in lines)

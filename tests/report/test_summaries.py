@@ -196,7 +196,7 @@ def english_files(result, folder):
 def test_the_demo_needs_no_cjk_font(tmp_path):
     results = [analyze(DEMO), *(review(DEMO / "made-up-baseline", after) for after in DEMO.glob("*-*-*-*"))]
     texts = [text for n, result in enumerate(results) for text in english_files(result, tmp_path / str(n))]
-    assert (len(texts), [text for text in texts if CJK.search(text)]) == (4 * 2 + 2 * 3, [])
+    assert (len(texts), [text for text in texts if CJK.search(text)]) == (4 * 2 + 2 * 2, [])
 
 
 def test_real_reports_need_no_cjk_font_and_their_markdown_is_short(captures, outside_data, tmp_path):
