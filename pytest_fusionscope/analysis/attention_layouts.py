@@ -32,7 +32,7 @@ _ONLY_THE_RESULT = (
 )
 
 
-def attention_layouts(view: BlockView) -> Iterator[Offer]:
+def attention_layouts(view: BlockView) -> Iterator[Offer | None]:
     graph = view.graph
     for position, kernel in enumerate(graph.kernels):
         if kernel.words.isdisjoint(_KERNELS) or not (transposes := _transposes(graph, position)):

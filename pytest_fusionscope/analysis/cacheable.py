@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -52,7 +51,7 @@ _REACH = 4
 _MOST_ATTENTIONS_IN_A_LAYER = 2
 
 
-def tables(view: BlockView) -> Iterator[Offer]:
+def tables(view: BlockView) -> Iterator[Offer | None]:
     graph = view.graph
     waves = (at for at, kernel in enumerate(graph.kernels) if not kernel.words.isdisjoint(_WAVES))
     chains = [_table(graph, at) for at in waves if _takes_angles(graph, at)]
@@ -71,7 +70,7 @@ def tables(view: BlockView) -> Iterator[Offer]:
         if repeats != {True}:
             s.condition(_SAME_ANGLES)
         code = "\n".join(("# Before the layers, which all take these:", *lines))
-        yield replace(removal_at(view, TABLE, site, s, code), keeps_one=True)
+        yield removal_at(view, TABLE, site, s, code, keeps_one=True)
 
 
 def _table(graph: Graph, wave: int) -> Members:
@@ -119,7 +118,7 @@ def _table_line(graph: Graph, name: str, chain: Members, s: Draft) -> str:
     return f"{name} = {code}"
 
 
-def masks(view: BlockView) -> Iterator[Offer]:
+def masks(view: BlockView) -> Iterator[Offer | None]:
     graph = view.graph
     # A triangle of zeros is no mask.
     fills = [
@@ -211,4 +210,5 @@ def recorded_constants(view: BlockView, lost: set[int]) -> Iterator[Offer]:
         if "buffer" in sources:
             s.condition("call self.compute.cache_clear() if code outside the recorded step changes a buffer")
         s.condition("it saves nothing where a length or a position is new at each step, as in a decode")
-        yield removal_at(view, _KEEP, part, s, _kept(graph, part, s))
+        if offer := removal_at(view, _KEEP, part, s, _kept(graph, part, s)):
+            yield offer

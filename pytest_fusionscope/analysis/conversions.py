@@ -21,7 +21,7 @@ _PLAIN_FORMATS = ("ND", "NCHW", "NHWC", "NCL", "NCDHW")
 _UNDONE = "the second conversion undoes the first, on the same tensor"
 
 
-def layout_round_trips(view: BlockView) -> Iterator[Offer]:
+def layout_round_trips(view: BlockView) -> Iterator[Offer | None]:
     graph = view.graph
     for motif, site in view.patterns.removals.values():
         is_firm = all(link.firm for link in graph.links_within(site))
@@ -33,7 +33,7 @@ def layout_round_trips(view: BlockView) -> Iterator[Offer]:
             yield offer
 
 
-def _one_format(view: BlockView, site: Members, gone: Members) -> Offer:
+def _one_format(view: BlockView, site: Members, gone: Members) -> Offer | None:
     """The framework launches these on its own, so only its switch removes them."""
     s, inputs = draft_at(view, ()), view.graph.kernels[site[0]].inputs
     note_unless_proven(s, view.graph, site, _UNDONE)
@@ -70,7 +70,7 @@ def _restored(first: RecordedTensor, second: RecordedTensor) -> RecordedTensor |
     return restored if restored.view.is_contiguous else None
 
 
-def cast_round_trips(view: BlockView) -> Iterator[Offer]:
+def cast_round_trips(view: BlockView) -> Iterator[Offer | None]:
     graph = view.graph
     for position, kernel in enumerate(graph.kernels):
         for link in feeding(graph, position) if "cast" in kernel.words and kernel.outputs else ():
@@ -119,7 +119,7 @@ def _is_inside_a_call(graph: Graph, site: Members) -> bool:
     return any(member in graph.facts and graph.facts[member].is_helper for member in site)
 
 
-def repeated_conversions(view: BlockView) -> Iterator[Offer]:
+def repeated_conversions(view: BlockView) -> Iterator[Offer | None]:
     graph, earlier = view.graph, dict[object, int]()
     for position, kernel in enumerate(graph.kernels):
         facts = graph.facts.get(position)

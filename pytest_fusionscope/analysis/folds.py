@@ -14,7 +14,7 @@ _FOLD = removal("Fold BatchNorm into the convolution's weights")
 _FOLD_TRANSPOSED = removal("Fold BatchNorm into the transposed convolution's weights")
 
 
-def folds(view: BlockView) -> Iterator[Offer]:
+def folds(view: BlockView) -> Iterator[Offer | None]:
     graph = view.graph
     # While training, BatchNorm's statistics change at every step, so there is nothing to fold.
     for found in () if view.capture.trains else view.patterns.found:

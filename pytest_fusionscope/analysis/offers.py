@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from pytest_fusionscope.base.origins import Place, shared_function, shared_place
 from pytest_fusionscope.base.vocabulary import Evidence, ItemKind
 from pytest_fusionscope.benefit.estimates import Estimate
 from pytest_fusionscope.capture.table import Integers
-from pytest_fusionscope.catalogue.snippets import Draft, Snippet
+from pytest_fusionscope.catalogue.snippets import Draft, MisfitError, Snippet
 from pytest_fusionscope.dataflow.graph import Graph, Members, connected_parts
 from pytest_fusionscope.dataflow.likeness import data_inputs
 from pytest_fusionscope.scope.operands import recorded_operators
@@ -74,14 +74,26 @@ def draft_at(view: BlockView, site: Members) -> Draft:
 
 
 def removal_at(
-    view: BlockView, change: Change, site: Members, draft: Draft, code: str, gone: Members | None = None
-) -> Offer:
-    """The model has no line for what autograd launches, so that can only follow another site."""
+    view: BlockView,
+    change: Change,
+    site: Members,
+    draft: Draft,
+    code: str,
+    gone: Members | None = None,
+    *,
+    follows: bool = False,
+    keeps_one: bool = False,
+) -> Offer | None:
+    """None if no right code can be written for the site."""
+    try:
+        snippet = draft.finished(code)
+    except MisfitError:
+        return None
+    # The model has no line for what autograd launches, so that can only follow another site.
     facts = view.graph.facts.get(site[-1])
-    follows = bool(facts and facts.backward)
-    return offer_at(
-        view, change, draft.finished(code), site, None, draft.conditions, gone=gone, follows=follows
-    )
+    follows |= bool(facts and facts.backward)
+    offer = offer_at(view, change, snippet, site, None, draft.conditions, gone=gone, follows=follows)
+    return replace(offer, keeps_one=keeps_one)
 
 
 def offer_at(

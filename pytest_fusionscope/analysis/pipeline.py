@@ -159,8 +159,8 @@ def _stream_findings(capture: Capture, settings: Settings) -> Iterator[Finding]:
         yield warning(
             "peer-wait",
             f"{100 * waiting_us / capture.compute_us:.0f}% of the compute time is in kernels "
-            "that also wait for "
-            "peers, which shrinks every percentage; read the microseconds, or profile a balanced step",
+            "that also wait for peers, which shrinks a unit's share of its block, so that fusion_scope.md "
+            "may leave out what the plan lists; follow the plan, or profile a balanced step",
         )
     if (
         critical.runner_up is not None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from pytest_fusionscope.analysis.attention_layouts import attention_layouts
 from pytest_fusionscope.analysis.block_view import BlockView
@@ -40,10 +39,10 @@ def removals(view: BlockView) -> Iterator[Offer]:
         repeated_conversions,
         attention_layouts,
     ):
-        yield from find(view)
+        yield from filter(None, find(view))
 
 
-def _identities(view: BlockView) -> Iterator[Offer]:
+def _identities(view: BlockView) -> Iterator[Offer | None]:
     """Only a recording has the scalar. Inside a recognised operator, the kernel goes with the call."""
     graph = view.graph
     for position, facts in graph.facts.items():
@@ -66,7 +65,7 @@ def _identities(view: BlockView) -> Iterator[Offer]:
             yield removal_at(view, _BY_ONE if neutral else _PLUS_ZERO, (position,), s, code)
 
 
-def _zeros(view: BlockView) -> Iterator[Offer]:
+def _zeros(view: BlockView) -> Iterator[Offer | None]:
     graph = view.graph
     for position, kernel in enumerate(graph.kernels):
         if not ("add" in kernel.words and kernel.inputs and kernel.outputs):
@@ -80,7 +79,7 @@ def _zeros(view: BlockView) -> Iterator[Offer]:
                 yield _adding_zeros(view, link)
 
 
-def _adding_zeros(view: BlockView, link: Link) -> Offer:
+def _adding_zeros(view: BlockView, link: Link) -> Offer | None:
     graph, site = view.graph, link[:2]
     s = draft_at(view, site)
     s.take("x", read_at(graph, link.consumer, 1 - (link.input_slot or 0)))
@@ -91,7 +90,7 @@ def _adding_zeros(view: BlockView, link: Link) -> Offer:
         note_unless_proven(
             s, graph, site, "the backward pass's ZerosLike and Add are the empty part's gradient"
         )
-        return replace(removal_at(view, _CAT, site, s, ""), follows=True)
+        return removal_at(view, _CAT, site, s, "", follows=True)
     note_unless_proven(s, graph, site, "the Add reads these zeros, and that nothing writes into them first")
     if is_backward and not facts:
         s.condition("if autograd adds them, find the forward line that takes an empty slice, and skip that")
@@ -103,7 +102,7 @@ def _is_lone_cat(kernel: Kernel) -> bool:
     return "tensormove" in kernel.words and kernel.name.startswith("aclnnCat_")
 
 
-def _lone_cats(view: BlockView) -> Iterator[Offer]:
+def _lone_cats(view: BlockView) -> Iterator[Offer | None]:
     graph = view.graph
     for position in (at for at, kernel in enumerate(graph.kernels) if _is_lone_cat(kernel)):
         s, cat = draft_at(view, (position,)), recorded_at(graph, position)
@@ -120,7 +119,7 @@ def _lone_cats(view: BlockView) -> Iterator[Offer]:
         yield removal_at(view, _CAT, (position,), s, code)
 
 
-def _copies_back(view: BlockView) -> Iterator[Offer]:
+def _copies_back(view: BlockView) -> Iterator[Offer | None]:
     graph = view.graph
     for position, kernel in enumerate(graph.kernels):
         is_explicit = kernel.name.startswith(("aclnnClone", "aclnnContiguous", "aclnnCat_"))
@@ -139,7 +138,7 @@ def _copies_back(view: BlockView) -> Iterator[Offer]:
                 yield _in_place(view, link, min(names))
 
 
-def _in_place(view: BlockView, link: Link, name: str) -> Offer:
+def _in_place(view: BlockView, link: Link, name: str) -> Offer | None:
     graph, site = view.graph, link[:2]
     s, update = draft_at(view, site), recorded_at(graph, link.producer)
     other, keywords = "other", ""

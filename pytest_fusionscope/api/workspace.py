@@ -18,7 +18,7 @@ from pytest_fusionscope.base.settings import load_settings
 from pytest_fusionscope.capture.discovery import Source, find_sources, with_every_slice
 from pytest_fusionscope.capture.loading import load_source
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.catalogue.extension_modules import named_extensions
+from pytest_fusionscope.catalogue.extension_modules import imported
 from pytest_fusionscope.catalogue.extensions import is_extension, load_catalogue
 from pytest_fusionscope.report.progress_bar import reading_progress
 
@@ -41,8 +41,9 @@ class Workspace:
     ) -> None:
         """`settings` override those of the pyproject.toml nearest to `folder`."""
         self.settings = load_settings(folder).overridden(**settings)
-        given = list(extensions)
-        self.catalogue = load_catalogue([*named_extensions(self.settings.extensions, given), *given])
+        is_one = isinstance(extensions, str) or not isinstance(extensions, Iterable)
+        given = [extensions] if is_one else list(extensions)
+        self.catalogue = load_catalogue(imported([*self.settings.extensions, *given]))
         self._show_progress = show_progress
 
     @cached_property

@@ -62,7 +62,8 @@ def load_settings(start: Path | None = None) -> Settings:
         peaks=stored.peaks and str(path.parent / stored.peaks),
         source=tuple(str(path.parent / source) for source in stored.source),
         extensions=tuple(
-            str(path.parent / each) if each.endswith(".py") else each for each in stored.extensions
+            str(path.parent / os.path.expanduser(each)) if each.endswith(".py") else each
+            for each in stored.extensions
         ),
     )
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NoReturn
 
+from pytest_fusionscope.base.recorded_operators import View
 from pytest_fusionscope.base.tensors import torch_name
 from pytest_fusionscope.catalogue.operands import Bound, Operands
 from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
@@ -168,24 +169,28 @@ class Draft:
 
     def _check_writes_in_place(self, assigned: frozenset[str]) -> None:
         """A result that the snippet assigns is a new tensor, where the model may write into an old one."""
-        memory = {
-            each.view.storage: each.view for each in self._takes.values() if isinstance(each, RecordedTensor)
-        }
         for name in sorted(assigned):
             result = self._gives.get(name)
-            old = None
-            if isinstance(result, RecordedTensor) and result.view.storage in memory:
-                old = memory[result.view.storage] if self._writes(result) else None
-            if old and (old.partial or not old.writers):
-                self.refuse("the code writes into a slice or into a tensor from outside the step, in place")
+            old = self._memory_before(result) if isinstance(result, RecordedTensor) else None
+            if old and isinstance(result, RecordedTensor) and _is_read_by_others(old, result.view):
+                self.refuse(
+                    "the code writes in place into a slice, an out= or a tensor from outside the step"
+                )
             if old or name in self._overwritten:
                 self.condition(
                     f"your code works in place, and {name} is a new tensor: "
                     "nothing may read the old one afterwards by another name or through a view"
                 )
 
-    def _writes(self, result: RecordedTensor) -> bool:
-        return any(index in self._replaces for index, _ in result.view.writers)
+    def _memory_before(self, result: RecordedTensor) -> View | None:
+        """What the replaced operators were given and overwrote. Any `out=` counts, as it may be a buffer."""
+        given = [view for index in sorted(self._replaces) for view in result.operators[index].inputs]
+        if out := next((view for view in given if view.argument == "out"), None):
+            return out
+        if self._replaces.isdisjoint(index for index, _ in result.view.writers):
+            return None
+        first = next((view for view in given if view.storage == result.view.storage), None)
+        return first if first and self._replaces.isdisjoint(index for index, _ in first.writers) else None
 
     def finished(self, *lines: str) -> Snippet:
         self._check_what_runs_once()
@@ -201,6 +206,12 @@ class Draft:
         release = newest(self._releases | releases_for("\n".join((*definitions, setup, code))))
         bound = self._takes, self._gives, self._numbers, frozenset(self._replaces)
         return Snippet(code, setup, definitions, release, *bound)
+
+
+def _is_read_by_others(old: View, result: View) -> bool:
+    """A slice counts only if it holds the whole result: a new tensor may be filled part by part."""
+    is_a_slice = old.partial and old.elements == result.elements
+    return is_a_slice or old.argument == "out" or old.source in ("input", "parameter", "buffer")
 
 
 @lru_cache(maxsize=1024)

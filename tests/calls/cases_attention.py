@@ -249,3 +249,18 @@ def keys_and_values_from_a_cache():
     q, k, v = operands()
     q = q.transpose(1, 2).contiguous()
     return lambda: F.scaled_dot_product_attention(q.transpose(1, 2), k, v).transpose(1, 2).contiguous()
+
+
+@case(
+    INFERENCE,
+    each={
+        "int8": {"stored": torch.int8},
+        "fp8": {"stored": torch.float8_e4m3fn},
+        "fp16": {"stored": torch.float16},
+    },
+    says="v.to(torch.bfloat16)",
+)
+def values_from_a_cache(stored):
+    q, k, v = operands(HALF)
+    cache = v.to(stored)
+    return lambda: (q @ k.transpose(-1, -2) * SCALE).softmax(-1) @ cache.to(HALF)

@@ -42,6 +42,7 @@ near_miss(
             "code": lambda x, w, b, y: F.linear(x, w).view(2, 24, 3, 32) + b[:32],
             "pattern": "neither a bias",
         },
+        "into an out=": {"code": lambda x, w, b, y: torch.add(F.linear(x, w), b, out=y), "pattern": "out="},
         "into a slice, as LoRA does": {"code": into_a_slice, "pattern": "in place"},
         "into the caller's tensor": {
             "code": lambda x, w, b, y: y.add_(F.linear(x, w) * 0.5),

@@ -66,6 +66,11 @@ def identity(code):
     return lambda: code(x.exp()).sin()
 
 
+near_miss("Skip the scaling by 1", each={"of a slice in place": {"code": lambda x: x[..., :8].mul_(1.0)}})(
+    identity
+)
+
+
 @case("Stop adding a tensor of zeros", each={"first": {"order": 1}, "second": {"order": -1}})
 def zeros(order):
     x = tensor(*X)

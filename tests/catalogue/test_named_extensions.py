@@ -1,6 +1,7 @@
 """The setting `extensions` gives pytest, the commands and the API one catalogue."""
 
 import json
+import sys
 
 import pytest
 
@@ -50,6 +51,19 @@ def test_a_module_is_named_as_in_an_import(tmp_path, command, monkeypatch):
     assert operators(command("analyze", run, "--json").json) == ["my_ops.erfc_tan"]
 
 
+def test_a_file_may_import_its_neighbour_and_print(tmp_path, command, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "hooks_neighbour.py").write_text(HOOKS)
+    run = project(tmp_path, ["hooks.py"], text="from hooks_neighbour import *\nprint('loading')")
+    assert operators(command("analyze", run, "--json").json) == ["my_ops.erfc_tan"]
+
+
+@pytest.mark.parametrize("spelt", [str, lambda path: [str(path)], lambda path: [path]])
+def test_the_keyword_takes_a_file_too(tmp_path, spelt):
+    run = project(tmp_path, [])
+    assert operators(analyze(run, extensions=spelt(tmp_path / "hooks.py")).to_json()) == ["my_ops.erfc_tan"]
+
+
 def test_each_worker_loads_it(tmp_path, command):
     project(tmp_path, ["hooks.py"]).rename(tmp_path / "other")
     project(tmp_path, ["hooks.py"])
@@ -76,6 +90,7 @@ def test_the_gate_does_not_run_it(tmp_path, command):
         ("absent.py", "", "absent.py, which cannot be loaded: FileNotFoundError"),
         ("no_such_module", "", "No module named 'no_such_module'"),
         ("hooks.py", "def (", "SyntaxError"),
+        ("hooks.py", "raise SystemExit(0)", "cannot be loaded: SystemExit"),
         ("hooks.py", "x = 1", "defines no fusionscope hook"),
         ("hooks.py", "def fusionscope_pattern(): pass", "did you mean fusionscope_patterns"),
     ],

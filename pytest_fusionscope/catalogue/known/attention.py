@@ -194,11 +194,17 @@ def _dropout(m: Operands, s: Draft) -> str | None:
     return s.number("dropout", rate, "the share of the probabilities that is dropped")
 
 
+def _dtype(m: Operands) -> str | None:
+    """As the model holds v, unless a Cast brings v alone from another, as from a quantised cache."""
+    v = m["v"]
+    return v.tensor.dtype if v.tensor and v.casts and v.dtype != _factor(m, "q", 0).dtype else v.dtype
+
+
 def _write(function: str, m: Operands, s: Draft) -> str:
     _check_views(m, s)
-    a, dtype = described(m, s), m["v"].dtype
+    a, dtype = described(m, s), _dtype(m)
     q, k = _factor(m, "q", 0), _factor(m, "k", 1)
-    a.operands = s.take("q", q, dtype), s.take("k", k, dtype), s.take("v", _by_head(m, m["v"]))
+    a.operands = s.take("q", q, dtype), s.take("k", k, dtype), s.take("v", _by_head(m, m["v"]), dtype)
     a.sinks, a.dropout = _sinks(m, s), _dropout(m, s)
     s.give("y", m["result"], dtype)
     comment = "# q, k, v and y are [batch, heads, length, head size], after any repeat of k's and v's heads."
@@ -215,7 +221,7 @@ def _is_for_inference(m: Operands) -> bool:
     queries = m.shape("scores")[-2:][0]
     return (
         _needs_no_more_than_a_mask(m)
-        and suits_inference(m.dtype("v"), _head_size(m), queries)
+        and suits_inference(_dtype(m), _head_size(m), queries)
         and m.width("mixed") == _head_size(m)
         and (leading_axes(m) or (1, 1))[1] <= _MOST_HEADS
         and not any(differs_by_head(term, m) for term in terms(m))
