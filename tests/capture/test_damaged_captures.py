@@ -113,14 +113,14 @@ def only_steps(folder, kept, step=STEP):
 
 
 @pytest.mark.parametrize(
-    ("kept", "idle_us", "span_us"),
+    ("kept", "idle_us"),
     # A step spans 220 + 600 us. Without consecutive steps, the pause between two is unknown.
-    [((1, 2, 3), 700, 3 * 820 + 200), ((1, 2, 5), 700, 3 * 820 + 100), ((1, 3, 5), 600, 3 * 820)],
+    [((1, 2, 3), 700), ((1, 2, 5), 700), ((1, 3, 5), 600)],
 )
-def test_no_idle_time_is_taken_across_missing_steps(tmp_path, kept, idle_us, span_us):
+def test_no_idle_time_is_taken_across_missing_steps(tmp_path, kept, idle_us):
     analysis = analysis_of(only_steps(tmp_path, kept))
     assert (analysis.step.idle_us, analysis.step.period_us) == pytest.approx((idle_us, 220 + idle_us))
-    assert analysis.blocks[0].view.elapsed_us == pytest.approx(span_us)
+    assert analysis.blocks[0].view.own_us == pytest.approx(3 * (220 + idle_us))
     assert codes(analysis) == ["steps-missing"] * (kept != (1, 2, 3))
 
 
