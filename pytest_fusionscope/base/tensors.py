@@ -79,9 +79,14 @@ def parse_tensors(shapes: str, dtypes: str, layouts: str) -> Tensors | None:
     return tuple(map(_tensor, slots, dtypes.split(";") + padding, layouts.split(";") + padding))
 
 
+def capture_name(dtype: str) -> str:
+    """Of a dtype as a capture or torch spells it."""
+    return _SYNONYMS.get(dtype.upper(), dtype.upper())
+
+
 def torch_name(dtype: str) -> str | None:
     """Of a dtype as a capture or torch spells it. None for one that torch lacks, or that is no dtype."""
-    name = _SYNONYMS.get(dtype.upper(), dtype.upper())
+    name = capture_name(dtype)
     if name in _TORCH_NAMES:
         return _TORCH_NAMES[name]
     return name.lower() if name in _SPELT_ALIKE else None

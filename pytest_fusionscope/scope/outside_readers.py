@@ -60,10 +60,10 @@ def _returned_slots(graph: Graph, match: Match, node: Node) -> set[int]:
 
 def _may_read(graph: Graph, link: Link, slots: set[int]) -> bool:
     """Shapes cannot tell which of two like results a kernel reads."""
-    if link.output_slot in slots or link.proven or not slots:
-        return link.output_slot in slots
+    if link.output_slot in slots:
+        return True
     outputs = graph.kernels[link.producer].outputs or ()
-    return any(outputs[slot] == outputs[link.output_slot or 0] for slot in slots)
+    return not link.proven and any(outputs[slot] == outputs[link.output_slot or 0] for slot in slots)
 
 
 def _is_another_reader(graph: Graph, match: Match, node: Node, link: Link, backward_from: int) -> bool:

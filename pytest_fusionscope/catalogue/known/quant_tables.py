@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from pytest_fusionscope.base.tensors import torch_name
+from pytest_fusionscope.catalogue.known.tracing import call_of
 from pytest_fusionscope.catalogue.operands import Bound
 from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
 from pytest_fusionscope.catalogue.snippets import Draft, bracketed
@@ -64,4 +65,4 @@ def recorded_call(kernel: Bound, s: Draft, name: str) -> Recorded | None:
     """The call that launched it, if a recording names its tensors. Another call has other arguments."""
     if kernel.recorded and kernel.recorded.name != name:
         s.refuse(f"the code does not call {name}, and we do not know the arguments of what it calls")
-    return kernel.recorded if kernel.recorded and kernel.recorded.names_its_tensors else None
+    return call_of(kernel)

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from pytest_fusionscope.base.recorded_operators import View
-from pytest_fusionscope.base.tensors import Tensor
+from pytest_fusionscope.base.tensors import Tensor, capture_name
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.catalogue.operators import ENTRIES, family_of, stem
@@ -31,7 +31,6 @@ ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
 COPIES = frozenset({"copy", "cast", "viewcopy"})
 # What the device launches round a call, to bring its tensors into shape.
 _HELPER_WORDS = frozenset({"@layout", "@slice", "cast", "broadcastto", "viewcopy", "memset"})
-_DTYPES = {"float32": "FLOAT", "float64": "DOUBLE", "bfloat16": "BF16"}
 _MOST_HELPERS_AFTER = 3
 # The names of the conversions that CANN's compiler puts round an operator.
 _INSERTED = ("trans_", "TransData")
@@ -48,7 +47,7 @@ class Token(NamedTuple):
 
 def dtype_of(view: View) -> str:
     """As a capture spells it."""
-    return _DTYPES.get(view.dtype, view.dtype.upper())
+    return capture_name(view.dtype)
 
 
 @lru_cache(maxsize=2**14)
