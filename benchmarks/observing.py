@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.analysis.pipeline import analyze
+from pytest_fusionscope.api import load as load_all
 from pytest_fusionscope.api import record_dataflow
 from pytest_fusionscope.base.settings import Settings
-from pytest_fusionscope.capture.loading import load_path
 from pytest_fusionscope.catalogue.extensions import Catalogue
 from pytest_fusionscope.dataflow.recording.file import read_recording
 from pytest_fusionscope.dataflow.recording.storages import Storages
@@ -33,7 +33,7 @@ class Observed:
         self.operators = read_recording(self.recording).operators
 
     def analysis(self, *, recorded=True, **settings):
-        [capture] = load_path(self.capture, Catalogue())
+        [capture] = load_all(self.capture)
         settings = Settings(
             **{"min_step_pct": 0} | settings, dataflow=str(self.recording) if recorded else None
         )

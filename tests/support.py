@@ -5,8 +5,10 @@ from pathlib import Path
 
 from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.analysis.pipeline import analyze
+from pytest_fusionscope.backends.ascend.backend import ASCEND
+from pytest_fusionscope.base.progress import silent
 from pytest_fusionscope.base.settings import Settings
-from pytest_fusionscope.capture.loading import load_path
+from pytest_fusionscope.capture.sources import find_sources
 from pytest_fusionscope.catalogue.extensions import Catalogue
 from pytest_fusionscope.review.comparison import compare
 
@@ -29,8 +31,13 @@ def vec(op, us=10, inputs=X, outputs=X, **fields):
     )
 
 
+def captures(path):
+    sources = find_sources(path, [ASCEND], ())
+    return [capture for source in sources for capture in ASCEND.read(source, Catalogue(), silent)]
+
+
 def load(path):
-    [capture] = load_path(path, Catalogue())
+    [capture] = captures(path)
     return capture
 
 

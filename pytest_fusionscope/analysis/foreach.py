@@ -12,7 +12,7 @@ from pytest_fusionscope.catalogue.snippets import Draft, called
 
 
 class Function(NamedTuple):
-    """A torch._foreach function that torch_npu has one kernel for."""
+    """A torch._foreach function that runs as one kernel."""
 
     name: str
     # The operands after the first, by their names in the schema of the single call, and its one keyword.
@@ -170,6 +170,6 @@ def _operand(calls: Sequence[Recorded], name: str, lists: _Lists, s: Draft) -> s
     if len(tensors) < len(calls):
         s.refuse("its turns take different numbers")
     if name != "self" and tensors[0].shape == () and all(each.is_same(tensors[0]) for each in tensors):
-        s.condition("torch_npu fuses the call only for a Python number, and .item() waits for the device")
+        s.condition("the call is fused only for a Python number, and .item() waits for the device")
         return f"{s.take('number', tensors[0])}.item()"
     return lists.read(tensors)

@@ -138,7 +138,7 @@ def offer_at(
 
 
 def _calls(graph: Graph, site: Members) -> list[Members]:
-    """The calls that launch these kernels, each with all its kernels. One aclnn call may launch helpers."""
+    """The calls that launch these kernels, each with all its kernels. One call may launch helpers."""
     links = [k for m in site for k in (*graph.inputs[m], *graph.outputs[m]) if k.within_call]
     if not links:
         return [(member,) for member in sorted(site)]

@@ -28,11 +28,10 @@ from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.vocabulary import OpFamily, RefusalCode
 from pytest_fusionscope.benefit.theory import capture_theory
 from pytest_fusionscope.capture.blocks import Block, find_blocks
-from pytest_fusionscope.capture.chips import detect_chips, reported_chip
+from pytest_fusionscope.capture.chips import reported_chip
 from pytest_fusionscope.capture.cut_steps import with_whole_steps
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.qualification import ORDER_LOST
-from pytest_fusionscope.capture.stacks import read_origins
+from pytest_fusionscope.capture.table import ORDER_LOST
 from pytest_fusionscope.catalogue.operators import is_already_fused, stem
 from pytest_fusionscope.catalogue.pattern_language import Matcher
 from pytest_fusionscope.dataflow.graph import Graph
@@ -60,7 +59,7 @@ def collector_paused() -> Iterator[None]:
 @collector_paused()
 def analyze(capture: Capture, configuration: Configuration, progress: Progress = silent) -> Analysis:
     settings, catalogue, peaks = configuration.settings, configuration.catalogue, configuration.peaks
-    chips = (configuration.chip,) if configuration.chip else detect_chips(capture)
+    chips = (configuration.chip,) if configuration.chip else capture.backend.chips(capture)
     chip, run = reported_chip(chips), Run(chips, capture.trains)
     drawn = capture.qualified or settings.structure_only
     if not drawn and any(finding.code == ORDER_LOST for finding in capture.findings):
@@ -146,7 +145,8 @@ def _origins(
     capture: Capture, blocks: list[Block], findings: list[Finding], progress: Progress
 ) -> dict[int, Origin]:
     try:
-        return read_origins(capture, (row for block in blocks for row in block.rows[0].tolist()), progress)
+        rows = (row for block in blocks for row in block.rows[0].tolist())
+        return capture.backend.origins(capture, rows, progress)
     except FusionscopeError as error:
         findings.append(warning("stacks-unreadable", f"{error}, so units name no function"))
         return {}

@@ -99,7 +99,7 @@ def _adding_zeros(view: BlockView, link: Link) -> Offer | None:
 
 
 def _is_lone_cat(kernel: Kernel) -> bool:
-    return "tensormove" in kernel.words and kernel.name.startswith("aclnnCat_")
+    return "tensormove" in kernel.words and kernel.launch.call == "Cat"
 
 
 def _lone_cats(view: BlockView) -> Iterator[Offer | None]:
@@ -122,7 +122,7 @@ def _lone_cats(view: BlockView) -> Iterator[Offer | None]:
 def _copies_back(view: BlockView) -> Iterator[Offer | None]:
     graph = view.graph
     for position, kernel in enumerate(graph.kernels):
-        is_explicit = kernel.name.startswith(("aclnnClone", "aclnnContiguous", "aclnnCat_"))
+        is_explicit = kernel.launch.call in ("Clone", "Contiguous", "Cat")
         if "tensormove" not in kernel.words or is_explicit:
             continue
         for link in feeding(graph, position):

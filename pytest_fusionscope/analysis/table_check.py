@@ -15,11 +15,11 @@ from pytest_fusionscope.analysis.pipeline import analyze
 from pytest_fusionscope.analysis.results import Analysis, BlockPlan, Refusal, Unit
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
+from pytest_fusionscope.base.progress import silent
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.benefit.models import RULES_VERSION, model_names
 from pytest_fusionscope.benefit.thresholds import CANNOT_PAY
-from pytest_fusionscope.capture.discovery import find_sources
-from pytest_fusionscope.capture.loading import load_source
+from pytest_fusionscope.capture.sources import Source
 from pytest_fusionscope.catalogue.extensions import Catalogue
 from pytest_fusionscope.gate import grammar as g
 from pytest_fusionscope.gate.document import Cell, Document
@@ -39,9 +39,9 @@ class _Listed:
 
 
 def against_profile(
-    document: Document, profile: Path, settings: Settings, catalogue: Catalogue
+    document: Document, profile: Path, sources: Sequence[Source], settings: Settings, catalogue: Catalogue
 ) -> Iterator[Finding]:
-    analysis = _analysis(document, profile, settings, catalogue)
+    analysis = _analysis(document, profile, sources, settings, catalogue)
     if findings := list(_against_the_plan(document, analysis)):
         standing = set(unrefuted_lines(list(_rows(document, analysis))))
         yield from (finding for finding in findings if finding.line not in standing)
@@ -104,7 +104,9 @@ def _against_the_plan(document: Document, analysis: Analysis) -> Iterator[Findin
         holders[unit.block].append(row)
 
 
-def _analysis(document: Document, profile: Path, settings: Settings, catalogue: Catalogue) -> Analysis:
+def _analysis(
+    document: Document, profile: Path, sources: Sequence[Source], settings: Settings, catalogue: Catalogue
+) -> Analysis:
     written = (declared(document, "收益模型") or (0, ""))[1]
     model = max((name for name in model_names() if written.startswith(name)), key=len, default=None)
     # The first release accepted any text as the version, and knew only the first.
@@ -115,9 +117,8 @@ def _analysis(document: Document, profile: Path, settings: Settings, catalogue: 
         min(int(version[1]), RULES_VERSION) if version else 1,
     )
     data = (declared(document, "数据") or (0, ""))[1]
-    sources = find_sources(profile, catalogue.readers)
     sources = [s for s in sources if len(sources) == 1 or s.root.name in re.split(r"[/\\\s]", data)]
-    captures = load_source(sources[0], catalogue) if len(sources) == 1 else []
+    captures = sources[0].backend.read(sources[0], catalogue, silent) if len(sources) == 1 else []
     captures = [c for c in captures if len(captures) == 1 or c.id.rsplit("/", 1)[-1] in data.split()]
     if len(captures) != 1:
         raise FusionscopeError(

@@ -15,7 +15,7 @@ from pytest_fusionscope.api.parallel import in_processes, process_count
 from pytest_fusionscope.api.report_folder import Tell, write_analysis
 from pytest_fusionscope.api.workspace import Capture, PathLike, Where, Workspace, as_path
 from pytest_fusionscope.base.text import as_lines, printable
-from pytest_fusionscope.capture.discovery import Source
+from pytest_fusionscope.capture.sources import Source
 from pytest_fusionscope.report.analysis_report import capture_report
 from pytest_fusionscope.report.fields import Json, document, document_text
 from pytest_fusionscope.report.model import CaptureReport

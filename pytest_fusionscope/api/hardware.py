@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_fusionscope.api.workspace import Workspace
+from pytest_fusionscope.backends.torch_device import torch_device
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.files import json_text
 from pytest_fusionscope.base.peaks import PEAKS_NEEDED, load_peaks
@@ -15,8 +16,6 @@ from pytest_fusionscope.base.text import as_lines
 from pytest_fusionscope.base.writing import write_atomically
 from pytest_fusionscope.benefit.probe import probe
 from pytest_fusionscope.benefit.theory import capture_theory
-from pytest_fusionscope.benefit.torch_device import torch_device
-from pytest_fusionscope.capture.loading import is_database
 from pytest_fusionscope.report.analysis_report import theory_report
 from pytest_fusionscope.report.fields import document_text
 from pytest_fusionscope.report.model import TheoryReport
@@ -44,9 +43,10 @@ def theory(workspace: Workspace, path: Path, out: Path | None) -> TheoryResult:
         raise FusionscopeError(f"{path} holds {len(others) + 1} runs, and one CSV takes one; name its folder")
     if out and out.resolve() in [file.resolve() for file in (*source.files, *source.counter_files)]:
         raise FusionscopeError(f"{out} is the capture itself; write the theory to another file")
-    theories = [capture_theory(capture, peaks) for capture in workspace.captures(path)]
+    captures = workspace.captures(path)
+    theories = [capture_theory(capture, peaks) for capture in captures]
     if out:
-        write_theory_csv(theories, out, from_csv=not source.reader and not is_database(source.files[0]))
+        write_theory_csv(theories, source.backend.saved_rows(source, captures), out)
     return TheoryResult(list(map(theory_report, theories)))
 
 

@@ -15,7 +15,7 @@ from pytest_fusionscope.api.workspace import Workspace
 from pytest_fusionscope.base.allocator import reuse_large_blocks
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.settings import Settings
-from pytest_fusionscope.capture.discovery import Source
+from pytest_fusionscope.capture.sources import Source
 
 T = TypeVar("T")
 # A process takes half a second to start, in which this one reads about this much.

@@ -15,7 +15,7 @@ from pytest_fusionscope.api.guards import Guard
 from pytest_fusionscope.api.reviews import ReviewResult, review_in
 from pytest_fusionscope.api.workspace import Capture, Workspace
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.capture.discovery import matching_ids, walk
+from pytest_fusionscope.capture.sources import matching_ids, walk
 from pytest_fusionscope.report.analysis_report import capture_report
 from pytest_fusionscope.report.fields import from_wire, to_wire
 from pytest_fusionscope.report.model import CaptureReport, UnitReport

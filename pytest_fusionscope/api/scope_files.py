@@ -47,5 +47,6 @@ def check_scope_file(
             ) from error
 
         workspace = Workspace({})
-        findings += against_profile(document, profile, workspace.settings, workspace.catalogue)
+        sources = workspace.sources(profile)
+        findings += against_profile(document, profile, sources, workspace.settings, workspace.catalogue)
     return scope_check.reported(findings, ignore)

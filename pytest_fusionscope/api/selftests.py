@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_fusionscope.backends.ascend.backend import ASCEND
 from pytest_fusionscope.base.peaks import Peaks
+from pytest_fusionscope.base.progress import silent
 from pytest_fusionscope.benefit.probe import probe, simulated_device
 from pytest_fusionscope.benefit.theory import capture_theory
-from pytest_fusionscope.capture.loading import load_path
 from pytest_fusionscope.catalogue.extensions import Catalogue
 
 _CAPTURE = """\
@@ -36,7 +37,7 @@ def theory_checks() -> list[Check]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel_details.csv")
         path.write_text(_CAPTURE)
-        [capture] = load_path(path, Catalogue())
+        [capture] = ASCEND.read(ASCEND.source_of(path, ()), Catalogue(), silent)
     theory = capture_theory(capture, Peaks(bw_gbps=1000, tflops=100))
     return [
         Check("an Add of 6 MB at 1,000 GB/s, in us", float(theory.memory_us[0]), 6),

@@ -12,14 +12,13 @@ from typing import Any, TypeVar
 from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.analysis.pipeline import analyze
 from pytest_fusionscope.analysis.results import Analysis
+from pytest_fusionscope.api.extension_modules import imported
+from pytest_fusionscope.api.extensions import is_extension, load_extensions
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.progress import Progress, silent
 from pytest_fusionscope.base.settings import load_settings
-from pytest_fusionscope.capture.discovery import Source, find_sources, with_every_slice
-from pytest_fusionscope.capture.loading import load_source
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.catalogue.extension_modules import imported
-from pytest_fusionscope.catalogue.extensions import is_extension, load_catalogue
+from pytest_fusionscope.capture.sources import Source, find_sources
 from pytest_fusionscope.report.progress_bar import reading_progress
 
 __all__ = ["Capture", "PathLike", "Where", "Workspace", "as_path", "is_extension"]
@@ -43,7 +42,7 @@ class Workspace:
         self.settings = load_settings(folder).overridden(**settings)
         is_one = isinstance(extensions, str) or not isinstance(extensions, Iterable)
         given = [extensions] if is_one else list(extensions)
-        self.catalogue = load_catalogue(imported([*self.settings.extensions, *given]))
+        self.catalogue, self._backends = load_extensions(imported([*self.settings.extensions, *given]))
         self._show_progress = show_progress
 
     @cached_property
@@ -52,13 +51,13 @@ class Workspace:
         return Configuration.of(self.settings, self.catalogue)
 
     def sources(self, path: PathLike) -> list[Source]:
-        return find_sources(as_path(path), self.catalogue.readers)
+        return find_sources(as_path(path), self._backends, self.catalogue.readers)
 
     def read(self, source: Source) -> list[Capture]:
         if source.fault:
             raise FusionscopeError(source.fault)
         with self._progress() as progress:
-            return load_source(source, self.catalogue, progress)
+            return source.backend.read(source, self.catalogue, progress)
 
     def analysis(self, capture: Capture) -> Analysis:
         with self._progress() as progress:
@@ -89,7 +88,7 @@ class Workspace:
         """
         runs = self._runs(where)
         if whole_exports:
-            whole = [with_every_slice(run) if isinstance(run, Source) else run for run in runs]
+            whole = [run.backend.whole_export(run) if isinstance(run, Source) else run for run in runs]
             runs = [run for at, run in enumerate(whole) if isinstance(run, Capture) or run not in whole[:at]]
         for run in runs:
             yield from self.each_in(run, use, failed if len(runs) > 1 else None)

@@ -9,10 +9,9 @@ import numpy as np
 
 from pytest_fusionscope.base.peaks import Peaks
 from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.table import Floats, Mask, group_rows
+from pytest_fusionscope.capture.table import TENSOR_COLUMNS, Floats, Mask, group_rows
 from pytest_fusionscope.capture.work import macs, touched_bytes
 
 # Their shapes do not say how much they read or compute.

@@ -12,10 +12,10 @@ import numpy as np
 
 from pytest_fusionscope.base.tensors import Tensors, parse_tensors
 from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
+from pytest_fusionscope.capture.backend import Backend, Launch
 from pytest_fusionscope.capture.families import FAMILIES
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.table import Floats, Integers, column_medians
+from pytest_fusionscope.capture.table import TENSOR_COLUMNS, Floats, Integers, column_medians
 from pytest_fusionscope.catalogue.operators import (
     CUBE_FAMILIES,
     HARD_ANCHORS,
@@ -26,6 +26,7 @@ from pytest_fusionscope.catalogue.operators import (
 from pytest_fusionscope.catalogue.words import words_for
 
 _WORTH_TWO_THREADS = 50_000  # rows
+_PLAIN_LAUNCH = Launch()
 
 
 class Pipes(NamedTuple):
@@ -53,6 +54,7 @@ class Kernel:
     uses_cube: bool = False
     # It is known only by name, and may be attention or a collective.
     opaque: bool = False
+    launch: Launch = _PLAIN_LAUNCH
     is_cube: bool = field(init=False)
     # No unit holds or crosses it.
     is_wall: bool = field(init=False)
@@ -102,21 +104,32 @@ def median_kernels(capture: Capture, rows: Integers) -> list[Kernel]:
     pipes: list[Pipes | None] = list(map(Pipes._make, medians[:, 1:].tolist()))
     for position in np.flatnonzero(np.isnan(medians[:, 1:].sum(axis=1))).tolist():
         pipes[position] = None
-    described = map(_described, families, *texts)
+    described = map(partial(_described, capture.backend), families, *texts)
     rest = zip(described, medians[:, 0].tolist(), pipes, *flags, strict=True)
     return [
-        Kernel(name, op, family, inputs, outputs, duration_us, own_pipes, words, uses_cube, opaque)
-        for (name, op, family, inputs, outputs, words), duration_us, own_pipes, uses_cube, opaque in rest
+        Kernel(name, op, family, inputs, outputs, duration_us, own_pipes, words, uses_cube, opaque, launch)
+        for (
+            name,
+            op,
+            family,
+            inputs,
+            outputs,
+            words,
+            launch,
+        ), duration_us, own_pipes, uses_cube, opaque in rest
     ]
 
 
 @lru_cache(maxsize=2**14)
 def _described(
-    family: OpFamily, op: str, name: str, *cells: str
-) -> tuple[str, str, OpFamily, Tensors | None, Tensors | None, frozenset[str]]:
+    backend: Backend, family: OpFamily, op: str, name: str, *cells: str
+) -> tuple[str, str, OpFamily, Tensors | None, Tensors | None, frozenset[str], Launch]:
+    launch = backend.launch(name, op)
     inputs, outputs = parse_tensors(*cells[:3]), parse_tensors(*cells[3:])
-    operand_word = _operand_word("Muls_" in name, op, inputs) if family is OpFamily.ELEMENTWISE else ""
-    return name, op, family, inputs, outputs, _words(op, family, operand_word)
+    operand_word = (
+        _operand_word(launch.call.endswith("Muls"), op, inputs) if family is OpFamily.ELEMENTWISE else ""
+    )
+    return name, op, family, inputs, outputs, _words(op, family, operand_word), launch
 
 
 @lru_cache(maxsize=4096)

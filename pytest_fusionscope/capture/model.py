@@ -13,12 +13,19 @@ from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.tensors import Tensors, parse_tensors
 from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
-from pytest_fusionscope.capture.counters import Counters, counters_at
-from pytest_fusionscope.capture.discovery import as_unicode
+from pytest_fusionscope.capture.backend import Backend
+from pytest_fusionscope.capture.counters import Counters
 from pytest_fusionscope.capture.families import FAMILIES, Strangers, in_families
-from pytest_fusionscope.capture.qualification import ORDER_LOST
-from pytest_fusionscope.capture.table import Floats, Integers, KernelTable, Labels, Mask
+from pytest_fusionscope.capture.sources import as_unicode
+from pytest_fusionscope.capture.table import (
+    ORDER_LOST,
+    TENSOR_COLUMNS,
+    Floats,
+    Integers,
+    KernelTable,
+    Labels,
+    Mask,
+)
 from pytest_fusionscope.capture.timeline import (
     CriticalStream,
     blocking_collectives,
@@ -45,6 +52,7 @@ class Capture:
     Arrays run over the kernels in start order. `table.row` maps them back to the file.
     """
 
+    backend: Backend
     id: str
     root: Path
     files: tuple[Path, ...]
@@ -165,7 +173,9 @@ class Capture:
     def has_lone_cat(self) -> bool:
         """Whether a training run calls `cat` on a single tensor, which launches a copy."""
         names = self.table.text("name").values
-        return self.trains and any(n.startswith("aclnnCat_") and n.endswith("TensorMove") for n in names)
+        return self.trains and any(
+            self.backend.launch(name, "").call == "Cat" for name in names if name.endswith("TensorMove")
+        )
 
     def recorded_sites(self, positions: Integers) -> Integers:
         """A site that lost a kernel has no row to cite for it. Negative positions are padding."""
@@ -181,7 +191,7 @@ class Capture:
         return in_families(self.family, *wanted)
 
     def counters(self, rows: Integers) -> Counters:
-        return counters_at(self.table, self.impossible, rows)
+        return self.backend.counters(self, rows)
 
     def tensors(self, row: int) -> tuple[Tensors | None, Tensors | None]:
         texts = self.table.texts

@@ -11,6 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+# The code of the finding that start times no longer tell the order of the kernels.
+ORDER_LOST = "start-times-rounded"
+TENSOR_COLUMNS = (
+    "input_shapes",
+    "input_dtypes",
+    "input_formats",
+    "output_shapes",
+    "output_dtypes",
+    "output_formats",
+)
 Floats = NDArray[np.float64]
 Integers = NDArray[np.signedinteger[Any]]
 Mask = NDArray[np.bool_]

@@ -34,7 +34,7 @@ def measure_peaks(args: argparse.Namespace) -> int:
         return _selftest(selftests.probe_checks(), args)
     if args.out is None:
         raise FusionscopeError("give --out FILE for the peak file, or --selftest")
-    with redirect_stdout(sys.stderr):  # torch_npu prints its warnings, which would spoil the JSON
+    with redirect_stdout(sys.stderr):  # a device's library prints its warnings, which would spoil the JSON
         peaks = hardware.measure_peaks(args.device, args.out, args.max_bw_gbps, args.max_tflops)
     if args.json:
         print_json(peaks)

@@ -1,4 +1,4 @@
-"""The evidence `call`: one aclnn call may launch helpers round its main kernel, and names them all alike."""
+"""The evidence `call`: one library call may launch helpers round its main kernel."""
 
 from __future__ import annotations
 
@@ -17,14 +17,9 @@ _HELPERS = _GATHERERS | {"cast", "@layout", "viewcopy", "memset"}
 
 
 def call_links(kernels: Sequence[Kernel]) -> Iterator[Link]:
-    for api, run in groupby(range(len(kernels)), key=lambda position: api_of(kernels[position].name)):
+    for api, run in groupby(range(len(kernels)), key=lambda position: kernels[position].launch.call):
         if api and len(positions := list(run)) > 1:
             yield from _links_in_run(kernels, positions)
-
-
-def api_of(name: str) -> str:
-    """The aclnn call that launched a kernel of this name, or ""."""
-    return name.partition("_")[0] if name.startswith("aclnn") and "_" in name else ""
 
 
 def _links_in_run(kernels: Sequence[Kernel], run: list[int]) -> Iterator[Link]:

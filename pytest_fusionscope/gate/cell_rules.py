@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.text import is_invisible
 from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.catalogue.operators import family_of, operator_of
+from pytest_fusionscope.catalogue.operators import family_of
 from pytest_fusionscope.gate import grammar as g
 from pytest_fusionscope.gate.document import Cell, Document, is_line_break
-from pytest_fusionscope.gate.members import FULL_ACLNN_NAME, member_lines, members_of
+from pytest_fusionscope.gate.members import FULL_ACLNN_NAME, member_lines, member_name, members_of
 from pytest_fusionscope.gate.structure_rules import is_intact
 
 _LOOK_ALIKE = re.compile("[\u0370-\u052f\u2010-\u2015\u2212]")  # Greek, Cyrillic, dashes
@@ -59,6 +59,12 @@ def names(document: Document) -> Iterator[Finding]:
             yield Finding("FS103", message, line=line, column=g.NAME)
 
 
+def _is_attention(name: str) -> bool:
+    """What stands before a slash is only a scope, such as the attention layer that launched an Add."""
+    op = member_name(unicodedata.normalize("NFKC", name).rsplit("/", 1)[-1])
+    return family_of(op) is OpFamily.ATTENTION
+
+
 def members(document: Document) -> Iterator[Finding]:
     earlier: set[str] = set()
     for table, line, cells in document.unit_rows():
@@ -73,7 +79,7 @@ def members(document: Document) -> Iterator[Finding]:
                     f"{shown(name)} is not an operator name; put an odd name in backticks, "
                     f"and remarks in {g.NOTE}"
                 )
-            elif family_of(operator_of(unicodedata.normalize("NFKC", name))) is OpFamily.ATTENTION:
+            elif _is_attention(name):
                 code, message = (
                     "FS108",
                     f"{shown(name)} is attention, which no unit may hold; end the unit before it",

@@ -22,9 +22,9 @@ from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.tensors import Tensors, describe
 from pytest_fusionscope.benefit.models import RULES_VERSION
 from pytest_fusionscope.benefit.theory import CaptureTheory
-from pytest_fusionscope.capture.discovery import is_listed
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.sources import is_listed
 from pytest_fusionscope.report.fields import filled
 from pytest_fusionscope.report.model import (
     AdviceReport,

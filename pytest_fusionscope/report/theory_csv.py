@@ -7,16 +7,12 @@ import io
 import math
 import re
 from collections.abc import Iterator, Sequence
-from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 
 from pytest_fusionscope.base.writing import replacing
 from pytest_fusionscope.benefit.theory import CaptureTheory
-from pytest_fusionscope.capture import columns
-from pytest_fusionscope.capture.csv_dialect import data_rows, sniff
-from pytest_fusionscope.capture.model import Capture
 
 THEORY_COLUMNS = (
     "theoretical_memory_time_us",
@@ -30,8 +26,8 @@ THEORY_COLUMNS = (
 _SIGNED_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*)([eE][+-]?\d+)?")
 
 
-def write_theory_csv(theories: Sequence[CaptureTheory], out: Path, *, from_csv: bool) -> None:
-    """`theories` holds the devices of one run."""
+def write_theory_csv(theories: Sequence[CaptureTheory], rows: Iterator[list[str]], out: Path) -> None:
+    """`theories` holds the devices of one run, and `rows` that run's header and rows."""
     captures = [theory.capture for theory in theories]
     order = np.argsort(np.concatenate([capture.table.row for capture in captures]))
     figures = np.concatenate(
@@ -40,7 +36,6 @@ def write_theory_csv(theories: Sequence[CaptureTheory], out: Path, *, from_csv: 
             for t in theories
         ]
     )
-    rows = _csv_rows(captures[0].files) if from_csv else _rebuilt_rows(captures, order)
     header = next(rows)
     # The output of an earlier run may be the input: its theory columns are replaced, not repeated.
     kept = [index for index, title in enumerate(header) if title not in THEORY_COLUMNS]
@@ -71,29 +66,3 @@ def _theory_cells(
     bound = "" if math.isnan(time_us) else "memory" if memory_us >= compute_us else "compute"
     times = map(_figure, (memory_us, compute_us, time_us, overhead_us))
     return [*times, bound, _figure(duration_us / time_us), str(bool(supported))]
-
-
-def _csv_rows(files: Sequence[Path]) -> Iterator[list[str]]:
-    dialects = [sniff(path) for path in files]
-    header = list(dialects[0].header)
-    yield header
-    for dialect in dialects:
-        order = [dialect.header.index(title) if title in dialect.header else None for title in header]
-        for _, cells, _ in data_rows(dialect):
-            yield (
-                cells if list(dialect.header) == header else ["" if at is None else cells[at] for at in order]
-            )
-
-
-def _rebuilt_rows(captures: Sequence[Capture], order: np.ndarray) -> Iterator[list[str]]:
-    """For a database or an extension's format: the columns that were read, under kernel_details' titles."""
-    first = captures[0].table
-    yield [columns.title(column) for column in ("start", *first.texts, *first.numbers)]
-    places = [(capture.table, index) for capture in captures for index in range(capture.rows)]
-    for table, index in (places[at] for at in order.tolist()):
-        numbers = (float(values[index]) for values in table.numbers.values())
-        yield [
-            str(Decimal(int(table.start_ns[index])).scaleb(-3)),
-            *(labels[index] or "N/A" for labels in table.texts.values()),
-            *("N/A" if math.isnan(value) else f"{value:.15g}" for value in numbers),
-        ]

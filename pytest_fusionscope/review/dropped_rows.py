@@ -11,8 +11,8 @@ from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.capture.cut_steps import INCOMPLETE_STEPS
 from pytest_fusionscope.capture.lost_rows import ROWS_LOST, STEPS_DIFFER, with_lost_rows_filled
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.qualification import ORDER_LOST
 from pytest_fusionscope.capture.repeats import MIN_REPEATS
+from pytest_fusionscope.capture.table import ORDER_LOST
 from pytest_fusionscope.review.pairing import Pairing
 from pytest_fusionscope.review.replacements import Replacement
 

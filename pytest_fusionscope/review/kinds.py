@@ -10,10 +10,9 @@ from functools import cached_property
 import numpy as np
 
 from pytest_fusionscope.base.tensors import largest, parse_tensors
-from pytest_fusionscope.capture.columns import TENSOR_COLUMNS
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.table import Integers, Labels, group_rows
+from pytest_fusionscope.capture.table import TENSOR_COLUMNS, Integers, Labels, group_rows
 
 DIMENSION = re.compile(r"(?<!\w)\d{1,10}(?!\w)", re.ASCII)
 # A binary's name ends in its tiling key, which says which route it takes.

@@ -16,7 +16,6 @@ import numpy as np
 
 from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.capture.chips import detect_chips
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Integers, Mask
@@ -183,7 +182,7 @@ class Searcher:
     def _patterns(self) -> list[Patterns]:
         catalogue, chip = self._configuration.catalogue, self._configuration.chip
         matcher = Matcher(catalogue.patterns, catalogue.family)
-        run = Run((chip,) if chip else detect_chips(self._capture), self._capture.trains)
+        run = Run((chip,) if chip else self._capture.backend.chips(self._capture), self._capture.trains)
         return [Patterns(graph, matcher, run, awaited={}) for graph, _ in self._lines]
 
     def _stages(self, patterns: Patterns, positions: Integers) -> list[_Stage]:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from pytest_fusionscope.base.tensors import Tensor, Tensors, loses_values
 from pytest_fusionscope.base.vocabulary import Evidence, OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
-from pytest_fusionscope.catalogue.fused_names import fused_parts
 from pytest_fusionscope.catalogue.operands import Operands
 from pytest_fusionscope.catalogue.words import pattern_words, words_of
 from pytest_fusionscope.dataflow.graph import Graph, Link, Members
@@ -74,9 +73,8 @@ class Flow:
         alike: dict[frozenset[str], list[int]] = defaultdict(list)
         for position, kernel in enumerate(graph.kernels):
             alike[kernel.words].append(position)
-            if not kernel.name.startswith("aclnn"):
-                for part in fused_parts(kernel.name, kernel.op):
-                    alike[words_of(part)].append(position)
+            for part in kernel.launch.parts:
+                alike[words_of(part)].append(position)
         for words, positions in alike.items():
             for word in pattern_words(words, None):
                 self.at_word[word] += positions
@@ -100,7 +98,7 @@ class Flow:
         return (
             position not in self._rejoined
             and kernels[position - 1].outputs is not None
-            and not fused_parts(kernel.name, kernel.op)
+            and not kernel.launch.parts
             and any(tensor.shape != (1,) and tensor.dtype != "INT64" for _, tensor in data_inputs(kernel))
         )
 
@@ -175,14 +173,14 @@ class Flow:
         kernel = self.graph.kernels[position]
         operands = self._operands(position, kernel)
         result = kernel.outputs[0] if kernel.outputs else None
-        if parts := fused_parts(kernel.name, kernel.op):
+        if parts := kernel.launch.parts:
             return _fused_nodes(position, kernel, parts, operands)
         words = pattern_words(kernel.words, None if operands is None else len(operands))
-        if operands is None and "aclnnAdds_" in kernel.name:
+        if operands is None and kernel.launch.call == "Adds":
             words -= {"sum"}
         if "div" in words and "scale" in words and operands and operands[0].slot:  # the scalar is divided
             words = words - {"scale"} | {"reciprocal"}
-        if kernel.name.startswith("aclnnInplace"):
+        if kernel.launch.call.startswith("Inplace"):
             words |= {"@inplace"}
         if facts := self.graph.facts.get(position):
             words |= facts.words

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from pytest_fusionscope.api import hardware
+from pytest_fusionscope.backends.torch_device import torch_device
 from pytest_fusionscope.benefit.probe import probe, simulated_device
-from pytest_fusionscope.benefit.torch_device import torch_device
 
 from support import DEMO
 

@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 
 from pytest_fusionscope import FusionscopeError
-from pytest_fusionscope.capture import csv_reader
+from pytest_fusionscope.backends.ascend.files import csv_reader
 from pytest_fusionscope.capture.json_depth import DepthLimited
 
 from made_up import EPOCH_NS, HEADER, capture_rows, layer, write_capture, write_rows

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_fusionscope import FusionscopeError
-from pytest_fusionscope.capture import csv_reader, table_builder
-from pytest_fusionscope.catalogue.operators import family_of, operator_of
+from pytest_fusionscope.backends.ascend.files import csv_reader, table_builder
+from pytest_fusionscope.backends.ascend.kernel_names import operator_of
+from pytest_fusionscope.catalogue.operators import family_of
 
 from made_up import EPOCH_NS, HEADER, capture_rows, layer, write_capture, write_rows
 from support import analysis_of, load, made, vec

@@ -6,8 +6,7 @@ from contextlib import closing
 import pytest
 
 from pytest_fusionscope import FusionscopeError
-from pytest_fusionscope.capture.loading import load_path
-from pytest_fusionscope.catalogue.extensions import Catalogue
+from pytest_fusionscope.api import load as load_all
 
 from made_up import HEADER, capture_rows, collective, cube, write_capture, write_rows
 from support import X, analysis_of, chains, load, made, unit, vec
@@ -28,7 +27,7 @@ def write_summary(path, rows):
 
 
 def found(path):
-    return {capture.id: capture.rows for capture in load_path(path, Catalogue())}
+    return {capture.id: capture.rows for capture in load_all(path)}
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 from pytest_fusionscope import Family, FusionscopeError, Pattern
 from pytest_fusionscope.api import analyze
-from pytest_fusionscope.catalogue.extensions import is_extension, load_catalogue
+from pytest_fusionscope.api.extensions import is_extension, load_extensions
 
 from made_up import write_capture
 from support import X, vec
@@ -21,7 +21,7 @@ def test_the_entry_point_registers_an_extension(tmp_path, monkeypatch):
     (tmp_path / "mine-1.dist-info" / "METADATA").write_text("Name: mine\nVersion: 1\n")
     (tmp_path / "mine-1.dist-info" / "entry_points.txt").write_text("[fusionscope]\nmine = my_hooks\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert load_catalogue().family("MyKernelV2") == "attention"
+    assert load_extensions()[0].family("MyKernelV2") == "attention"
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_the_entry_point_registers_an_extension(tmp_path, monkeypatch):
 )
 def test_a_bad_extension_is_refused_by_name(hook, value, cause):
     with pytest.raises(FusionscopeError, match=f"{hook} in my_plugin.*{re.escape(cause)}"):
-        load_catalogue([SimpleNamespace(__name__="my_plugin", **{hook: lambda: [value]})])
+        load_extensions([SimpleNamespace(__name__="my_plugin", **{hook: lambda: [value]})])
 
 
 @pytest.mark.parametrize("name", ["fusionscope_pattern", "fusionscope_families", "fusion_scope_patterns"])
@@ -43,7 +43,7 @@ def test_a_misspelt_hook_is_refused_by_name(name):
     plugin = SimpleNamespace(__name__="my_plugin", **{name: lambda: [Pattern("p", "Mul Add")]})
     assert is_extension(plugin)
     with pytest.raises(FusionscopeError, match=f"no hook {name}; did you mean fusionscope_"):
-        load_catalogue([plugin])
+        load_extensions([plugin])
 
 
 def test_a_fixture_a_helper_and_a_constant_are_not_misspelt_hooks():

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from pytest_fusionscope.backends.ascend.fused_names import fused_parts
 from pytest_fusionscope.capture.kernels import median_kernels
-from pytest_fusionscope.catalogue.fused_names import fused_parts
 from pytest_fusionscope.dataflow.shape_links import infer_links
 
 from programs import WALL, Program, t

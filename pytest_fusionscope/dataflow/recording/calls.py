@@ -11,7 +11,6 @@ from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import Evidence, OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.capture.work import is_tiled
-from pytest_fusionscope.dataflow.call_links import api_of
 from pytest_fusionscope.dataflow.graph import Link
 from pytest_fusionscope.dataflow.likeness import Likeness, are_twins, data_inputs, likeness
 from pytest_fusionscope.dataflow.recording.alignment import Pair
@@ -64,9 +63,9 @@ def calls_of(kernels: Sequence[Kernel], pairs: Sequence[Pair], recording: Record
 def _helpers(kernels: Sequence[Kernel], positions: range, mains: set[int] | None = None) -> list[int]:
     """Those beside a main kernel that may be its own, in launch order."""
     found = []
-    api = api_of(kernels[positions.start - positions.step].name)
+    api = kernels[positions.start - positions.step].launch.call
     for position in positions:
-        own = api_of(kernels[position].name)
+        own = kernels[position].launch.call
         # A strided input is often gathered by a call of its own, just before.
         is_ours = own in (api, "") or (positions.step < 0 and kind_of(own) in ("copy", "dropoutgenmask"))
         if not (is_ours and is_helper(kernels[position])) or position in (mains or ()):
@@ -77,7 +76,7 @@ def _helpers(kernels: Sequence[Kernel], positions: range, mains: set[int] | None
 
 def _helping(writer: Port, reader: Port, kernels: Sequence[Kernel]) -> Link:
     slots = (writer.slot, reader.slot) if kernels[reader.position].inputs else (None, None)
-    one_call = api_of(kernels[writer.position].name) == api_of(kernels[reader.position].name)
+    one_call = kernels[writer.position].launch.call == kernels[reader.position].launch.call
     return Link(writer.position, reader.position, Evidence.RECORDED, True, *slots, helps=one_call)
 
 

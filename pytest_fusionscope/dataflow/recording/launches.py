@@ -114,7 +114,7 @@ class Recording:
         def launch(
             kind: str, inputs: Sequence[int], slots: tuple[int, ...], sized: View | None = None
         ) -> Launch:
-            # torch_npu gives an empty tensor for a result that was not asked for.
+            # A vendor's operator may give an empty tensor for a result that was not asked for.
             results = [view for slot in slots if (view := outputs[slot])]
             result = next((view for view in results if view.elements != 0), results[0])
             tensors = sum(

@@ -13,7 +13,6 @@ from pytest_fusionscope.base.tensors import Tensor, capture_name
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.catalogue.operators import ENTRIES, family_of, stem
-from pytest_fusionscope.dataflow.call_links import api_of
 from pytest_fusionscope.dataflow.likeness import data_inputs
 
 _KINDS = {
@@ -32,8 +31,6 @@ COPIES = frozenset({"copy", "cast", "viewcopy"})
 # What the device launches round a call, to bring its tensors into shape.
 _HELPER_WORDS = frozenset({"@layout", "@slice", "cast", "broadcastto", "viewcopy", "memset"})
 _MOST_HELPERS_AFTER = 3
-# The names of the conversions that CANN's compiler puts round an operator.
-_INSERTED = ("trans_", "TransData")
 
 
 class Token(NamedTuple):
@@ -52,8 +49,8 @@ def dtype_of(view: View) -> str:
 
 @lru_cache(maxsize=2**14)
 def kind_of(name: str) -> str:
-    """`native_layer_norm_backward`, `aclnnLayerNormBackward` and `LayerNormGradV3` are one kind."""
-    bare = re.sub(r"^(aclnn|_*native_|_*npu_)", "", name)
+    """`native_layer_norm_backward`, `LayerNormBackward` and `LayerNormGradV3` are one kind."""
+    bare = re.sub(r"^(_*native_|_*npu_)", "", name)
     plain = re.sub("backward|backprop", "grad", stem(bare).replace("_", ""))
     plain = re.sub(r"(?<=.)(tensor|scalar)+$", "", plain)
     # Versions and forms of one operator: npu_mla_prolog_v3_functional, MlaPrologV3WeightNz, GeGluV3Backward.
@@ -71,7 +68,7 @@ def is_helper(kernel: Kernel) -> bool:
 
 def kernel_tokens(kernels: Sequence[Kernel], known: Container[Token]) -> Iterator[tuple[int, Token]]:
     """The position and token of each kernel that is no helper. Of several readings, a known one wins."""
-    for api, group in groupby(range(len(kernels)), key=lambda position: api_of(kernels[position].name)):
+    for api, group in groupby(range(len(kernels)), key=lambda position: kernels[position].launch.call):
         run, called = list(group), kind_of(api) if api else ""
         has_main = any(not is_helper(kernels[position]) for position in run)
         has_namesake = any(kind_of(kernels[position].op) == called for position in run)
@@ -82,7 +79,7 @@ def kernel_tokens(kernels: Sequence[Kernel], known: Container[Token]) -> Iterato
                 kinds = [own] if own == called or not api else [] if has_namesake else [own, called]
                 if has_namesake and called.endswith("grad") and own in ("convgradweight", "sum"):
                     kinds = [own]
-            elif called in ("", "copy", "cast") and not kernel.name.startswith(_INSERTED):
+            elif called in ("", "copy", "cast") and not kernel.launch.is_inserted:
                 kinds = _copy_kinds(kernel)
             else:
                 kinds = [] if has_main or not api else [called]
@@ -113,7 +110,7 @@ def _readings(kernels: Sequence[Kernel], position: int, kind: str) -> Iterator[T
         yield Token(kind, result.dtype, result.elements, tensors)
         # A padded or converted result has its true size only after its helpers.
         for helper in () if kind in COPIES else kernels[position + 1 : position + 1 + _MOST_HELPERS_AFTER]:
-            same_call = helper.name.startswith(_INSERTED) or api_of(helper.name) == api_of(kernel.name) != ""
+            same_call = helper.launch.is_inserted or helper.launch.call == kernel.launch.call != ""
             if not (same_call and is_helper(helper) and helper.outputs and reads(helper, result)):
                 break
             result = helper.outputs[0]

@@ -12,6 +12,7 @@ import torch
 
 from pytest_fusionscope.backends.ascend.stand_ins.libraries import layernorm_scale_shift, npu_matmul_add_fp32
 from pytest_fusionscope.backends.ascend.stand_ins.registry import STAND_INS
+from pytest_fusionscope.base.errors import FusionscopeError
 
 # The wheel whose schemas the stand-ins have.
 WHEEL_VERSION = "2.13.0"
@@ -36,8 +37,14 @@ class StandInModule(ModuleType):
 
 
 def install() -> None:
+    present = sys.modules.get("torch_npu")
+    if present is not None and not vars(present).get("IS_STAND_IN"):
+        raise FusionscopeError(
+            "the real torch_npu is already imported, and stand-ins cannot replace its operators; "
+            "leave out install_stand_ins, or call it in an environment without torch_npu"
+        )
     # `torch.npu` is left undefined, so libraries that ask for a device still find none.
-    if sys.modules.get("torch_npu") is None:
+    if present is None:
         names = [name for name, entry in STAND_INS.items() if entry.namespace == "npu"]
         operators = {name: getattr(torch.ops.npu, name) for name in names}
         _add("torch_npu", __version__=WHEEL_VERSION, **_DTYPES, **operators)

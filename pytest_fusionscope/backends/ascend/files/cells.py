@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pytest_fusionscope.capture.decimal_marks import BadCell, count_matching
+from pytest_fusionscope.backends.ascend.files.decimal_marks import BadCell, count_matching
 from pytest_fusionscope.capture.table import Floats, Integers
 
 MISSING_TEXTS = ("", "N/A", "n/a", "#N/A", "NA", "NULL", "null", "NaN", "nan", "None")

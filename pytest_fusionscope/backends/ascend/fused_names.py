@@ -11,7 +11,7 @@ _GENERIC_TYPES = frozenset({"AutomaticBufferFusionOp", "AscBackend", "FusedAscBa
 # A node's name is its operator, perhaps with a number. What stands before a slash is only its scope.
 _NODE = re.compile(r"([A-Za-z][A-Za-z0-9]*)(?:_\d+)*(/)?")
 _CAMEL_WORD = re.compile(r"[A-Z][a-z0-9]*")
-_TWO_OPERATORS = re.compile(r"(?!aclnn)[A-Z][\w/]*?[a-z\d][A-Z]")
+_TWO_OPERATORS = re.compile(r"[A-Z][\w/]*?[a-z\d][A-Z]")
 _LONGEST_NAME = 400
 
 

@@ -17,13 +17,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.files import ENCODINGS_READ, decode
-from pytest_fusionscope.base.findings import Finding
-from pytest_fusionscope.base.progress import Progress
-from pytest_fusionscope.capture import columns
-from pytest_fusionscope.capture.cells import MISSING_TEXTS
-from pytest_fusionscope.capture.csv_dialect import (
+from pytest_fusionscope.backends.ascend.files import columns
+from pytest_fusionscope.backends.ascend.files.cells import MISSING_TEXTS
+from pytest_fusionscope.backends.ascend.files.csv_dialect import (
     MAX_LINE_CHARACTERS,
     Dialect,
     data_rows,
@@ -31,10 +27,14 @@ from pytest_fusionscope.capture.csv_dialect import (
     ragged_row_error,
     sniff,
 )
-from pytest_fusionscope.capture.last_cell import cut_last_cell
+from pytest_fusionscope.backends.ascend.files.last_cell import cut_last_cell
+from pytest_fusionscope.backends.ascend.files.table_builder import TableBuilder
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.files import ENCODINGS_READ, decode
+from pytest_fusionscope.base.findings import Finding
+from pytest_fusionscope.base.progress import Progress
 from pytest_fusionscope.capture.opening import opened
 from pytest_fusionscope.capture.table import KernelTable
-from pytest_fusionscope.capture.table_builder import TableBuilder
 
 CHUNK_BYTES = 2 * 2**20
 # Chunks are parsed while earlier ones are converted. More threads than this only wait for that.

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pytest_fusionscope.backends.ascend.files.host_events import HostEvents, Moment, from_database, from_trace
 from pytest_fusionscope.base.origins import Frame, Origin
 from pytest_fusionscope.base.progress import Progress
-from pytest_fusionscope.capture.host_events import HostEvents, Moment, from_database, from_trace
 from pytest_fusionscope.capture.model import Capture
 
 _FRAME = re.compile(r"(.*)\((\d+)\): (.*)")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from pytest_fusionscope.backends.ascend.qualification import COARSE_NS, some_rows
 from pytest_fusionscope.base.findings import Finding, warning
-from pytest_fusionscope.capture.qualification import COARSE_NS, some_rows
 from pytest_fusionscope.capture.table import KernelTable, Mask
 
 DUPLICATE_ROWS = "duplicate-rows"

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import pluggy
 
+from pytest_fusionscope.capture.backend import Backend
 from pytest_fusionscope.catalogue.extension_types import CaptureReader, Family, Pattern
 
 hookspec = pluggy.HookspecMarker("fusionscope")
@@ -26,4 +27,10 @@ def fusionscope_operator_families() -> Iterable[Family]:
 @hookspec
 def fusionscope_patterns() -> Iterable[Pattern]:
     """Return patterns for the catalogue. They are tried before the built-in ones."""
+    return ()
+
+
+@hookspec
+def fusionscope_backends() -> Iterable[Backend]:
+    """Return the backends, each of which reads one profiler's files and knows one vendor's operators."""
     return ()

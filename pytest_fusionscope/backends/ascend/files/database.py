@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from pytest_fusionscope.backends.ascend.files import columns
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.capture import columns
 from pytest_fusionscope.capture.opening import opened
 from pytest_fusionscope.capture.table import Floats, Integers, KernelTable, Labels
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from pytest_fusionscope.backends.ascend.files.csv_dialect import Dialect
 from pytest_fusionscope.base.findings import Finding, warning
-from pytest_fusionscope.capture.csv_dialect import Dialect
 
 LAST_CELL_CUT = "last-cell-cut"
 _BYTES_COMPARED = 2**16

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.capture.backend import Backend
+from pytest_fusionscope.capture.sources import Source, as_unicode, natural_key, walk
 from pytest_fusionscope.catalogue.extension_types import CaptureReader
 
-MAX_DEPTH = 32
 _CSV = r"\.(?:csv|tsv)(?:\.gz)?"
 _DETAILS = re.compile(rf"(kernel_details.*?){_CSV}", re.IGNORECASE)
 _SUMMARY = re.compile(rf"op_summary(.*?)(?:_slice_(\d+))?(?:_(\d{{14,17}}))?{_CSV}", re.IGNORECASE)
@@ -21,51 +20,23 @@ _DATABASE = re.compile(r"(ascend_(pytorch|mindspore)_profiler(_\d+)?|msprof_\d+)
 _RUN_INFO = re.compile(r"profiler_info(_\d+)?\.json")
 _OLD_EXPORT = re.compile(r"_(\d+)(?:_\d+)?_(\d+)")  # device, model, iteration
 _OUTPUT_FOLDERS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
-_SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages", "FRAMEWORK"})
 
 
-@dataclass(frozen=True)
-class Source:
-    """The files of one run. It gives one capture for each device in them."""
-
-    id: str
-    root: Path
-    files: tuple[Path, ...]
-    # An op_summary beside a kernel_details: its counters win.
-    counter_files: tuple[Path, ...] = ()
-    reader: CaptureReader | None = None
-    # Why it has no files: a run was recorded here, but its kernel table is absent.
-    fault: str | None = None
-
-
-def find_sources(path: Path, readers: Sequence[CaptureReader] = ()) -> list[Source]:
-    try:
-        return _find_sources(Path(os.path.abspath(path)), readers)
-    except OSError as error:
-        raise FusionscopeError(f"{error.filename or path}: cannot read it: {error.strerror}") from error
-
-
-def _find_sources(path: Path, readers: Sequence[CaptureReader]) -> list[Source]:
-    if not path.exists():
-        raise FusionscopeError(f"{path}: no such file or folder")
-    if not path.is_dir():
-        return [_named_file(path, readers)]
-    files = list(walk(path))
+def runs_in(
+    backend: Backend, path: Path, files: list[Path], readers: Sequence[CaptureReader]
+) -> list[Source]:
     by_root = defaultdict(list)
     for file in files:
         if _reader_for(file, readers) or any(p.fullmatch(file.name) for p in (_DETAILS, _SUMMARY, _DATABASE)):
             by_root[_run_root(file)].append(file)
-    sources = [
-        source
-        for root, found in by_root.items()
-        for source in _choose(root, found, "" if path.is_relative_to(root) else _posix(root, path), readers)
-    ]
-    if not sources:
-        raise FusionscopeError(f"{path}: no capture found; {_why_none(path, files)}")
-    for root in _runs_without_a_table(path, files, set(by_root)):
-        fault = f"{root}: this run has no kernel table; {_why_none(root, list(walk(root)))}"
-        sources.append(Source(_posix(root, path), root, (), fault=fault))
-    return sorted(sources, key=lambda source: natural_key(source.id))
+    sources = []
+    for root, found in by_root.items():
+        folder_id = "" if path.is_relative_to(root) else _posix(root, path)
+        sources += _choose(backend, root, found, folder_id, readers)
+    for root in _runs_without_a_table(path, files, set(by_root)) if sources else ():
+        fault = f"{root}: this run has no kernel table; {why_none(root, list(walk(root)))}"
+        sources.append(Source(backend, _posix(root, path), root, (), fault=fault))
+    return sources
 
 
 def _runs_without_a_table(path: Path, files: list[Path], found: set[Path]) -> list[Path]:
@@ -79,43 +50,6 @@ def _runs_without_a_table(path: Path, files: list[Path], found: set[Path]) -> li
     return [root for root in roots - found - above if not (roots | found) & set(root.parents) - above]
 
 
-def walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
-    """Every file below `folder`, following links but not loops."""
-    real = os.path.realpath(folder)
-    if real in above:
-        return
-    if len(above) > MAX_DEPTH:
-        raise FusionscopeError(f"{folder}: nested past the limit of {MAX_DEPTH} folders; name a nearer one")
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise FusionscopeError(f"{folder}: cannot list it: {error.strerror}") from error
-    for entry in entries:
-        if entry.name.startswith(".") or entry.name in _SKIPPED_FOLDERS:
-            continue
-        if entry.is_dir():
-            yield from walk(Path(entry.path), (*above, real))
-        else:
-            yield Path(entry.path)
-
-
-def natural_key(text: str) -> list[tuple[int, str]]:
-    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", text)]
-
-
-def matching_ids(ids: Iterable[str], glob: str) -> list[str]:
-    """Ids that match `glob` or lie in a folder that does."""
-    glob = glob.rstrip("/").removeprefix("./")
-    return [i for i in ids if glob in (".", i) or fnmatchcase(i, glob) or fnmatchcase(i, f"{glob}/*")]
-
-
-def is_listed(capture_id: str, root: Path, globs: Iterable[str]) -> bool:
-    """An id depends on the path that a command was given, so the end of the run's own path counts too."""
-    return any(
-        matching_ids([capture_id], glob) or fnmatchcase(root.as_posix(), f"*/{glob}") for glob in globs
-    )
-
-
 def summary_parts(file: Path) -> tuple[int, int | None]:
     """An op_summary's slice number and, where an old export has a file per iteration, that iteration."""
     match = _SUMMARY.fullmatch(file.name)
@@ -125,11 +59,6 @@ def summary_parts(file: Path) -> tuple[int, int | None]:
 
 def _posix(path: Path, base: Path) -> str:
     return as_unicode(path.relative_to(base).as_posix())
-
-
-def as_unicode(name: str) -> str:
-    """A folder named in another encoding holds bytes that no report could be written with."""
-    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _reader_for(file: Path, readers: Sequence[CaptureReader]) -> CaptureReader | None:
@@ -146,7 +75,7 @@ def _run_root(file: Path) -> Path:
     return folder.parent if in_framework_run else folder
 
 
-def _named_file(file: Path, readers: Sequence[CaptureReader]) -> Source:
+def named_file(backend: Backend, file: Path, readers: Sequence[CaptureReader]) -> Source:
     root = _run_root(file)
     counter_files: tuple[Path, ...] = ()
     if file.name.lower().startswith("kernel_details.csv"):
@@ -154,11 +83,13 @@ def _named_file(file: Path, readers: Sequence[CaptureReader]) -> Source:
         exports = _summary_exports([other for other in nearby if _run_root(other) == root])
         counter_files = next(iter(exports.values())) if len(exports) == 1 else ()
     return Source(
-        as_unicode(root.name or file.name), root, (file,), counter_files, _reader_for(file, readers)
+        backend, as_unicode(root.name or file.name), root, (file,), counter_files, _reader_for(file, readers)
     )
 
 
-def _choose(root: Path, files: list[Path], folder_id: str, readers: Sequence[CaptureReader]) -> list[Source]:
+def _choose(
+    backend: Backend, root: Path, files: list[Path], folder_id: str, readers: Sequence[CaptureReader]
+) -> list[Source]:
     summaries = _summary_exports(files)
     details: dict[str, tuple[Path, ...]] = {}
     for file in files:
@@ -171,6 +102,7 @@ def _choose(root: Path, files: list[Path], folder_id: str, readers: Sequence[Cap
     paired = chosen is details and len(details) == 1 and len(summaries) == 1
     return [
         Source(
+            backend,
             as_unicode((folder_id or root.name) if len(chosen) == 1 else f"{folder_id}/{label}".lstrip("/")),
             root,
             paths,
@@ -220,7 +152,7 @@ def with_every_slice(source: Source) -> Source:
     return replace(source, files=next((files for files in exports if source.files[0] in files), source.files))
 
 
-def _why_none(path: Path, files: list[Path]) -> str:
+def why_none(path: Path, files: list[Path]) -> str:
     if any(re.fullmatch(r"op_summary.*\.json", file.name) for file in files):
         return "the summaries were exported as JSON: run `msprof --export=on --summary-format=csv` on it"
     if any(path.glob("PROF_*")) or any(path.glob("*/PROF_*")) or path.name.startswith("PROF_"):

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pytest_fusionscope.backends.ascend.files import columns
+from pytest_fusionscope.backends.ascend.files.cells import is_missing, parse_floats, parse_start_ns, to_numpy
+from pytest_fusionscope.backends.ascend.files.decimal_marks import BadCell, DecimalMarks
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.capture import columns
-from pytest_fusionscope.capture.cells import is_missing, parse_floats, parse_start_ns, to_numpy
-from pytest_fusionscope.capture.decimal_marks import BadCell, DecimalMarks
 from pytest_fusionscope.capture.table import Floats, Integers, KernelTable, Labels, Mask
 
 MAX_ROWS = 20_000_000

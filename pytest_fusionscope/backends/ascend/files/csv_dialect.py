@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from pytest_fusionscope.backends.ascend.files import columns
+from pytest_fusionscope.backends.ascend.files.cells import MISSING_TEXTS
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.files import decode
-from pytest_fusionscope.capture import columns
-from pytest_fusionscope.capture.cells import MISSING_TEXTS
 from pytest_fusionscope.capture.opening import opened
 
 MAX_LINE_CHARACTERS = 2**17

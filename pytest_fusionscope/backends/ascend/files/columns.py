@@ -8,14 +8,6 @@ from collections.abc import Sequence
 
 from pytest_fusionscope.base.errors import FusionscopeError
 
-TENSOR_COLUMNS = (
-    "input_shapes",
-    "input_dtypes",
-    "input_formats",
-    "output_shapes",
-    "output_dtypes",
-    "output_formats",
-)
 _TEXT = {
     "name": ("Name", "Op Name"),
     "type": ("Type", "OP Type"),

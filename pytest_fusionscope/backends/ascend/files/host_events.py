@@ -10,9 +10,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pytest_fusionscope.backends.ascend.files.database import listed, open_database
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.progress import Progress
-from pytest_fusionscope.capture.database import listed, open_database
 from pytest_fusionscope.capture.json_depth import DepthLimited
 from pytest_fusionscope.capture.opening import opened
 

@@ -8,14 +8,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from pytest_fusionscope.base.findings import Finding, warning
-from pytest_fusionscope.capture.table import Integers, KernelTable, Mask
+from pytest_fusionscope.capture.table import ORDER_LOST, Integers, KernelTable, Mask
 
 RECOLLECT = (
     "Collect again with `msprof --task-time=l1 --aic-mode=task-based --aic-metrics=PipeUtilization`, or in "
     "torch_npu with `_ExperimentalConfig(profiler_level=ProfilerLevel.Level1, "
     "aic_metrics=AiCMetrics.PipeUtilization)`."
 )
-ORDER_LOST = "start-times-rounded"
 COARSE_NS = 10_000
 _ROWS_PAST_CHANCE = 3
 _ONLY_ROUGH = "so any plan is rough and no unit is priced"

@@ -10,8 +10,8 @@ from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 
+from pytest_fusionscope.api.extensions import is_extension
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.catalogue.extensions import is_extension
 
 
 def imported(extensions: Sequence[object]) -> list[object]:

@@ -2,44 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from pytest_fusionscope.backends.ascend.counters import impossible_rows
+from pytest_fusionscope.backends.ascend.duplicates import without_duplicates
+from pytest_fusionscope.backends.ascend.families import is_twin, kernel_families, strangers
+from pytest_fusionscope.backends.ascend.files import columns
+from pytest_fusionscope.backends.ascend.files.cells import MISSING_TEXTS
+from pytest_fusionscope.backends.ascend.files.csv_reader import read_csv
+from pytest_fusionscope.backends.ascend.files.database import SQLITE_MAGIC, read_database
+from pytest_fusionscope.backends.ascend.files.discovery import summary_parts
+from pytest_fusionscope.backends.ascend.files.summary_join import with_summary_counters
+from pytest_fusionscope.backends.ascend.files.table_builder import TableBuilder
+from pytest_fusionscope.backends.ascend.kernel_names import operator_of
+from pytest_fusionscope.backends.ascend.qualification import qualify
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
-from pytest_fusionscope.base.progress import Progress, silent
+from pytest_fusionscope.base.progress import Progress
 from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.capture import columns
-from pytest_fusionscope.capture.cells import MISSING_TEXTS
-from pytest_fusionscope.capture.counters import impossible_rows
-from pytest_fusionscope.capture.csv_reader import read_csv
-from pytest_fusionscope.capture.database import SQLITE_MAGIC, read_database
-from pytest_fusionscope.capture.discovery import Source, find_sources, summary_parts
-from pytest_fusionscope.capture.duplicates import without_duplicates
-from pytest_fusionscope.capture.families import in_families, is_twin, kernel_families, strangers
+from pytest_fusionscope.capture.families import in_families
 from pytest_fusionscope.capture.model import Capture, end_times
 from pytest_fusionscope.capture.opening import opened
-from pytest_fusionscope.capture.qualification import qualify
+from pytest_fusionscope.capture.sources import Source
 from pytest_fusionscope.capture.step_ids import skipped_steps, with_steps_filled
-from pytest_fusionscope.capture.summary_join import with_summary_counters
 from pytest_fusionscope.capture.table import KernelTable, Labels, group_rows
-from pytest_fusionscope.capture.table_builder import TableBuilder
 from pytest_fusionscope.capture.timeline import repeated_collectives
 from pytest_fusionscope.catalogue.extension_types import CaptureReader
 from pytest_fusionscope.catalogue.extensions import Catalogue
-from pytest_fusionscope.catalogue.operators import operator_of
 
 
-def load_path(path: Path, catalogue: Catalogue, progress: Progress = silent) -> Iterator[Capture]:
-    for source in find_sources(path, catalogue.readers):
-        yield from load_source(source, catalogue, progress)
-
-
-def load_source(source: Source, catalogue: Catalogue, progress: Progress = silent) -> list[Capture]:
+def load_source(source: Source, catalogue: Catalogue, progress: Progress) -> list[Capture]:
     findings: list[Finding] = []
     if source.reader:
         table = _read_with(source.reader, source.files[0])
@@ -143,6 +140,7 @@ def _capture(
     impossible &= ~communication
     found = (*qualify(table, ~communication, impossible), *filled, *skipped_steps(table), *findings)
     return Capture(
+        source.backend,
         capture_id,
         source.root,
         source.files,

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from pytest_fusionscope.backends.ascend.files import columns
 from pytest_fusionscope.base.findings import Finding, warning
-from pytest_fusionscope.capture import columns
 from pytest_fusionscope.capture.table import Integers, KernelTable, Labels
 
 

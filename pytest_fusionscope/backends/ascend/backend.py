@@ -1,0 +1,66 @@
+"""Ascend as a backend. It registers as any extension does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from pytest_fusionscope.backends.ascend.chips import detect_chips
+from pytest_fusionscope.backends.ascend.counters import counters_at
+from pytest_fusionscope.backends.ascend.files import discovery
+from pytest_fusionscope.backends.ascend.files.saved_rows import csv_rows, rebuilt_rows
+from pytest_fusionscope.backends.ascend.files.stacks import read_origins
+from pytest_fusionscope.backends.ascend.kernel_names import launch_of
+from pytest_fusionscope.backends.ascend.loading import is_database, load_source
+from pytest_fusionscope.base.origins import Origin
+from pytest_fusionscope.base.progress import Progress
+from pytest_fusionscope.base.vocabulary import Chip
+from pytest_fusionscope.capture.backend import Backend, Launch
+from pytest_fusionscope.capture.counters import Counters
+from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.sources import Source
+from pytest_fusionscope.capture.table import Integers
+from pytest_fusionscope.catalogue.extension_types import CaptureReader
+from pytest_fusionscope.catalogue.extensions import Catalogue
+
+
+class Ascend(Backend):
+    def sources_in(self, folder: Path, files: list[Path], readers: Sequence[CaptureReader]) -> list[Source]:
+        return discovery.runs_in(self, folder, files, readers)
+
+    def why_no_source(self, folder: Path, files: list[Path]) -> str:
+        return discovery.why_none(folder, files)
+
+    def source_of(self, file: Path, readers: Sequence[CaptureReader]) -> Source:
+        """Users rename their exports, so any file is tried."""
+        return discovery.named_file(self, file, readers)
+
+    def whole_export(self, source: Source) -> Source:
+        return discovery.with_every_slice(source)
+
+    def read(self, source: Source, catalogue: Catalogue, progress: Progress) -> list[Capture]:
+        return load_source(source, catalogue, progress)
+
+    def saved_rows(self, source: Source, captures: Sequence[Capture]) -> Iterator[list[str]]:
+        if source.reader or is_database(source.files[0]):
+            return rebuilt_rows(captures)
+        return csv_rows(source.files)
+
+    def launch(self, name: str, op: str) -> Launch:
+        return launch_of(name, op)
+
+    def counters(self, capture: Capture, rows: Integers) -> Counters:
+        return counters_at(capture.table, capture.impossible, rows)
+
+    def chips(self, capture: Capture) -> tuple[Chip, ...]:
+        return detect_chips(capture)
+
+    def origins(self, capture: Capture, rows: Iterable[int], progress: Progress) -> dict[int, Origin]:
+        return read_origins(capture, rows, progress)
+
+
+ASCEND = Ascend()
+
+
+def fusionscope_backends() -> list[Backend]:
+    return [ASCEND]

@@ -1,0 +1,1 @@
+"""Find and read what msprof and the framework profilers write."""

@@ -1,0 +1,73 @@
+"""All that the neutral packages ask of a vendor."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from pytest_fusionscope.base.origins import Origin
+from pytest_fusionscope.base.progress import Progress
+from pytest_fusionscope.base.vocabulary import Chip
+from pytest_fusionscope.capture.counters import Counters
+from pytest_fusionscope.capture.sources import Source
+from pytest_fusionscope.capture.table import Integers
+from pytest_fusionscope.catalogue.extension_types import CaptureReader
+from pytest_fusionscope.catalogue.extensions import Catalogue
+
+if TYPE_CHECKING:
+    from pytest_fusionscope.capture.model import Capture
+
+
+class Launch(NamedTuple):
+    """What a kernel's name says beside its operator."""
+
+    # The library call that launched it, such as "InplaceAdd". One call may launch several kernels.
+    call: str = ""
+    # The operators of a kernel that a compiler fused, in order.
+    parts: tuple[str, ...] = ()
+    # It is a conversion that a compiler put round another operator.
+    is_inserted: bool = False
+
+
+class Backend(ABC):
+    """A profiler's files and a vendor's operators. The hook `fusionscope_backends` returns it."""
+
+    @abstractmethod
+    def sources_in(self, folder: Path, files: list[Path], readers: Sequence[CaptureReader]) -> list[Source]:
+        """Its runs among `files`, which are all that lie below `folder`."""
+
+    @abstractmethod
+    def why_no_source(self, folder: Path, files: list[Path]) -> str:
+        """What the user should give instead."""
+
+    @abstractmethod
+    def source_of(self, file: Path, readers: Sequence[CaptureReader]) -> Source | None:
+        """For a file that the user named. None leaves it to the next backend."""
+
+    def whole_export(self, source: Source) -> Source:
+        """Where a file is one slice of a table, all of that table."""
+        return source
+
+    @abstractmethod
+    def read(self, source: Source, catalogue: Catalogue, progress: Progress) -> list[Capture]:
+        """One capture for each device."""
+
+    @abstractmethod
+    def saved_rows(self, source: Source, captures: Sequence[Capture]) -> Iterator[list[str]]:
+        """A header, and then the run's rows as text, in the order of its files."""
+
+    @abstractmethod
+    def launch(self, name: str, op: str) -> Launch: ...
+
+    @abstractmethod
+    def counters(self, capture: Capture, rows: Integers) -> Counters: ...
+
+    @abstractmethod
+    def chips(self, capture: Capture) -> tuple[Chip, ...]:
+        """Those that it may have run on, the likeliest first. Empty where nothing says."""
+
+    @abstractmethod
+    def origins(self, capture: Capture, rows: Iterable[int], progress: Progress) -> dict[int, Origin]:
+        """The code that launched the kernels at these positions, where the run recorded it."""
