@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 
+from pytest_fusionscope.backends.ascend.calls import COMPOSED, DECOMPOSED
 from pytest_fusionscope.base.vocabulary import Chip
-from pytest_fusionscope.catalogue.known import COMPOSED, DECOMPOSED, REMOVALS
+from pytest_fusionscope.catalogue.motifs.removals import REMOVALS
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade
-from pytest_fusionscope.catalogue.releases import SINCE
 
 PAGE = """\
 # Ready-made operators
 
-<!-- Written by `make docs` from pytest_fusionscope/catalogue/known/. Do not edit. -->
+<!-- Written by `make docs` from pytest_fusionscope/backends/ascend/calls/. Do not edit. -->
 
 The plan names one of these operators when it recognises the [pattern](patterns.md) and the operands fit.
 Their chips and limits were read from the vendor's documentation and source, and have not been tried on an
@@ -45,7 +45,7 @@ def operator_row(entry: ReadyMade) -> str:
         f"`{entry.motif.name}`{'*' * entry.motif.is_alternative}",
         entry.kernel,
         f"`{entry.call}`" if entry.call else "none known",
-        SINCE.get((entry.call or "").removeprefix("torch_npu."), ""),
+        entry.since.number if entry.since else "",
         "all" if set(entry.chips or ()) == set(Chip) else chips,
         "in the snippet" if entry.wrapped else {True: "yes", False: "no", None: ""}[entry.backward],
     )

@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 
 from pytest_fusionscope.analysis.block_view import BlockView
 from pytest_fusionscope.analysis.offers import Offer, draft_at, removal, removal_at
 from pytest_fusionscope.analysis.proofs import SAME_TENSOR, feeding, note_if_shared, note_unless_proven
 from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.catalogue.motifs.removals import ROUND_TRIP
 from pytest_fusionscope.catalogue.operands import FLOATS
 from pytest_fusionscope.catalogue.recorded import RecordedTensor
+from pytest_fusionscope.catalogue.snippets import MisfitError
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.scope.operands import made_at, read_at
 
 _LAYOUT = removal("Keep the tensor in one layout, and drop the conversion there and back")
 _CASTS = removal("Drop the Cast there and back")
 _AGAIN = removal("Convert the tensor once, and reuse the result")
-_PLAIN_FORMATS = ("ND", "NCHW", "NHWC", "NCL", "NCDHW")
 _UNDONE = "the second conversion undoes the first, on the same tensor"
 
 
 def layout_round_trips(view: BlockView) -> Iterator[Offer | None]:
     graph = view.graph
-    for motif, site in view.patterns.removals.values():
+    for motif, site in chain.from_iterable(view.patterns.removals.values()):
         is_firm = all(link.firm for link in graph.links_within(site))
-        if motif.action != "delete" or not is_firm or any(graph.needed_outside(m, site) for m in site[:-1]):
+        if motif is not ROUND_TRIP or not is_firm or any(graph.needed_outside(m, site) for m in site[:-1]):
             continue
         gone = tuple(member for member in site if graph.kernels[member].family is OpFamily.LAYOUT)
         is_format = all("transdata" in graph.kernels[member].words for member in gone)
@@ -35,11 +37,13 @@ def layout_round_trips(view: BlockView) -> Iterator[Offer | None]:
 
 def _one_format(view: BlockView, site: Members, gone: Members) -> Offer | None:
     """The framework launches these on its own, so only its switch removes them."""
-    s, inputs = draft_at(view, ()), view.graph.kernels[site[0]].inputs
+    s = draft_at(view, ())
     note_unless_proven(s, view.graph, site, _UNDONE)
     s.condition("the switch changes the format of every tensor, and no value: measure the whole step")
-    is_private = not inputs or inputs[0].layout not in _PLAIN_FORMATS
-    s.once(f"torch_npu.npu.config.allow_internal_format = {is_private}  # before the model is built")
+    try:
+        view.capture.backend.keep_one_format(view.graph.kernels[site[0]], s)
+    except MisfitError:
+        return None
     return removal_at(view, _LAYOUT, site, s, "", gone)
 
 

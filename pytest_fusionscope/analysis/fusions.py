@@ -32,13 +32,6 @@ _GUESSES = (Evidence.SHAPE, Evidence.ORDER)
 _INFERRED = (
     "confirm in the code that these kernels feed each other, or give a recording: the links are inferred"
 )
-# By call, where "call this for that" would not say what to do.
-_TITLES = {
-    "linear": "Pack the weights of MatMuls that read one input",
-    "npu_matmul_add_fp32": "Turn on gradient-accumulation fusion (npu_matmul_add_fp32)",
-    "AdamW": "Fuse the optimiser's step with torch.optim.AdamW(fused=True)",
-    "addmm": "Fold the Add and its scale into the MatMul with torch.addmm",
-}
 
 
 def _model(view: BlockView) -> BenefitModel:
@@ -73,21 +66,12 @@ def calls(plan: BlockPlan, *, exclusive: bool) -> Iterator[Offer]:
             yield (
                 _with_its_collective(view, offer) if ready.motif.is_alternative and len(site) == 1 else offer
             )
-    for unit in plan.units if exclusive else ():
-        if unit.table == 1 and unit.operator and not unit.ready_made:  # an extension's
-            title = f"Call {unit.operator} for the {unit.pattern}"
-            change = Change(ItemKind.CALL, title, unit.operator, unit.operator)
-            for site in unit.sites:
-                estimate = estimates.fused(_site(view, site), _model(view))
-                yield offer_at(view, change, Snippet(), site, estimate, unit.hazards)
 
 
 def _calling(ready: ReadyMade) -> Change:
     if ready.call == SUM_OF_NORMS.call:
         return SUM_OF_NORMS
-    title = f"Call {(ready.call or ready.kernel).removeprefix('torch_npu.')} for the {ready.motif.name}"
-    title = _TITLES.get((ready.call or "").rsplit(".", 1)[-1], title)
-    return Change(ItemKind.CALL, title, ready.kernel, ready.call)
+    return Change(ItemKind.CALL, ready.advice, ready.kernel, ready.call)
 
 
 def backward_of(view: BlockView, ready: ReadyMade, site: Members) -> Offer:

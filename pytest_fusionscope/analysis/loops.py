@@ -19,7 +19,7 @@ from pytest_fusionscope.capture.kernels import median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import find_runs
 from pytest_fusionscope.capture.table import Integers
-from pytest_fusionscope.catalogue.known.step_ends import sum_of_norms
+from pytest_fusionscope.catalogue.motifs.step_ends import sum_of_norms
 from pytest_fusionscope.catalogue.operators import CUBE_FAMILIES, HARD_ANCHORS, stem
 from pytest_fusionscope.catalogue.recorded import Recorded
 from pytest_fusionscope.catalogue.snippets import Draft, MisfitError
@@ -159,7 +159,7 @@ def _over_tensors(
     if any(each.operator.backward for turn in recorded for each in turn):
         return
     s = _draft(recorded)
-    s.needs_release("6.0.0")
+    s.needs_release(capture.backend.foreach_since)
     if not recorded:
         s.condition("confirm that each turn works on tensors of its own, all of one dtype")
     if [FOREACH[name].name for name in body] == ["norm", "pow", "add"]:

@@ -9,7 +9,6 @@ from pytest_fusionscope.analysis.block_view import BlockView
 from pytest_fusionscope.analysis.results import Advice
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
-from pytest_fusionscope.catalogue.extension_types import Pattern
 from pytest_fusionscope.catalogue.ready_made import Motif
 from pytest_fusionscope.dataflow.graph import Members
 from pytest_fusionscope.scope.matching import Candidate
@@ -56,7 +55,7 @@ def advice(view: BlockView, sites: Sequence[Candidate]) -> Iterator[Advice]:
     # While training, BatchNorm's statistics change at every step, so there is nothing to fold.
     if pattern and pattern.advice and not (pattern.action == "fold" and view.capture.trains):
         yield Advice(pattern.action, pattern.advice, None)
-    stretches: dict[Pattern | Motif, list[Members]] = defaultdict(list)
+    stretches: dict[Motif, list[Members]] = defaultdict(list)
     for site in sites:
         for remedy, members in _stretches(view, site):
             if _applies(view, remedy, members):
@@ -68,22 +67,18 @@ def advice(view: BlockView, sites: Sequence[Candidate]) -> Iterator[Advice]:
         yield Advice(remedy.action, remedy.advice or remedy.name, removes_us)
 
 
-def _stretches(view: BlockView, site: Candidate) -> Iterator[tuple[Pattern | Motif, Members]]:
-    patterns = view.patterns
-    if patterns.matcher.has("advice"):
-        text = patterns.matcher.spell(kernel.words for kernel in _kernels(view, site))
-        for pattern, expression in patterns.matcher.expressions("advice"):
-            yield from ((pattern, site.members[slice(*match.span())]) for match in expression.finditer(text))
-    for motif, members in filter(None, map(patterns.removals.get, site.members)):
-        if set(members) <= set(site.members):
-            yield motif, members
+def _stretches(view: BlockView, site: Candidate) -> Iterator[tuple[Motif, Members]]:
+    for first in site.members:
+        for motif, members in view.patterns.removals.get(first, ()):
+            if set(members) <= set(site.members):
+                yield motif, members
 
 
 def _kernels(view: BlockView, candidate: Candidate) -> list[Kernel]:
     return [view.unrolled.kernels[member] for member in candidate.members]
 
 
-def _applies(view: BlockView, remedy: Pattern | Motif, members: Members) -> bool:
+def _applies(view: BlockView, remedy: Motif, members: Members) -> bool:
     if remedy.action == "hoist":  # only what several layers of one step rebuild
         return view.graph.cyclic
     if remedy.action == "delete" and members:  # only a round trip

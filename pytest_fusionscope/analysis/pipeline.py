@@ -33,15 +33,14 @@ from pytest_fusionscope.capture.cut_steps import with_whole_steps
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import ORDER_LOST
 from pytest_fusionscope.catalogue.operators import is_already_fused, stem
-from pytest_fusionscope.catalogue.pattern_language import Matcher
 from pytest_fusionscope.dataflow.graph import Graph
 from pytest_fusionscope.dataflow.link_source import Overruled
 from pytest_fusionscope.dataflow.linking import Linker
 from pytest_fusionscope.scope.matching import Patterns
 from pytest_fusionscope.scope.objections import Objection
 from pytest_fusionscope.scope.opening import best_opening
-from pytest_fusionscope.scope.operands import Run
 from pytest_fusionscope.scope.rules import draw
+from pytest_fusionscope.scope.run import Run
 
 
 @contextmanager
@@ -59,8 +58,8 @@ def collector_paused() -> Iterator[None]:
 @collector_paused()
 def analyze(capture: Capture, configuration: Configuration, progress: Progress = silent) -> Analysis:
     settings, catalogue, peaks = configuration.settings, configuration.catalogue, configuration.peaks
-    chips = (configuration.chip,) if configuration.chip else capture.backend.chips(capture)
-    chip, run = reported_chip(chips), Run(chips, capture.trains)
+    run = Run.of(capture, catalogue, configuration.chip)
+    chip = reported_chip(run.chips)
     drawn = capture.qualified or settings.structure_only
     if not drawn and any(finding.code == ORDER_LOST for finding in capture.findings):
         return Analysis(capture, configuration, (), capture.findings, chip=chip)
@@ -72,7 +71,7 @@ def analyze(capture: Capture, configuration: Configuration, progress: Progress =
     parts = [part_of(capture, block) for block in blocks]
     evidenced = configuration.recordings.for_capture(capture, parts)
     findings += evidenced.findings
-    matcher, linker, names = Matcher(catalogue.patterns, catalogue.family), Linker(evidenced.clues), Names()
+    linker, names = Linker(evidenced.clues), Names()
     step, labels = _step_and_labels(capture, blocks) if blocks else (None, [])
     own_us = step.count * step.own_period_us if step else 0.0
     plans = []
@@ -81,9 +80,9 @@ def analyze(capture: Capture, configuration: Configuration, progress: Progress =
             part.kernels,
             block.waits.tolist(),
             [origins.get(row) for row in block.rows[0].tolist()],
-            partial(best_opening, matcher=matcher, run=run) if part.cyclic else None,
+            partial(best_opening, run=run) if part.cyclic else None,
         )
-        patterns = Patterns(graph, matcher, run, _awaited(capture, block, graph))
+        patterns = Patterns(graph, run, _awaited(capture, block, graph))
         view = BlockView(capture, block, patterns, configuration, own_us)
         plans.append(replace(_plan(view, names, overruled), label=label))
     findings += linker.findings()
@@ -131,8 +130,6 @@ def _plan(view: BlockView, names: Names, overruled: Sequence[Overruled]) -> Bloc
 def _with_coverage(plans: list[BlockPlan]) -> tuple[BlockPlan, ...]:
     """Rule 6: a fused kernel does not run at every site if the capture also holds what it replaces."""
     unfused = {stem(each.ready_made.kernel) for plan in plans for each in plan.operators if each.fits}
-    # An extension's operator is any text, which may be just the kernel's type.
-    unfused |= {stem(unit.operator) for plan in plans for unit in plan.units if unit.operator}
     return tuple(
         replace(
             plan, carried=tuple(replace(c, at_every_site=stem(c.op) not in unfused) for c in plan.carried)

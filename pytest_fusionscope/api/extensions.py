@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
-from typing import Any, TypeVar
+from typing import Any
 
 import pluggy
 
@@ -14,16 +14,17 @@ from pytest_fusionscope.backends.ascend import backend as ascend
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.backend import Backend
+from pytest_fusionscope.catalogue.entry_checks import check_entry
 from pytest_fusionscope.catalogue.extension_types import CaptureReader, Family, Pattern
 from pytest_fusionscope.catalogue.extensions import Catalogue
 from pytest_fusionscope.catalogue.operators import FAMILY_NAMES, stem
-from pytest_fusionscope.catalogue.pattern_language import check_pattern
+from pytest_fusionscope.catalogue.pattern_language import as_entry, check_pattern
+from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade
 
 _PREFIX = "fusionscope_"
 _HOOKS = [name for name in dir(hookspecs) if name.startswith(_PREFIX)]
 # The likeness of two names that differ by a letter or two.
 _NEARLY = 0.9
-T = TypeVar("T")
 
 
 class _Manager(pluggy.PluginManager):
@@ -77,24 +78,26 @@ def load_extensions(extensions: Iterable[object] = ()) -> tuple[Catalogue, list[
         if isinstance(family.operators, str):
             raise FusionscopeError(f"{who}: operators must be a list of names, not one string")
         families.update({stem(op): OpFamily(family.name) for op in family.operators})
-    patterns = []
-    for who, pattern in _results(manager.hook.fusionscope_patterns, Pattern):
-        if problem := check_pattern(pattern):
-            raise FusionscopeError(f"{who}: pattern {pattern.name!r} {problem}")
-        patterns.append(pattern)
+    entries: list[ReadyMade | Motif] = []
+    for who, pattern in _results(manager.hook.fusionscope_patterns, Pattern, Motif, ReadyMade):
+        motif = pattern.motif if isinstance(pattern, ReadyMade) else pattern
+        if problem := check_pattern(pattern) if isinstance(pattern, Pattern) else check_entry(pattern):
+            raise FusionscopeError(f"{who}: pattern {getattr(motif, 'name', motif)!r} {problem}")
+        entries.append(as_entry(pattern) if isinstance(pattern, Pattern) else pattern)
     readers = [reader for _, reader in _results(manager.hook.fusionscope_capture_readers, CaptureReader)]
     # A later backend is asked first, as Ascend's takes any file that is left.
-    backends = [backend for _, backend in _results(manager.hook.fusionscope_backends, Backend)][::-1]  # type: ignore[type-abstract]
-    return Catalogue(tuple(patterns), tuple(readers), families), backends
+    backends = [backend for _, backend in _results(manager.hook.fusionscope_backends, Backend)][::-1]
+    return Catalogue(tuple(entries), tuple(readers), families), backends
 
 
-def _results(hook: pluggy.HookCaller, expected: type[T]) -> list[tuple[str, T]]:
+def _results(hook: pluggy.HookCaller, *expected: type) -> list[tuple[str, Any]]:
     results = []
     for implementation in hook.get_hookimpls():
         who = f"{hook.name} in {implementation.plugin_name}"
         returned: Any = implementation.function() or ()
         for value in returned if isinstance(returned, Iterable) else [returned]:
             if not isinstance(value, expected):
-                raise FusionscopeError(f"{who}: expected {expected.__name__} values, got {value!r}")
+                names = " or ".join(kind.__name__ for kind in expected)
+                raise FusionscopeError(f"{who}: expected {names} values, got {value!r}")
             results.append((who, value))
     return results

@@ -8,6 +8,7 @@ import pluggy
 
 from pytest_fusionscope.capture.backend import Backend
 from pytest_fusionscope.catalogue.extension_types import CaptureReader, Family, Pattern
+from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade
 
 hookspec = pluggy.HookspecMarker("fusionscope")
 
@@ -25,8 +26,8 @@ def fusionscope_operator_families() -> Iterable[Family]:
 
 
 @hookspec
-def fusionscope_patterns() -> Iterable[Pattern]:
-    """Return patterns for the catalogue. They are tried before the built-in ones."""
+def fusionscope_patterns() -> Iterable[Pattern | Motif | ReadyMade]:
+    """Return patterns, and operators that replace them. They are tried before the built-in ones."""
     return ()
 
 

@@ -15,8 +15,12 @@ from pytest_fusionscope.capture.sources import Source
 from pytest_fusionscope.capture.table import Integers
 from pytest_fusionscope.catalogue.extension_types import CaptureReader
 from pytest_fusionscope.catalogue.extensions import Catalogue
+from pytest_fusionscope.catalogue.ready_made import Entries
+from pytest_fusionscope.catalogue.recorded import Recorded
+from pytest_fusionscope.catalogue.snippets import Draft, Release
 
 if TYPE_CHECKING:
+    from pytest_fusionscope.capture.kernels import Kernel
     from pytest_fusionscope.capture.model import Capture
 
 
@@ -33,6 +37,13 @@ class Launch(NamedTuple):
 
 class Backend(ABC):
     """A profiler's files and a vendor's operators. The hook `fusionscope_backends` returns it."""
+
+    # Its patterns and ready-made operators, in the order in which they are looked for. Each of the first
+    # is one operator written out, and counts as that operator in the second.
+    decomposed: Entries = ()
+    composed: Entries = ()
+    # The oldest release that runs a torch._foreach call as one kernel.
+    foreach_since: Release | None = None
 
     @abstractmethod
     def sources_in(self, folder: Path, files: list[Path], readers: Sequence[CaptureReader]) -> list[Source]:
@@ -71,3 +82,13 @@ class Backend(ABC):
     @abstractmethod
     def origins(self, capture: Capture, rows: Iterable[int], progress: Progress) -> dict[int, Origin]:
         """The code that launched the kernels at these positions, where the run recorded it."""
+
+    def attention_in_place(
+        self, kernel: Kernel, recorded: Recorded | None, s: Draft, *, trains: bool, only_the_result: bool
+    ) -> str:
+        """The code that runs this attention kernel on tensors whose heads are not transposed for it."""
+        s.refuse("no call takes that layout")
+
+    def keep_one_format(self, conversion: Kernel, s: Draft) -> None:
+        """Write the switch that keeps the framework from converting this kernel's input and back."""
+        s.refuse("the framework has no such switch")

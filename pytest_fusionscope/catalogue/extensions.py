@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.catalogue.extension_types import CaptureReader, Pattern
+from pytest_fusionscope.catalogue.extension_types import CaptureReader
 from pytest_fusionscope.catalogue.operators import family_of, listed_family, stem
+from pytest_fusionscope.catalogue.ready_made import Entries
 
 
 @dataclass(frozen=True)
 class Catalogue:
-    patterns: tuple[Pattern, ...] = ()
+    entries: Entries = ()
     readers: tuple[CaptureReader, ...] = ()
     added_families: Mapping[str, OpFamily] = field(default_factory=dict)
 

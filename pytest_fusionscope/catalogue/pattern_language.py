@@ -1,14 +1,15 @@
-"""Match `Pattern.sequence` against kernels, by giving each distinct set of words one character."""
+"""`Pattern(sequence=...)` as a motif. Each distinct set of words is one character to its expression."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
-from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.catalogue.extension_types import Pattern
+from pytest_fusionscope.catalogue.operands import caveat
 from pytest_fusionscope.catalogue.operators import FAMILY_NAMES, stem
-from pytest_fusionscope.catalogue.words import words_for
+from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade
+from pytest_fusionscope.catalogue.structure import InOrder
 
 _WORD = re.compile(r"@[a-z-]+|[A-Za-z_]\w*")
 _FIRST_LETTER = 0x4E00  # any long run of code points that mean nothing to `re`
@@ -42,48 +43,34 @@ def check_pattern(pattern: Pattern) -> str | None:
     return "matches an empty sequence" if compiled.match("") else None
 
 
-class Matcher:
-    def __init__(self, patterns: Iterable[Pattern], family_of: Callable[[str], OpFamily]) -> None:
-        self._family_of = family_of
-        self._patterns = tuple(patterns)
-        named = (word for pattern in self._patterns for word in _WORD.findall(pattern.sequence))
-        self._named = frozenset(map(_as_word, named))
-        self._leading: dict[object, tuple[Pattern, int] | None] = {}
-        self._letters: dict[frozenset[str], str] = {}
-        self._compiled: dict[str, list[tuple[Pattern, re.Pattern[str]]]] = {}
+def as_entry(pattern: Pattern) -> ReadyMade | Motif:
+    motif = Motif(
+        pattern.name,
+        (),
+        in_order=InOrder(pattern.sequence, pattern.kind),
+        becomes=pattern.becomes if pattern.kind in ("rejoin", "vector") else None,
+        hazards=tuple(pattern.hazards),
+        action=pattern.action,
+        advice=pattern.advice,
+    )
+    if not pattern.operator or pattern.kind == "advice":
+        return motif
+    return ReadyMade(
+        pattern.operator, motif, tuple(map(caveat, motif.hazards)), pattern.operator, backward=None
+    )
 
-    def has(self, *kinds: str) -> bool:
-        return any(pattern.kind in kinds for pattern in self._patterns)
 
-    def words_of(self, op: str) -> frozenset[str]:
-        """For an operator that no kernel runs, such as the one that a rejoined chain becomes."""
-        return words_for(op, self._family_of(op))
+def words_in(sequence: str) -> frozenset[str]:
+    return frozenset(map(_as_word, _WORD.findall(sequence)))
 
-    def leading(self, kernels: tuple[frozenset[str], ...], kind: str) -> tuple[Pattern, int] | None:
-        """The first pattern that matches two or more kernels from the first, and how many."""
-        if (kernels, kind) not in self._leading:
-            text = self.spell(kernels)
-            matches = ((pattern, expression.match(text)) for pattern, expression in self.expressions(kind))
-            self._leading[kernels, kind] = next(((p, m.end()) for p, m in matches if m and m.end() > 1), None)
-        return self._leading[kernels, kind]
 
-    def spell(self, kernels: Iterable[frozenset[str]]) -> str:
-        """One character per kernel, so that a match's span is a range of kernels."""
-        text = []
-        # Kernels that no pattern tells apart share a letter, so new names seldom force a recompile.
-        for words in map(self._named.intersection, kernels):
-            if words not in self._letters:
-                self._letters[words] = chr(_FIRST_LETTER + len(self._letters))
-                self._compiled.clear()
-            text.append(self._letters[words])
-        return "".join(text)
-
-    def expressions(self, kind: str) -> list[tuple[Pattern, re.Pattern[str]]]:
-        """The patterns of one kind in catalogue order. Call it after `spell`."""
-        if kind not in self._compiled:
-            self._compiled[kind] = [
-                (pattern, _compile(pattern.sequence, self._letters))
-                for pattern in self._patterns
-                if pattern.kind == kind
-            ]
-        return self._compiled[kind]
+def compiled_for(
+    sequence: str, kernels: Iterable[frozenset[str]]
+) -> tuple[re.Pattern[str], dict[frozenset[str], str]]:
+    """The expression, and the character that stands for each kernel's words in the text that it reads."""
+    named = words_in(sequence)
+    alphabet: dict[frozenset[str], str] = {}
+    letters = {
+        words: alphabet.setdefault(named & words, chr(_FIRST_LETTER + len(alphabet))) for words in kernels
+    }
+    return _compile(sequence, alphabet), letters

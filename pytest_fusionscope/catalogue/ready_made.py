@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.vocabulary import Chip
 from pytest_fusionscope.catalogue.operands import Need, Operands, UnrecordedError
-from pytest_fusionscope.catalogue.snippets import Draft, MisfitError, Snippet
-from pytest_fusionscope.catalogue.structure import Expr
+from pytest_fusionscope.catalogue.snippets import Draft, MisfitError, Release, Snippet
+from pytest_fusionscope.catalogue.structure import Expr, InOrder
 
 # What never changes a tensor's mathematics.
 COPIES = frozenset({"cast", "tensormove", "identity", "broadcastto"})
@@ -24,6 +25,8 @@ class Motif:
     name: str
     # Its spellings. An earlier one wins, wherever both match.
     forms: tuple[Expr, ...]
+    # In place of forms: a `Pattern`'s sequence, whose author vouches for the operands.
+    in_order: InOrder | None = field(default=None, kw_only=True)
     # What the shapes must satisfy for it to be this mathematics at all.
     where: Callable[[Operands], bool] = lambda m: True
     # Further results that belong to it: those that it must have, and those that it may.
@@ -73,13 +76,13 @@ class ReadyMade:
     # The kernel type alone, as a capture shows it.
     kernel: str
     motif: Motif
-    needs: tuple[Need, ...]
+    needs: tuple[Need, ...] = ()
     # None where we found no Python call.
-    call: str | None
+    call: str | None = None
     # None where its documentation does not say.
-    chips: tuple[Chip, ...] | None
+    chips: tuple[Chip, ...] | None = tuple(Chip)
     # Whether autograd knows its derivative. None where that does not apply.
-    backward: bool | None
+    backward: bool | None = False
     # Returns the code for a match. The match's values are bound to their own names beforehand.
     # None for a backward pass, and where we know of no call.
     write: Callable[[Operands, Draft], str] | None = None
@@ -94,10 +97,18 @@ class ReadyMade:
     serves_backward: bool = False
     # Whether `write` checks for itself how its operators view each other's results.
     follows_views: bool = False
+    # The oldest release that has the call.
+    since: Release | None = None
+    # Of the plan's item, where "call this for that" would not say what to do.
+    title: str | None = None
 
     @property
     def label(self) -> str:
-        return f"{self.kernel} ({self.call})" if self.call else self.kernel
+        return f"{self.kernel} ({self.call})" if self.call and self.call != self.kernel else self.kernel
+
+    @property
+    def advice(self) -> str:
+        return self.title or f"Call {self.call or self.kernel} for the {self.motif.name}"
 
     @property
     def has_gradient(self) -> bool:
@@ -117,6 +128,8 @@ class ReadyMade:
         try:
             if not misses:
                 snippet = draft.finished(self._code(operands, draft))
+        except SyntaxError as error:
+            raise FusionscopeError(f"the code that {self.label} writes is not Python: {error}") from error
         except MisfitError as error:
             misses.append(str(error))
         except UnrecordedError:
@@ -127,12 +140,17 @@ class ReadyMade:
     def _code(self, operands: Operands, draft: Draft) -> str:
         if self.motif.is_backward:
             return f"# Autograd runs this as one kernel once the forward pass calls {self.call}."
+        if self.call is None:
+            return f"# We know of no Python call for {self.kernel}, so we cannot give its arguments."
         if self.write is None:
-            return f"# We know of no Python call for aclnn{self.kernel}, so we cannot give its arguments."
+            return ""
         draft.take_values(operands)
+        draft.needs_release(self.since)
         return self.write(operands, draft)
 
     def _usual_needs(self) -> Iterator[Need]:
+        if self.motif.in_order:
+            return
         if not self.takes_alpha:
             yield _PLAIN_ADDS
         if not (self.motif.is_backward or self.serves_backward):
@@ -153,9 +171,12 @@ class ReadyMade:
         if self.backward is False and not self.wrapped:
             needs.append(Need(lambda m: not m.trains, "", "it has no derivative, and the capture trains"))
         if self.call is None:
-            needs.append(_unmet("we know of no Python call for it: bind its aclnn call yourself"))
+            needs.append(_unmet("we know of no Python call for it: bind the vendor's C function yourself"))
         return needs
 
+
+# A bare Motif has no operator, so someone must write its kernel.
+Entries = tuple[ReadyMade | Motif, ...]
 
 _PLAIN_ADDS = Need(lambda m: "axpy" not in m.words, "", "an Add also scales one operand (alpha)")
 _NOT_AUTOGRADS = Need(

@@ -13,13 +13,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from pytest_fusionscope.base.recorded_operators import View
 from pytest_fusionscope.base.tensors import torch_name
 from pytest_fusionscope.catalogue.operands import Bound, Operands
 from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
-from pytest_fusionscope.catalogue.releases import described, newest, releases_for
 
 _WIDTH = 100
 MAKE_PARAMETERS = (
@@ -30,6 +29,14 @@ Taken = RecordedTensor | Recorded | tuple[RecordedTensor, ...]
 Given = RecordedTensor | tuple[RecordedTensor, ...]
 
 
+class Release(NamedTuple):
+    """A version of the vendor's software. A later one has a higher `order`."""
+
+    order: int
+    number: str
+    described: str
+
+
 @dataclass(frozen=True)
 class Snippet:
     code: str = ""
@@ -37,7 +44,7 @@ class Snippet:
     setup: str = ""
     definitions: tuple[str, ...] = ()
     # The oldest of the vendor's releases that can run it.
-    release: str | None = None
+    release: Release | None = None
     # The rest needs a recording. The names that it reads and sets, and the numbers that were written in.
     takes: Mapping[str, Taken] = field(default_factory=dict, compare=False)
     gives: Mapping[str, Given] = field(default_factory=dict, compare=False)
@@ -52,7 +59,7 @@ class Snippet:
 
 def joined(snippets: Mapping[str, Snippet]) -> str:
     """As one piece of code, each under its heading. A class that several need is written once."""
-    release = newest({each.release for each in snippets.values() if each.release})
+    release = max((each.release for each in snippets.values() if each.release), default=None)
     parts = list(dict.fromkeys(part for each in snippets.values() for part in each.definitions))
     for heading, each in snippets.items():
         lines = [f"# {heading}"] if heading else []
@@ -62,7 +69,7 @@ def joined(snippets: Mapping[str, Snippet]) -> str:
             lines.append("# In each step:")
         parts.append("\n".join(filter(None, (*lines, each.code))))
     text = "\n\n".join(parts)
-    return f"# Needs {described(release)} or later.\n{text}" if release else text
+    return f"# Needs {release.described} or later.\n{text}" if release else text
 
 
 class MisfitError(Exception):
@@ -77,7 +84,7 @@ class Draft:
         self._setup: list[str] = []
         self._definitions: list[str] = []
         self._endings: list[str] = []
-        self._releases: set[str] = set()
+        self._releases: set[Release] = set()
         self._takes: dict[str, Taken] = {}
         self._gives: dict[str, Given] = {}
         self._numbers: dict[str, object] = {}
@@ -139,9 +146,10 @@ class Draft:
     def define(self, code: str) -> None:
         self._definitions.append(code)
 
-    def needs_release(self, release: str) -> None:
-        """For what the names in the code do not show, such as a derivative that came later."""
-        self._releases.add(release)
+    def needs_release(self, release: Release | None) -> None:
+        """For an argument or a derivative that came later than its call."""
+        if release:
+            self._releases.add(release)
 
     def also_replaces(self, operator: Recorded | None) -> None:
         """An operator beside the site, such as the MatMul whose weight the snippet packs."""
@@ -203,7 +211,7 @@ class Draft:
         )
         code = "".join(casts) + _wrapped(code)
         setup, definitions = _wrapped("\n".join(self._setup)), tuple(self._definitions)
-        release = newest(self._releases | releases_for("\n".join((*definitions, setup, code))))
+        release = max(self._releases, default=None)
         bound = self._takes, self._gives, self._numbers, frozenset(self._replaces)
         return Snippet(code, setup, definitions, release, *bound)
 

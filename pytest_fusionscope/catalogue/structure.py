@@ -9,6 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
+
+from pytest_fusionscope.catalogue.operators import stem
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,18 +48,30 @@ Expr = Value | Op | Either
 ANY = Value()
 
 
+@dataclass(frozen=True, eq=False)
+class InOrder:
+    """A regular expression over kernels in launch order. `kind` is that of its `Pattern`."""
+
+    sequence: str
+    kind: Literal["rejoin", "vector", "cube", "advice"]
+
+
+def _words(words: str) -> frozenset[str]:
+    return frozenset(word if word.islower() else stem(word) for word in words.split())
+
+
 def op(words: str, *operands: Expr) -> Op:
-    """`words` are operator stems (`rsqrt`), families (`@norm`) or the words of `catalogue/words.py`."""
-    return Op(frozenset(words.split()), operands)
+    """`words` are operators (`Rsqrt`, `rsqrt`), families (`@norm`) or the words of `catalogue/words.py`."""
+    return Op(_words(words), operands)
 
 
 def among(words: str, *operands: Expr) -> Op:
-    return Op(frozenset(words.split()), operands, any_order=True)
+    return Op(_words(words), operands, any_order=True)
 
 
 def every(words: str, operand: Expr) -> Op:
     """All its operands are like `operand`, which must hold no name: a name stands for one tensor."""
-    return Op(frozenset(words.split()), (operand,), for_every_operand=True)
+    return Op(_words(words), (operand,), for_every_operand=True)
 
 
 def either(*options: Expr) -> Either:

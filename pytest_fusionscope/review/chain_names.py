@@ -9,8 +9,8 @@ from difflib import get_close_matches
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.catalogue.extensions import Catalogue
-from pytest_fusionscope.catalogue.known import COMPOSED, DECOMPOSED
 from pytest_fusionscope.catalogue.operators import LISTED_TYPES, entry_of, general_name, stem, takes_a_number
+from pytest_fusionscope.catalogue.pattern_language import words_in
 from pytest_fusionscope.catalogue.ready_made import ReadyMade
 
 _VERSION = re.compile(r"(?<=.)v\d+$")
@@ -36,7 +36,7 @@ def asks_for_a_version(ops: Sequence[str]) -> bool:
 
 def require_known(ops: Sequence[str], capture: Capture, catalogue: Catalogue) -> None:
     """A fusion takes its members out of the capture, so the catalogue's names count too."""
-    spelled = {common_name(op): op for op in (*_catalogued(catalogue), *capture.op.values)}
+    spelled = {common_name(op): op for op in (*_catalogued(capture, catalogue), *capture.op.values)}
     kernel_names = {name.lower() for name in capture.table.text("name").values}
     for op in ops:
         if common_name(op) in spelled or catalogue.lists(op) or op.lower() in kernel_names:
@@ -52,10 +52,13 @@ def require_known(ops: Sequence[str], capture: Capture, catalogue: Catalogue) ->
         )
 
 
-def _catalogued(catalogue: Catalogue) -> Iterator[str]:
+def _catalogued(capture: Capture, catalogue: Catalogue) -> Iterator[str]:
     yield from COLLECTIVES
     yield from catalogue.added_families
-    for pattern in catalogue.patterns:
-        yield from re.findall(r"(?<![@\w-])[A-Za-z_]\w*", pattern.sequence)
-    yield from (entry.kernel for entry in (*DECOMPOSED, *COMPOSED) if isinstance(entry, ReadyMade))
+    for entry in (*catalogue.entries, *capture.backend.decomposed, *capture.backend.composed):
+        motif = entry.motif if isinstance(entry, ReadyMade) else entry
+        if motif.in_order:
+            yield from words_in(motif.in_order.sequence)
+        if isinstance(entry, ReadyMade):
+            yield entry.kernel
     yield from LISTED_TYPES

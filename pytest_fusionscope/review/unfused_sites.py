@@ -19,10 +19,7 @@ from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Integers, Mask
-from pytest_fusionscope.catalogue.extension_types import Pattern
-from pytest_fusionscope.catalogue.known import COMPOSED, DECOMPOSED
 from pytest_fusionscope.catalogue.operators import is_backward, stem
-from pytest_fusionscope.catalogue.pattern_language import Matcher
 from pytest_fusionscope.catalogue.ready_made import COPIES, ReadyMade
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.dataflow.linking import Linker
@@ -37,7 +34,7 @@ from pytest_fusionscope.review.kinds import Kinds
 from pytest_fusionscope.review.steps import SteppedCapture, cut_into_steps
 from pytest_fusionscope.scope.declared import find_chain, is_named
 from pytest_fusionscope.scope.matching import Patterns
-from pytest_fusionscope.scope.operands import Run
+from pytest_fusionscope.scope.run import Run
 
 # Operators that also stand for the unfused form of one in the catalogue. It holds one way only: two
 # RotaryMuls are an unfused ApplyRotaryPosEmb, but no unfused RotaryMul.
@@ -175,15 +172,21 @@ class Searcher:
         # The family also holds linear attention, which has no softmax.
         if family is OpFamily.ATTENTION and re.search("attention|attn|mla|mha|sdpa", name):
             names.add(_ATTENTION + direction)
-        extended = {name for pattern in catalogue.patterns for name in _extension_names(pattern)}
-        return names & (_built_in() | extended)
+        return names & self._replaceable
+
+    @cached_property
+    def _run(self) -> Run:
+        return Run.of(self._capture, self._configuration.catalogue, self._configuration.chip)
+
+    @cached_property
+    def _replaceable(self) -> set[str]:
+        """The names of the operators that replace a pattern."""
+        names = {_name_of(operator) for operators in self._run.sought.values() for operator in operators}
+        return names | {stem(motif.becomes) for motif in self._run.added if motif.becomes}
 
     @cached_property
     def _patterns(self) -> list[Patterns]:
-        catalogue, chip = self._configuration.catalogue, self._configuration.chip
-        matcher = Matcher(catalogue.patterns, catalogue.family)
-        run = Run((chip,) if chip else self._capture.backend.chips(self._capture), self._capture.trains)
-        return [Patterns(graph, matcher, run, awaited={}) for graph, _ in self._lines]
+        return [Patterns(graph, self._run) for graph, _ in self._lines]
 
     def _stages(self, patterns: Patterns, positions: Integers) -> list[_Stage]:
         """In launch order, less the collectives that run beside compute."""
@@ -230,23 +233,12 @@ def _parts(op: str) -> tuple[str, ...]:
 
 
 def _name_of(entry: ReadyMade) -> str:
-    return stem(entry.kernel) + "grad" * entry.motif.is_backward
-
-
-@cache
-def _built_in() -> frozenset[str]:
-    return frozenset(_name_of(entry) for entry in (*DECOMPOSED, *COMPOSED) if isinstance(entry, ReadyMade))
-
-
-def _extension_names(pattern: Pattern) -> set[str]:
-    return {stem(word) for label in (pattern.operator, pattern.becomes) for word in (label or "").split()[:1]}
+    # A Pattern's operator is any text, which may begin with the kernel's type.
+    return stem(entry.kernel.partition(" ")[0]) + "grad" * entry.motif.is_backward
 
 
 def _recognised(patterns: Patterns, names: set[str]) -> Iterator[Members]:
     """Near misses and alternatives count too: the operator runs in this capture, so it can."""
-    for each in patterns.extended:
-        if isinstance(each.pattern, Pattern) and names & _extension_names(each.pattern):
-            yield each.members
     for found in patterns.found:
         own = set(map(_name_of, found.operators))
         launched = " ".join(map(stem, patterns.graph.ops(found.members)))

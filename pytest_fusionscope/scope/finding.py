@@ -11,8 +11,9 @@ from pytest_fusionscope.catalogue.structure import Expr, Op, Value
 from pytest_fusionscope.scope.flow import SPAN, Flow, Node
 from pytest_fusionscope.scope.matches import Match, as_match
 from pytest_fusionscope.scope.objections import leaves_and_returns
-from pytest_fusionscope.scope.operands import Run
+from pytest_fusionscope.scope.run import Run
 from pytest_fusionscope.scope.search import Laid, Memo, Search, feeding_words, leading_words, needed_words
+from pytest_fusionscope.scope.sequences import find_in_order
 
 # A reading with fewer guessed edges is tried everywhere before one with more.
 _GUESSES = (0, 2, 5, 10)
@@ -21,6 +22,8 @@ _MOST_SIDE_BY_SIDE = 8
 
 def find(flow: Flow, motif: Motif, run: Run) -> list[Match]:
     """Disjoint matches, in launch order."""
+    if motif.in_order:
+        return find_in_order(flow, motif, motif.in_order, run)
     matches: list[Match] = []
     taken: set[Node] = set()
     for form in motif.forms:

@@ -69,6 +69,8 @@ class Flow:
         self._replaced: dict[Node, Node | None] = {}
         self._regions: dict[frozenset[str], set[int]] = {}
         self._rejoined: set[int] = set()
+        # For a kernel that an operator holds: that operator, or None if no later pattern may take it.
+        self.holder: dict[int, Node | None] = {}
         self.at_word: dict[str, list[int]] = defaultdict(list)
         alike: dict[frozenset[str], list[int]] = defaultdict(list)
         for position, kernel in enumerate(graph.kernels):
@@ -160,14 +162,16 @@ class Flow:
     def rejoin(self, whole: Node, last: Node) -> None:
         self._replaced |= dict.fromkeys(whole.parts)
         self._replaced[last] = whole
+        self.holder |= dict.fromkeys(whole.members, whole)
         self._rejoined.add(last.position)
         self._regions.clear()
         for word in whole.words:
             self.at_word[word].append(last.position)
 
-    def withdraw(self, nodes: Iterable[Node]) -> None:
+    def withdraw(self, nodes: Sequence[Node]) -> None:
         """They belong to an operator, and no later pattern may take them."""
         self._replaced |= dict.fromkeys(nodes)
+        self.holder |= dict.fromkeys(member for node in nodes for member in node.members)
 
     def _expanded(self, position: int) -> tuple[Node, ...]:
         kernel = self.graph.kernels[position]

@@ -12,7 +12,8 @@ from pytest_fusionscope.dataflow.graph import Link, Members
 from pytest_fusionscope.scope.bindings import Agreement, agreement
 from pytest_fusionscope.scope.copies import take_copies, take_neighbours, takes_whole_kernels
 from pytest_fusionscope.scope.flow import Flow, Node, Operand
-from pytest_fusionscope.scope.operands import Run, first_look, in_full
+from pytest_fusionscope.scope.operands import first_look, in_full
+from pytest_fusionscope.scope.run import Run
 from pytest_fusionscope.scope.search import Laid
 
 # So many operators in the right order are no chance, even where shapes allow other links.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from pytest_fusionscope.base.vocabulary import OpFamily, RefusalCode
@@ -10,6 +10,8 @@ from pytest_fusionscope.dataflow.graph import Graph, Link, Members
 from pytest_fusionscope.dataflow.likeness import data_inputs
 
 MAX_MEMBERS = 32
+# How many other Cubes may be launched between a Cube and its epilogue, as k and v are after q.
+_CUBES_PASSED = 2
 
 
 class Objection(NamedTuple):
@@ -80,3 +82,15 @@ def too_long(members: Members) -> Objection | None:
     if len(members) > MAX_MEMBERS:
         return Objection(RefusalCode.TOO_LONG, members, f"a unit holds at most {MAX_MEMBERS} kernels")
     return None
+
+
+def soon_after(graph: Graph, cube: int) -> Iterator[int]:
+    """The kernels that are launched soon enough after a Cube to be its epilogue."""
+    cubes_passed = 0
+    for position in range(cube + 1, min(len(graph), cube + 4 * MAX_MEMBERS)):
+        is_cube = graph.kernels[position].is_cube
+        cubes_passed += is_cube
+        if graph.region[position] != graph.region[cube] or cubes_passed > _CUBES_PASSED:
+            return
+        if not is_cube:
+            yield position

@@ -5,19 +5,18 @@ Every rule then works on a plain sequence, and a unit that wraps round the block
 
 from __future__ import annotations
 
-from pytest_fusionscope.catalogue.pattern_language import Matcher
 from pytest_fusionscope.dataflow.graph import Graph
 from pytest_fusionscope.scope.matching import Patterns
-from pytest_fusionscope.scope.operands import Run
+from pytest_fusionscope.scope.run import Run
 
 
-def best_opening(graph: Graph, matcher: Matcher, run: Run) -> int:
+def best_opening(graph: Graph, run: Run) -> int:
     boundaries = [at for at, kernel in enumerate(graph.kernels) if kernel.is_wall or graph.waits[at]]
     in_operator = in_pattern = [0] * len(graph)
     if not boundaries:
-        patterns = Patterns(graph.twice(), matcher, run)
+        patterns = Patterns(graph.twice(), run)
         found = [each for each in patterns.found if not each.motif.is_alternative]
-        whole = [each.members for each in patterns.extended] + [each.members for each in found if each.holds]
+        whole = [each.members for each in found if each.holds]
         in_operator = graph.ring.cuts_crossed((members[0], members[-1]) for members in whole)
         in_pattern = graph.ring.cuts_crossed((each.members[0], each.members[-1]) for each in found)
     cut_links = graph.ring.cuts_crossed(

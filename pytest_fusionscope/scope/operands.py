@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 from pytest_fusionscope.base.tensors import Tensor
-from pytest_fusionscope.base.vocabulary import Chip
 from pytest_fusionscope.catalogue.operands import Bound, Operands
 from pytest_fusionscope.catalogue.ready_made import Motif
 from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
@@ -17,17 +15,11 @@ from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.scope.bindings import value_of
 from pytest_fusionscope.scope.flow import Flow, Node, Operand
 from pytest_fusionscope.scope.pointwise import value_at
+from pytest_fusionscope.scope.run import Run
 from pytest_fusionscope.scope.search import Laid
 
 # A pattern names these because they take a part or another order.
 _VIEWING = frozenset({"@slice", "transpose"})
-
-
-class Run(NamedTuple):
-    """What is known of the whole capture."""
-
-    chips: tuple[Chip, ...] = ()
-    trains: bool = False
 
 
 def recorded_at(graph: Graph, position: int) -> Recorded | None:
@@ -73,7 +65,7 @@ def first_look(flow: Flow, laid: Laid, run: Run) -> Operands:
         bound[name] = _operator(flow, node)
     words = frozenset().union(*(node.words for node in laid.nodes))
     members = tuple(sorted({member for node in (*laid.nodes, *laid.copies) for member in node.members}))
-    return Operands(bound, *run, words, partial(value_at, flow.graph, members))
+    return Operands(bound, run.chips, run.trains, words, partial(value_at, flow.graph, members))
 
 
 def _value(flow: Flow, operand: Operand, laid: Laid) -> Bound:

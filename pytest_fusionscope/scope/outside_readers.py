@@ -21,7 +21,7 @@ class OutsideRead(NamedTuple):
 def outside_reads(graph: Graph, match: Match, backward_from: int) -> Iterator[OutsideRead]:
     """The backward pass is no reader: it goes away with the forward's kernels."""
     motif = match.motif
-    if motif.beside or motif.is_backward:
+    if motif.beside or motif.is_backward or motif.in_order:
         return
     returned = {
         match.last.position,

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 
 from pytest_fusionscope.base.vocabulary import Evidence
 from pytest_fusionscope.catalogue.operands import Operands, UnrecordedError
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade
 from pytest_fusionscope.catalogue.snippets import Snippet
-from pytest_fusionscope.catalogue.words import pattern_words, words_of
+from pytest_fusionscope.catalogue.words import pattern_words, words_for
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.dataflow.likeness import backward_from
 from pytest_fusionscope.scope.collectives import collective_words
 from pytest_fusionscope.scope.finding import find
 from pytest_fusionscope.scope.flow import Flow, Node
 from pytest_fusionscope.scope.matches import Match, weakest
-from pytest_fusionscope.scope.operands import Run
 from pytest_fusionscope.scope.outside_readers import is_read_by_backward, outside_reads
-
-Entries = tuple[ReadyMade | Motif, ...]
+from pytest_fusionscope.scope.run import Run
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +54,7 @@ class Found:
 
 
 class Recogniser:
-    """`found` grows with each call of `look_for`. `corrected` is the graph with the links that they show."""
+    """`look` fills `found`. `corrected` is the graph with the links that they show."""
 
     def __init__(self, graph: Graph, run: Run, awaited: Mapping[int, str]) -> None:
         self._run = run
@@ -81,29 +78,25 @@ class Recogniser:
         # The Cubes that lead a motif already.
         self._led: set[int] = set()
 
-    def look_for(self, entries: Entries) -> None:
-        for motif, operators in _by_motif(entries).items():
+    def look(self) -> None:
+        for motif, operators in self._run.sought.items():
             for match in find(self.flow, motif, self._run):
                 self._keep(match, self._judged(match, operators))
-
-    def adopt(self, members: Members, words: frozenset[str] | None) -> None:
-        """An extension holds these kernels. With `words` they count as that operator."""
-        parts = tuple(node for member in members for node in self.flow.nodes_at(member))
-        if words is None or not parts:
-            self.flow.withdraw(parts)
-        else:
-            operands = parts[0].operands and parts[0].operands[:1]
-            self.flow.rejoin(Node(members, words, operands, parts[-1].result, parts), parts[-1])
 
     def _keep(self, match: Match, found: Found) -> None:
         motif, first = match.motif, match.members[0]
         leads = self.flow.graph.kernels[first].is_cube and not (motif.beside or motif.is_alternative)
-        holds = bool(motif.becomes) or (
-            found.fits
-            and not motif.is_alternative
-            and not (leads and first in self._led)
-            # Kernels that only may share an input are too unsure a group to keep other units out.
-            and not (motif.repeats and match.doubts)
+        is_vouched_for = bool(motif.in_order) and not leads
+        holds = (
+            bool(motif.becomes)
+            or is_vouched_for
+            or (
+                found.fits
+                and not motif.is_alternative
+                and not (leads and first in self._led)
+                # Kernels that only may share an input are too unsure a group to keep other units out.
+                and not (motif.repeats and match.doubts)
+            )
         )
         self.found.append(replace(found, holds=holds))
         if not holds:
@@ -123,11 +116,14 @@ class Recogniser:
         operands = tuple(match.inputs[name] for name in match.motif.takes if name in match.inputs)
         is_blind = not operands or any(operand.tensor is None for operand in operands)
         # What does not fit its own operator fits no larger one that holds that operator.
-        words = words_of(op) if not found.misses else frozenset(w for w in words_of(op) if w.startswith("@"))
-        # The names that it bound tell a larger pattern which form this was.
-        words |= {"rejoined", *(name for name in match.motif.tells if match.operands.has(name))}
+        words = pattern_words(words_for(op, self._run.catalogue.family(op)), None)
+        if found.misses:
+            words = frozenset(word for word in words if word.startswith("@"))
         whole = Node(match.members, words, None if is_blind else operands, match.last.result, match.nodes)
-        whole.match = match.operands
+        # Larger calls are written from the names that a built-in motif binds, which also tell its form.
+        if match.motif not in self._run.added:
+            whole.words |= {"rejoined", *(name for name in match.motif.tells if match.operands.has(name))}
+            whole.match = match.operands
         self._rejoined[whole] = len(self.found) - 1
         self.flow.rejoin(whole, match.last)
 
@@ -186,17 +182,6 @@ class Recogniser:
                     )
                     inputs[link.consumer] = tuple(weakened)
         return replace(graph, inputs=inputs, facts=facts)
-
-
-@cache
-def _by_motif(entries: Entries) -> dict[Motif, list[ReadyMade]]:
-    operators: dict[Motif, list[ReadyMade]] = {}
-    for entry in entries:
-        if isinstance(entry, ReadyMade):
-            operators.setdefault(entry.motif, []).append(entry)
-        else:
-            operators.setdefault(entry, [])
-    return operators
 
 
 def _is_variant(operator: ReadyMade, operands: Operands) -> bool:

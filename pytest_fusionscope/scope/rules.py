@@ -9,18 +9,16 @@ from pytest_fusionscope.base.vocabulary import Evidence, RefusalCode, Rule
 from pytest_fusionscope.catalogue.operators import EPILOGUE_FAMILIES, SOFT_ANCHORS
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.scope.matching import Candidate, Node, Patterns
-from pytest_fusionscope.scope.objections import MAX_MEMBERS, Objection, objection_to, too_long
+from pytest_fusionscope.scope.objections import Objection, objection_to, soon_after, too_long
 
 _EPILOGUE_WORDS = frozenset(f"@{family}" for family in EPILOGUE_FAMILIES)
 _ANCHOR_WORDS = frozenset(f"@{family}" for family in SOFT_ANCHORS)
-# How many other Cubes may be launched between a Cube and its epilogue, as k and v are after q.
-_CUBES_PASSED = 2
 
 
 def draw(patterns: Patterns) -> tuple[list[Candidate], list[Objection]]:
     """Candidates may share kernels; the plan settles that."""
     objections: list[Objection] = []
-    candidates = [*patterns.extended, *_recognised(patterns)]
+    candidates = list(_recognised(patterns))
     closed = {*patterns.set_aside, *(member for candidate in candidates for member in candidate.members)}
     candidates += [
         patterns.named(members, Rule.VECTOR) for members in _vector_groups(patterns, closed, objections)
@@ -33,7 +31,7 @@ def draw(patterns: Patterns) -> tuple[list[Candidate], list[Objection]]:
 
 
 def _recognised(patterns: Patterns) -> Iterator[Candidate]:
-    """The Vec sites of built-in patterns. One with no operator yields to one that has, and to a larger."""
+    """The Vec sites of patterns. One with no operator yields to one that has, and to a larger."""
     taken = {member for found in patterns.found if found.holds for member in found.members}
     for found in patterns.found:
         is_free = found.holds or taken.isdisjoint(found.members)
@@ -92,29 +90,17 @@ def _unknown_neighbour(graph: Graph, pair: Members) -> Iterator[Objection]:
 
 
 def _following(patterns: Patterns, cube: int) -> list[Node]:
-    """What is launched soon enough after a Cube to be its epilogue."""
-    kernels, region = patterns.graph.kernels, patterns.graph.region
-    following, cubes_passed = [], 0
-    for position in range(cube + 1, min(len(kernels), cube + 4 * MAX_MEMBERS)):
-        cubes_passed += kernels[position].is_cube
-        if region[position] != region[cube] or cubes_passed > _CUBES_PASSED:
-            break
-        if not kernels[position].is_cube and position not in patterns.set_aside:
-            following.append(patterns.node(position))
+    following = (patterns.node(at) for at in soon_after(patterns.graph, cube) if at not in patterns.set_aside)
     return [node for node in dict.fromkeys(following) if node.members[0] > cube]
 
 
 def _cube_led(patterns: Patterns, cube: int, objections: list[Objection]) -> Candidate | None:
     graph, sites, seed = patterns.graph, patterns.led_by(cube), {cube}
     nodes = _following(patterns, cube) if sites or any(k.usable for k in graph.outputs[cube]) else []
-    if patterns.matcher.has("cube"):
-        linked = _downstream(graph, seed, nodes, for_pattern=True)
-        match = patterns.leading([patterns.node(cube), *linked], "cube")
-        seed = set(match[1]) if match and not objection_to(graph, match[1]) else seed
-    if len(seed) == 1 and sites:
+    if sites:
         seed = set(sites[0].members)
     members = tuple(sorted(seed))
-    for node in _downstream(graph, seed, nodes, for_pattern=False):
+    for node in _downstream(graph, seed, nodes):
         grown = tuple(sorted(members + node.members))
         if objection := objection_to(graph, grown) or too_long(grown):
             objections.append(objection)
@@ -132,20 +118,13 @@ def _cube_led(patterns: Patterns, cube: int, objections: list[Objection]) -> Can
     )
 
 
-def _downstream(graph: Graph, seed: set[int], nodes: list[Node], *, for_pattern: bool) -> Iterator[Node]:
-    """A pattern may rest on order and take any Vec kernel; otherwise only firmly linked epilogues follow."""
+def _downstream(graph: Graph, seed: set[int], nodes: list[Node]) -> Iterator[Node]:
+    """The epilogues that firm links join to the seed."""
     reached = set(seed)
     for node in nodes:
-        if not for_pattern and _EPILOGUE_WORDS.isdisjoint(node.words):
+        if _EPILOGUE_WORDS.isdisjoint(node.words) or node.members[0] in reached:
             continue
-        links = [link for member in node.members for link in graph.inputs[member] if link.producer in reached]
-        if not links:
-            continue
-        if for_pattern:
-            joins = graph.kernels[node.members[0]].is_vector and any(link.usable for link in links)
-        else:
-            joins = any(link.firm for link in links)
-        if joins and node.members[0] not in reached:
+        if any(link.firm and link.producer in reached for at in node.members for link in graph.inputs[at]):
             reached.update(node.members)
             yield node
 

@@ -1,38 +1,92 @@
-"""The `Pattern(sequence=...)` of extensions: regular expressions over launch order."""
+"""Lay the sequence of an extension's `Pattern` over kernels in launch order."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.catalogue.extension_types import Pattern
-from pytest_fusionscope.catalogue.pattern_language import Matcher
+from pytest_fusionscope.catalogue.operands import Operands
+from pytest_fusionscope.catalogue.pattern_language import compiled_for
+from pytest_fusionscope.catalogue.ready_made import Motif
+from pytest_fusionscope.catalogue.structure import InOrder
 from pytest_fusionscope.dataflow.graph import Graph, Members, connected_parts
-from pytest_fusionscope.scope.objections import MAX_MEMBERS, objection_to
+from pytest_fusionscope.scope.flow import Flow
+from pytest_fusionscope.scope.matches import Match, weakest
+from pytest_fusionscope.scope.objections import MAX_MEMBERS, objection_to, soon_after
+from pytest_fusionscope.scope.run import Run
 
 _TAKEN = " "  # a letter that no word matches
 
 
-def find_sequences(
-    graph: Graph, matcher: Matcher, kind: str, held: Collection[int]
-) -> Iterator[tuple[Pattern, Members]]:
-    """Every match among Vec kernels that neither `held` nor an earlier match holds."""
-    if not matcher.has(kind):
-        return
-    letters, taken = matcher.spell(kernel.words for kernel in graph.kernels), set(held)
-    for sequence in _sequences(graph, kind):
-        text = "".join(_TAKEN if member in taken else letters[member] for member in sequence)
-        for pattern, expression in matcher.expressions(kind):
-            start = 0
-            while match := expression.search(text, start):
-                start, members = match.start() + 1, sequence[match.start() : match.end()]
-                if _is_unit(graph, members):
-                    yield pattern, members
-                    taken.update(members)
-                    text = text[: match.start()] + _TAKEN * len(members) + text[match.end() :]
+class _Operator(NamedTuple):
+    """One kernel, or kernels that were rejoined. It has no words if an earlier pattern holds it."""
+
+    members: Members
+    words: frozenset[str] | None
 
 
-def _sequences(graph: Graph, kind: str) -> Iterator[Members]:
+def find_in_order(flow: Flow, motif: Motif, form: InOrder, run: Run) -> list[Match]:
+    graph = flow.graph
+    operators = [_operator_at(flow, position) for position in range(len(graph))]
+    expression, letters = compiled_for(form.sequence, {op.words for op in operators if op.words})
+    matches: list[Match] = []
+    taken: set[int] = set()
+    for sequence in _runs(graph, form.kind):
+        line = list(dict.fromkeys(operators[member] for member in sequence))
+        text = "".join(
+            letters[op.words] if op.words and op.members[0] not in taken else _TAKEN for op in line
+        )
+        start = 0
+        while start < len(text) and (found := expression.search(text, start)):
+            if form.kind == "cube" and found.start():
+                break
+            members = tuple(
+                sorted(member for op in line[found.start() : found.end()] for member in op.members)
+            )
+            is_free = bool(members) and _TAKEN not in found[0]
+            if is_free and (form.kind == "advice" or (len(found[0]) > 1 and _is_unit(graph, members))):
+                matches.append(_as_match(flow, motif, members, run))
+                taken.update(members)
+                start = found.end()
+            else:
+                start = found.start() + 1
+    return sorted(matches, key=lambda match: match.members)
+
+
+def _operator_at(flow: Flow, position: int) -> _Operator:
+    if position not in flow.holder:
+        return _Operator((position,), flow.graph.kernels[position].words)
+    whole = flow.holder[position]
+    return _Operator(whole.members, whole.words) if whole else _Operator((position,), None)
+
+
+def _as_match(flow: Flow, motif: Motif, members: Members, run: Run) -> Match:
+    nodes = tuple(node for member in members for node in flow.nodes_at(member))
+    inputs = {"x": nodes[0].operands[0]} if nodes[0].operands else {}
+    evidence = weakest(link.evidence for link in flow.graph.links_within(members))
+    operands = Operands({}, run.chips, run.trains)
+    return Match(motif, members, nodes, nodes[-1], inputs, {}, operands, nodes, (), (), evidence, ())
+
+
+def _runs(graph: Graph, kind: str) -> Iterator[Members]:
+    """The kernels among which a pattern of this kind may stand."""
+    if kind in ("cube", "advice"):
+        yield from (_downstream(graph, at) for at, kernel in enumerate(graph.kernels) if kernel.is_cube)
+    if kind != "cube":
+        yield from _vector_runs(graph, with_detours=kind == "vector")
+
+
+def _downstream(graph: Graph, cube: int) -> Members:
+    reached = [cube]
+    for position in soon_after(graph, cube):
+        is_fed = any(link.usable and link.producer in reached for link in graph.inputs[position])
+        if is_fed and graph.kernels[position].is_vector:
+            reached.append(position)
+    return tuple(reached)
+
+
+def _vector_runs(graph: Graph, *, with_detours: bool) -> Iterator[Members]:
     vector = [position for position, kernel in enumerate(graph.kernels) if kernel.is_vector]
     # The extension's author vouches for the chain, so a link to the kernel just before need not be firm.
     joining = (
@@ -44,9 +98,8 @@ def _sequences(graph: Graph, kind: str) -> Iterator[Members]:
         and graph.region[link.producer] == graph.region[position]
     )
     for part in connected_parts(vector, joining):
-        if len(part) > 1:
-            yield part
-        if kind == "vector" and len(part) > 2:
+        yield part
+        if with_detours and len(part) > 2:
             # A side branch may be launched between two kernels of a pattern, so follow the links too.
             inside = set(part)
             yield from (path for start in part if (path := _detour(graph, start, inside)))
@@ -64,14 +117,14 @@ def _detour(graph: Graph, start: int, inside: set[int]) -> Members:
 
 def _is_unit(graph: Graph, members: Members) -> bool:
     return (
-        1 < len(members) <= MAX_MEMBERS
+        len(members) <= MAX_MEMBERS
         and len(connected_parts(members, graph.links_within(members))) == 1
         and not objection_to(graph, members)
-        and not feeds_a_weight(graph, members)
+        and not _feeds_a_weight(graph, members)
     )
 
 
-def feeds_a_weight(graph: Graph, members: Members) -> bool:
+def _feeds_a_weight(graph: Graph, members: Members) -> bool:
     """An Add that computes a norm's `1 + weight` looks like Add+norm, but is not the residual."""
     links = graph.links_within(members)
     return any(link.input_slot and graph.kernels[link.consumer].family == OpFamily.NORM for link in links)

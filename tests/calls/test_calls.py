@@ -10,7 +10,7 @@ from calling import CASES, NEAR_MISSES, step_of  # isort: skip
 
 from pytest_fusionscope import analysis
 from pytest_fusionscope.analysis.offers import Change
-from pytest_fusionscope.catalogue.known import COMPOSED, DECOMPOSED
+from pytest_fusionscope.backends.ascend.calls import COMPOSED, DECOMPOSED
 from pytest_fusionscope.catalogue.ready_made import ReadyMade
 
 from observing import observe

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_fusionscope.analysis.consistency import inconsistencies
-from pytest_fusionscope.catalogue.known import COMPOSED, DECOMPOSED
+from pytest_fusionscope.backends.ascend.calls import COMPOSED, DECOMPOSED
 from pytest_fusionscope.catalogue.ready_made import ReadyMade
 
 from programs import SCALAR, WALL, Program, operators_in, t, written

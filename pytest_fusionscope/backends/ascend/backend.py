@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from pytest_fusionscope.backends.ascend.calls import COMPOSED, DECOMPOSED
+from pytest_fusionscope.backends.ascend.calls.attention_layouts import attention_in_place
+from pytest_fusionscope.backends.ascend.calls.releases import release
 from pytest_fusionscope.backends.ascend.chips import detect_chips
 from pytest_fusionscope.backends.ascend.counters import counters_at
 from pytest_fusionscope.backends.ascend.files import discovery
@@ -17,14 +20,22 @@ from pytest_fusionscope.base.progress import Progress
 from pytest_fusionscope.base.vocabulary import Chip
 from pytest_fusionscope.capture.backend import Backend, Launch
 from pytest_fusionscope.capture.counters import Counters
+from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.sources import Source
 from pytest_fusionscope.capture.table import Integers
 from pytest_fusionscope.catalogue.extension_types import CaptureReader
 from pytest_fusionscope.catalogue.extensions import Catalogue
+from pytest_fusionscope.catalogue.recorded import Recorded
+from pytest_fusionscope.catalogue.snippets import Draft
+
+_PLAIN_FORMATS = ("ND", "NCHW", "NHWC", "NCL", "NCDHW")
 
 
 class Ascend(Backend):
+    decomposed, composed = DECOMPOSED, COMPOSED
+    foreach_since = release("6.0.0")
+
     def sources_in(self, folder: Path, files: list[Path], readers: Sequence[CaptureReader]) -> list[Source]:
         return discovery.runs_in(self, folder, files, readers)
 
@@ -57,6 +68,15 @@ class Ascend(Backend):
 
     def origins(self, capture: Capture, rows: Iterable[int], progress: Progress) -> dict[int, Origin]:
         return read_origins(capture, rows, progress)
+
+    def attention_in_place(
+        self, kernel: Kernel, recorded: Recorded | None, s: Draft, *, trains: bool, only_the_result: bool
+    ) -> str:
+        return attention_in_place(kernel, recorded, s, trains=trains, only_the_result=only_the_result)
+
+    def keep_one_format(self, conversion: Kernel, s: Draft) -> None:
+        is_private = not conversion.inputs or conversion.inputs[0].layout not in _PLAIN_FORMATS
+        s.once(f"torch_npu.npu.config.allow_internal_format = {is_private}  # before the model is built")
 
 
 ASCEND = Ascend()
