@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Other people's captures and cases, which the project does not hold.
 SHARED := $(or $(FUSIONSCOPE_DATA),../shared)
 
-.PHONY: demo docs test test-lowest test-released wheel lint hooks benchmark mutate
+.PHONY: demo docs test test-lowest test-released wheel lint lint-vendor hooks benchmark mutate
 
 demo: .venv/.product
 	$(BIN)/pytest fixtures/test_demo_claims.py --fusion-profile=fixtures/demo --fusion-out=build/demo -v
@@ -43,11 +43,16 @@ $(NPU_WHEEL)/.unpacked: | .venv/.product
 test-lowest: .venv-lowest/.tests
 	.venv-lowest/bin/pytest -n auto --maxprocesses=4 -m "not install"
 
-lint: .venv/.lint
+lint: .venv/.lint lint-vendor
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Only backends/ may name the vendor. The gate and the contracts check files that users write for that vendor.
+lint-vendor:
+	@if grep -rniIE 'aclnn|torch_npu' pytest_fusionscope --exclude-dir=backends --exclude-dir=gate --exclude-dir=contracts; \
+	then echo "lint: a neutral package names the vendor; move that to pytest_fusionscope/backends/" >&2; exit 1; fi
 
 # A user's project with stored files, written against the first release. It needs real captures.
 test-released: .venv/.product

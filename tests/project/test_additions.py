@@ -1,8 +1,11 @@
 """Each addition that docs/development.md describes takes one place."""
 
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+
+import pytest
 
 from pytest_fusionscope.api import analyze, review
 from pytest_fusionscope.benefit.models import BENEFIT_MODELS, BenefitModel
@@ -10,7 +13,7 @@ from pytest_fusionscope.dataflow.link_source import Linking, LinkSource
 from pytest_fusionscope.dataflow.linking import LINK_SOURCES
 
 from made_up import write_capture
-from support import vec
+from support import PROJECT, vec
 
 PAIR = [vec("Relu"), vec("Neg")]
 
@@ -44,3 +47,16 @@ def test_the_gate_starts_without_the_heavy_libraries():
     code = "import sys, pytest_fusionscope.cli.scope_gate; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert {"markdown_it", "numpy", "msgspec", "pluggy", "jinja2"} & set(loaded.split()) == {"markdown_it"}
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize(("package", "passes"), [("scope", False), ("backends/ascend", True)])
+@pytest.mark.parametrize("name", ["aclnnAdd", "torch_npu.npu_gelu"])
+def test_the_lint_keeps_the_vendor_in_its_backend(tmp_path, package, passes, name):
+    folder = tmp_path / "pytest_fusionscope" / package
+    folder.mkdir(parents=True)
+    (folder / "module.py").write_text(f"NAME = {name!r}\n")
+    lint = subprocess.run(
+        ["make", "-f", PROJECT / "Makefile", "lint-vendor"], cwd=tmp_path, capture_output=True
+    )
+    assert (lint.returncode == 0) == passes
