@@ -51,7 +51,7 @@ class Phase:
 @dataclass(frozen=True)
 class StepAccount(Phase):
     count: int
-    # False where the capture has no Step Id, and so counts as one step.
+    # False where the capture has no step ids, so that what repeats is its steps, or else all of it is one.
     numbered: bool
     # The part of `communication_us` that mostly waits for peers.
     peer_wait_us: float
@@ -100,7 +100,7 @@ def account(capture: Capture, phase: Labels) -> StepAccount:
     edges = np.concatenate(
         ([start[warm].min()], np.maximum.accumulate(end[rows])[last[:-1]], [end[warm].max()])
     )
-    count = int(capture.step_numbers.max()) + 1
+    count = len(capture.steps)
     # One cover at a time, since each is as large as three columns of the capture.
     parts = [
         Cover(start[each], end[each]).overlap_ns(edges[:-1], edges[1:]) for each in (computing, warm & ~waits)
@@ -125,7 +125,7 @@ def account(capture: Capture, phase: Labels) -> StepAccount:
     totals = [
         sum(getattr(each, name) for each in phases) for name in ("compute_us", "communication_us", "idle_us")
     ]
-    numbered = bool(np.isfinite(capture.table.number("step")).any())
+    numbered = capture.steps.numbered
     return StepAccount(
         "step", sum(totals), totals[0], totals[1], totals[2], count, numbered, wait_us, tuple(phases)
     )
@@ -136,25 +136,24 @@ class _Pauses(NamedTuple):
 
     end_ns: Integers
     idle_ns: Integers
-    # Whether steps that were not recorded ran in it.
+    # Whether steps that were not recorded, or are left out, ran in it.
     skips: Mask
 
 
 def _pauses(capture: Capture, busy: Cover) -> _Pauses:
-    rows = np.flatnonzero(capture.warm)
-    firsts = np.flatnonzero(np.diff(np.maximum.accumulate(capture.step_numbers[rows]))) + 1
-    begin, end = capture.end_ns[rows[firsts - 1]], capture.table.start_ns[rows[firsts]]
-    step = capture.table.number("step")
-    skips = step[rows[firsts]] - step[rows[np.append(0, firsts)[:-1]]] > 1
-    return _Pauses(end, np.maximum(end - begin - busy.overlap_ns(begin, end), 0), skips)
+    steps = capture.steps
+    begin = capture.end_ns[steps.rows[steps.spans[:-1, 1] - 1]]
+    end = capture.table.start_ns[steps.rows[steps.spans[1:, 0]]]
+    return _Pauses(end, np.maximum(end - begin - busy.overlap_ns(begin, end), 0), ~steps.consecutive)
 
 
 def launch_gaps_us(capture: Capture) -> np.ndarray:
     """How long nothing at all ran just before each kernel, as far as a launch could explain that."""
-    first, idle = int(capture.warm.argmax()), np.zeros(capture.rows)  # no cold row lies between warm ones
+    numbers, idle = capture.steps.numbers, np.zeros(capture.rows)
+    first = int(capture.warm.argmax())
     gaps = np.maximum.accumulate(capture.end_ns[first:-1])
     np.subtract(capture.table.start_ns[first + 1 :], gaps, out=gaps)
-    same_step = capture.step_numbers[first + 1 :] == capture.step_numbers[first:-1]
+    same_step = (numbers[first + 1 :] == numbers[first:-1]) & capture.warm[first + 1 :]
     np.divide(gaps, 1000, out=idle[first + 1 :], where=same_step & (gaps > 0))
     if (stalls := idle > _LONGEST_LAUNCH_US).any():
         launches = idle[(idle > 0) & ~stalls]

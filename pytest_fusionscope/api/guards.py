@@ -9,12 +9,17 @@ from pathlib import Path
 from pytest_fusionscope.api.workspace import Capture, Workspace
 from pytest_fusionscope.base.records import GuardRecord, read_record, write_record
 from pytest_fusionscope.base.text import printable
-from pytest_fusionscope.capture.cut_steps import INCOMPLETE_STEPS
-from pytest_fusionscope.capture.lost_rows import ROWS_LOST, STEPS_DIFFER
+from pytest_fusionscope.capture.steps import INCOMPLETE_STEPS, ROWS_LOST, STEPS_DIFFER
 from pytest_fusionscope.report.terminal import table_text
 from pytest_fusionscope.review.chain_names import common_name, names_for
-from pytest_fusionscope.review.dropped_rows import fill_findings, filled
-from pytest_fusionscope.review.guard_records import guard_record, moved_calls, slower_operators
+from pytest_fusionscope.review.guard_records import (
+    guard_record,
+    moved_calls,
+    slower_operators,
+    steps_as_recorded,
+    without_serial_numbers,
+)
+from pytest_fusionscope.review.steps import findings_of
 from pytest_fusionscope.review.unfused_sites import Searcher, Site
 from pytest_fusionscope.scope.declared import split_chain
 
@@ -25,14 +30,13 @@ _ABOUT_ROWS = (ROWS_LOST, STEPS_DIFFER, INCOMPLETE_STEPS)
 
 class Guard:
     def __init__(self, workspace: Workspace, capture: Capture) -> None:
-        self.capture = capture = filled(capture)
-        self._findings = fill_findings(capture)
+        self.capture = capture = capture.mended()
         self._settings = workspace.settings
         self._searcher = Searcher(capture, workspace.configuration)
 
     def row_warnings(self) -> list[str]:
-        """What the checks so far had to assume about missing rows."""
-        found = dict.fromkeys(self._findings)
+        """What the checks have to assume about missing rows."""
+        found = findings_of(self.capture, self.capture.steps)
         return [printable(f"{each.code}: {each.message}") for each in found if each.code in _ABOUT_ROWS]
 
     def most_calls(self, operator: str) -> int:
@@ -73,14 +77,12 @@ class Guard:
         return "\n".join(map(printable, [f"{fault} in {self.capture.file_label}:", *shown]))
 
     def write_record(self, path: Path) -> None:
-        write_record(path, self._record())
-
-    def _record(self) -> GuardRecord:
-        return guard_record(self.capture, self._settings, self._findings)
+        write_record(path, guard_record(self.capture, self.capture.steps, self._settings))
 
     def regressions_since(self, path: Path, *, time: bool) -> str:
         """A table of the operators that moved; empty if none did."""
-        recorded, current = read_record(path, GuardRecord), self._record()
+        recorded = without_serial_numbers(read_record(path, GuardRecord))
+        current = guard_record(self.capture, steps_as_recorded(self.capture.steps, recorded), self._settings)
         moved = [
             *moved_calls(recorded, current),
             *(slower_operators(recorded, current, self._settings) if time else ()),

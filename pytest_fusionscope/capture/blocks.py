@@ -10,7 +10,7 @@ import numpy as np
 
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import MIN_REPEATS, PeriodicStretch, find_runs
-from pytest_fusionscope.capture.signatures import GROWING, signatures
+from pytest_fusionscope.capture.signatures import VARYING
 from pytest_fusionscope.capture.table import Integers, Mask
 
 MAX_BLOCK_KERNELS = 4096
@@ -36,9 +36,10 @@ def find_blocks(capture: Capture) -> list[Block]:
     rows = capture.critical.rows
     if not len(rows):
         return []
-    signature = signatures(capture)
+    signature = capture.signatures
     tokens = signature.codes[rows]
-    step = np.nan_to_num(capture.table.number("step")[rows], nan=-1)
+    # A guess at where a step begins must not cut a chain in two.
+    step = capture.steps.numbers[rows] if capture.steps.edges_known else np.zeros(len(rows), np.int8)
     step_starts = np.flatnonzero(np.diff(step)) + 1
     free = np.ones(len(rows), bool)
     repeating = _tile(_layer_runs(tokens), tokens, step_starts, free)
@@ -47,7 +48,7 @@ def find_blocks(capture: Capture) -> list[Block]:
     )
 
     waits = capture.awaited[rows] >= 0
-    growing = signature.where(GROWING in text for text in signature.values)[rows]
+    growing = signature.where(VARYING in text for text in signature.values)[rows]
     names: Counter[str] = Counter()
     blocks = []
     for length, starts in sorted(pools, key=lambda pool: pool[1][0]):

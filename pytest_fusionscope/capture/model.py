@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,7 +16,11 @@ from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.backend import Backend
 from pytest_fusionscope.capture.counters import Counters
 from pytest_fusionscope.capture.families import FAMILIES, Strangers, in_families
+from pytest_fusionscope.capture.lost_rows import places_of_stand_ins
+from pytest_fusionscope.capture.signatures import signatures, stable_op
 from pytest_fusionscope.capture.sources import as_unicode
+from pytest_fusionscope.capture.step_ids import after_warm_up
+from pytest_fusionscope.capture.steps import Steps, find_steps
 from pytest_fusionscope.capture.table import (
     ORDER_LOST,
     TENSOR_COLUMNS,
@@ -109,31 +113,66 @@ class Capture:
         return end_times(self.table)
 
     @cached_property
-    def warm(self) -> Mask:
-        """Where steps are recorded, rows outside every step are from warm-up or from a cut step."""
-        in_step = ~np.isnan(self.table.number("step"))
-        return in_step if (in_step & ~self.communication).any() else np.ones(self.rows, bool)
+    def operators(self) -> Labels:
+        """`op`, with the kernels that a compiler numbered under one name."""
+        names = list(map(stable_op, self.op.values))
+        return self.op if names == list(self.op.values) else Labels.of(names, self.op.codes)
 
     @cached_property
+    def signatures(self) -> Labels:
+        return signatures(self.operators, self.table)
+
+    @cached_property
+    def steps(self) -> Steps:
+        return self.recorded.steps.in_copy(self) if self.stand_ins else find_steps(self)
+
+    def mended(self) -> Capture:
+        """A copy in which a row of another step stands in for each lost one, or else this capture."""
+        lost = self.steps.lost
+        if lost is None:
+            return self
+        places, start_ns = places_of_stand_ins(self, lost)
+        source = np.insert(np.arange(self.rows), places, lost.donors)
+        table = self.table.take(source)
+        numbers = {**table.numbers, "step": np.insert(self.table.number("step"), places, lost.step_ids)}
+        return replace(
+            self,
+            table=replace(table, start_ns=np.insert(self.table.start_ns, places, start_ns), numbers=numbers),
+            op=self.op.take(source),
+            family=self.family.take(source),
+            communication=self.communication[source],
+            repeated=self.repeated[source],
+            impossible=self.impossible[source],
+            strangers=Strangers(*(mask[source] for mask in self.strangers)),
+            stand_ins=StandIns(self, source, np.insert(np.zeros(self.rows, bool), places, True)),
+        )
+
+    @cached_property
+    def warm(self) -> Mask:
+        """The rows of the steps that count."""
+        return self.steps.numbers >= 0
+
+    @property
     def step_numbers(self) -> Integers:
-        """Each warm row's step, counted from 0. Without step ids, the capture is one step."""
-        step = self.table.number("step")
-        # Ids come in long runs, so each run is looked up once.
-        starts = np.flatnonzero(np.append(True, step[1:] != step[:-1]))
-        ids, computes = step[starts], np.logical_or.reduceat(self.warm & ~self.communication, starts)
-        known = np.unique(ids[computes & ~np.isnan(ids)])
-        numbers = np.minimum(np.searchsorted(known, ids).astype(np.int32), max(len(known) - 1, 0))
-        return np.repeat(numbers, np.diff(starts, append=self.rows))
+        return self.steps.numbers
+
+    @cached_property
+    def busiest_stream(self) -> CriticalStream:
+        """Of all that follows the warm-up, so that it is known before the steps are."""
+        compute = after_warm_up(self.table, self.communication) & ~self.communication
+        return critical_stream(self.table.text("stream"), self.table.start_ns, self.end_ns, compute)
 
     @cached_property
     def critical(self) -> CriticalStream:
-        compute = self.warm & ~self.communication
-        return critical_stream(self.table.text("stream"), self.table.start_ns, self.end_ns, compute)
+        """The busiest stream, in the steps that count."""
+        stream = self.busiest_stream
+        counts = self.warm[stream.rows]
+        return stream if counts.all() else replace(stream, rows=stream.rows[counts])
 
     @cached_property
     def on_critical_stream(self) -> Mask:
         mask = np.zeros(self.rows, bool)
-        mask[self.critical.rows] = True
+        mask[self.busiest_stream.rows] = True
         return mask
 
     @cached_property
@@ -141,7 +180,7 @@ class Capture:
         """The part of each kernel that the step waits for, so that a sum counts no instant twice."""
         beside = ~self.on_critical_stream & ~self.repeated
         layers = (
-            self.critical.rows,
+            self.busiest_stream.rows,
             *(np.flatnonzero(beside & (self.communication == each)) for each in (False, True)),
         )
         exposed = uncovered_ns(self.table.start_ns, self.end_ns, layers) / 1000
@@ -150,14 +189,14 @@ class Capture:
     @cached_property
     def idle_before_ns(self) -> Integers:
         """How long the critical stream stood idle before each of its kernels."""
-        rows, idle = self.critical.rows, np.zeros(self.rows, np.int64)
+        rows, idle = self.busiest_stream.rows, np.zeros(self.rows, np.int64)
         idle[rows[1:]] = np.maximum(self.table.start_ns[rows[1:]] - self.end_ns[rows[:-1]], 0)
         return idle
 
     @cached_property
     def awaited(self) -> Integers:
         """For each kernel, the position of the collective that compute waits for just before it, or -1."""
-        compute, awaited = self.critical.rows, np.full(self.rows, -1, np.int32)
+        compute, awaited = self.busiest_stream.rows, np.full(self.rows, -1, np.int32)
         collectives = np.flatnonzero(self.communication & ~self.repeated)
         waited, resumed = blocking_collectives(self.table.start_ns, self.end_ns, compute, collectives)
         awaited[compute[resumed]] = waited

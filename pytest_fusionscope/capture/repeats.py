@@ -66,6 +66,18 @@ def _prefix_hashes(tokens: Integers) -> np.ndarray:
     return np.cumsum(prefix, out=prefix)
 
 
+def contents(tokens: Integers, spans: Integers) -> np.ndarray:
+    """A hash of the tokens in each span, whatever their order: streams interleave anew in each step."""
+    sums = np.zeros(len(tokens) + 1, np.uint64)
+    np.cumsum(scrambled(tokens), out=sums[1:])
+    return np.asarray(sums[spans[:, 1]] - sums[spans[:, 0]])
+
+
+def spans_between(edges: Integers) -> Integers:
+    """A row for each edge but the last: that edge, and the next."""
+    return np.stack((edges[:-1], edges[1:]), axis=1)
+
+
 def scrambled(tokens: Integers) -> np.ndarray:
     """Spread small integers over 64 bits, so that sums of them rarely collide."""
     mixed = tokens.astype(np.uint64)

@@ -1,4 +1,4 @@
-"""Step ids that are blank or skipped, in a capture that records steps."""
+"""The steps that a capture's ids mark, and ids that are blank or skipped."""
 
 from __future__ import annotations
 
@@ -7,9 +7,37 @@ from dataclasses import replace
 import numpy as np
 
 from pytest_fusionscope.base.findings import Finding, warning
-from pytest_fusionscope.capture.table import KernelTable
+from pytest_fusionscope.capture.table import Floats, Integers, KernelTable, Mask
 
 STEPS_MISSING = "steps-missing"
+
+
+def has_step_ids(table: KernelTable, communication: Mask) -> bool:
+    return bool((~np.isnan(table.number("step")) & ~communication).any())
+
+
+def after_warm_up(table: KernelTable, communication: Mask) -> Mask:
+    """Where steps are recorded, the rows outside every step are from warm-up."""
+    if has_step_ids(table, communication):
+        return np.asarray(~np.isnan(table.number("step")))
+    return np.ones(len(table), bool)
+
+
+def rows_by_id(table: KernelTable, communication: Mask, repeated: Mask) -> tuple[Integers, Integers, Floats]:
+    """The rows that have an id, step after step; the edges of the steps among them; and each step's id.
+
+    An id under which nothing computes is no step, and its collectives go with the next one.
+    """
+    step = table.number("step")
+    rows = np.flatnonzero(~np.isnan(step) & ~repeated).astype(np.int32)
+    step = step[rows]
+    if (step[1:] < step[:-1]).any():
+        order = np.argsort(step, kind="stable")
+        rows, step = rows[order], step[order]
+    starts = np.flatnonzero(np.append(True, step[1:] != step[:-1]))
+    computes = np.logical_or.reduceat(~communication[rows], starts)
+    ends = np.append(starts[1:], len(rows))[computes]
+    return rows, np.concatenate(([0], ends[:-1], [len(rows)])), step[starts[computes]]
 
 
 def skipped_steps(table: KernelTable) -> list[Finding]:
@@ -26,7 +54,7 @@ def skipped_steps(table: KernelTable) -> list[Finding]:
 
 
 def with_steps_filled(table: KernelTable) -> tuple[KernelTable, list[Finding]]:
-    """torch_npu ends a step at its last kernel with a launch event, and a graph's replay has none.
+    """A profiler ends a step at its last kernel with a launch event, and a graph's replay has none.
 
     So a blank row belongs to the step that began before it. Those before the first step are warm-up.
     """

@@ -57,7 +57,5 @@ class GuardClaim:
             table = self._guard.regressions_since(path, time=time)
             return table and f"some operators no longer run as the record says\n{table}"
 
-        try:
-            record_files.check(self._item, "guard", self._guard.write_record, regressions_since)
-        finally:
-            self._warn_of_rows()
+        self._warn_of_rows()
+        record_files.check(self._item, "guard", self._guard.write_record, regressions_since)

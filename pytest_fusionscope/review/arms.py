@@ -100,7 +100,7 @@ def alike_steps(runs: Sequence[SteppedCapture], kinds: Kinds) -> list[AlikeSteps
         list(
             zip(
                 run.contents(run.names),
-                run.contents(kinds.output_elements[kinds.of[run.capture][run.rows]]),
+                run.contents(kinds.output_elements[kinds.of[run.capture][run.steps.rows]]),
                 strict=True,
             )
         )
@@ -117,11 +117,11 @@ def alike_steps(runs: Sequence[SteppedCapture], kinds: Kinds) -> list[AlikeSteps
 
 def _lined_up(runs: Sequence[SteppedCapture], steps: dict[int, list[int]], kinds: Kinds) -> AlikeSteps:
     number = next(iter(steps))
-    first, model = runs[number], slice(*runs[number].steps[steps[number][0]])
+    first, model = runs[number], slice(*runs[number].steps.spans[steps[number][0]])
     rows, periods = {}, []
     for number, own in steps.items():
         run = runs[number]
-        starts, ends = run.steps[own].T
+        starts = run.steps.spans[own, 0]
         index = starts[:, None] + np.arange(model.stop - model.start)
         if (run.kinds[index] != first.kinds[model]).any():
             # Streams interleave differently from step to step: the k-th launch of a kernel is its own twin.
@@ -129,17 +129,13 @@ def _lined_up(runs: Sequence[SteppedCapture], steps: dict[int, list[int]], kinds
             numbers, wanted = (run.kinds, first.kinds) if same_shapes else (run.names, first.names)
             in_order = np.take_along_axis(index, np.argsort(numbers[index], axis=1, kind="stable"), 1)
             index[:, np.argsort(wanted[model], kind="stable")] = in_order
-        rows[run.capture] = number, run.rows[index]
-        periods.append(_periods_us(run, starts, ends))
+        rows[run.capture] = number, run.steps.rows[index]
+        periods.append(_periods_us(run)[own])
     return AlikeSteps(kinds, rows, np.concatenate(periods))
 
 
-def _periods_us(run: SteppedCapture, starts: Integers, ends: Integers) -> Floats:
-    table, stand_ins = run.capture.table, run.capture.stand_ins
-    first, following = run.rows[starts], run.rows[np.minimum(ends, len(run.rows) - 1)]
-    known = ends < run.steps[-1, 1]
-    if not run.inferred:
-        known &= table.number("step")[following] - table.number("step")[first] <= 1
-    if stand_ins:  # a stand-in's start is a guess
-        known &= ~(stand_ins.borrowed[first] | stand_ins.borrowed[following])
-    return np.where(known, (table.start_ns[following] - table.start_ns[first]) / 1000, np.nan)
+def _periods_us(run: SteppedCapture) -> Floats:
+    firsts, known = run.steps.rows[run.steps.spans[:, 0]], run.steps.consecutive
+    if stand_ins := run.capture.stand_ins:  # a stand-in's start is a guess
+        known = known & ~stand_ins.borrowed[firsts[:-1]] & ~stand_ins.borrowed[firsts[1:]]
+    return np.append(np.where(known, np.diff(run.capture.table.start_ns[firsts]) / 1000, np.nan), np.nan)

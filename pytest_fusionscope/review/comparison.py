@@ -14,9 +14,10 @@ from pytest_fusionscope.base.verdicts import Outcome, Verdict
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.review import named, partners
 from pytest_fusionscope.review.arms import alike_steps
+from pytest_fusionscope.review.autotuning import NOT_STEADY, launch_bursts, swollen_steps
 from pytest_fusionscope.review.deciding import Surroundings
 from pytest_fusionscope.review.drift import find_drift
-from pytest_fusionscope.review.dropped_rows import doubt_of_removal, fill_findings, filled
+from pytest_fusionscope.review.dropped_rows import doubt_of_removal
 from pytest_fusionscope.review.judging import judge, not_engaged
 from pytest_fusionscope.review.kinds import Kinds
 from pytest_fusionscope.review.measuring import Measurement, measure, with_noise_of_other_shapes
@@ -25,9 +26,15 @@ from pytest_fusionscope.review.ranks import slow_ranks
 from pytest_fusionscope.review.replacements import Replacement, found_unaided, survivors
 from pytest_fusionscope.review.results import Comparison, Review, Stage
 from pytest_fusionscope.review.sides import Side, cores_seen
-from pytest_fusionscope.review.stages import Runs, paired_stages
-from pytest_fusionscope.review.steady_steps import NOT_STEADY, complete_steps, launch_bursts
-from pytest_fusionscope.review.steps import cut_into_steps, in_phase, reconciled
+from pytest_fusionscope.review.stages import paired_stages
+from pytest_fusionscope.review.steps import (
+    Runs,
+    SteppedCapture,
+    by_repeats,
+    findings_of,
+    in_phase,
+    reconciled,
+)
 from pytest_fusionscope.review.whole_step import whole_step
 from pytest_fusionscope.review.workloads import (
     DIFFERENT_WORKLOADS,
@@ -68,9 +75,10 @@ def compare(
     for capture in (*before, *after):
         if not len(capture.critical.rows):
             raise FusionscopeError(f"{capture.id} holds only communication, so there is nothing to review")
-    before, after = ([filled(capture) for capture in arm] for arm in (before, after))
+        capture.require_order()
+    before, after = ([capture.mended() for capture in arm] for arm in (before, after))
     kinds = Kinds([*before, *after])
-    old, new = ([cut_into_steps(capture, kinds) for capture in arm] for arm in (before, after))
+    old, new = ([SteppedCapture.of(capture, kinds) for capture in arm] for arm in (before, after))
     old_ops, new_ops = (split_chain(chain) if chain else () for chain in (replaced, fused))
     request = _Request(old_ops, new_ops, configuration, kinds, new)
     every = [_arms(*stage, request) for stage in paired_stages(old, new)]
@@ -89,13 +97,13 @@ def compare(
 
 
 def _arms(before: Runs, after: Runs, request: _Request) -> _Arms:
+    before, after = by_repeats(before, after)
     findings = [finding for run in after for finding in launch_bursts(before[0], run)]
-    findings += [finding for run in (*before, *after) for finding in fill_findings(run.capture)]
     lengths = len(request.replaced), len(request.fused) or 1
     before, after = reconciled(before, after, lengths)
-    old, new = (
-        [complete_steps(in_phase(run, before[0]), findings) for run in arm] for arm in (before, after)
-    )
+    old, new = ([in_phase(run, before[0]) for run in arm] for arm in (before, after))
+    for run in (*old, *new):
+        findings += [*swollen_steps(run), *findings_of(run.capture, run.steps)]
     kinds = request.kinds
     return _Arms(old, new, pair_steps(alike_steps(old, kinds), alike_steps(new, kinds), kinds), findings)
 
@@ -104,7 +112,7 @@ def _stage(arms: _Arms, request: _Request, fused_is_absent: bool) -> Stage:
     pairing, findings, configuration = arms.pairing, arms.findings, request.configuration
     drift = find_drift(pairing)
     findings += workload_findings(pairing, drift)
-    needs_names = arms.before[0].inferred and len(pairing.pairs[0].old) == 1 and not request.replaced
+    needs_names = len(pairing.pairs[0].old) == 1 and not (arms.before[0].steps.numbered or request.replaced)
     if needs_names:
         message = (
             "the before arm repeats one kernel and has no Step Id, so names cannot say how many make one call"

@@ -3,34 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from pytest_fusionscope.base.findings import Finding
-from pytest_fusionscope.capture.cut_steps import INCOMPLETE_STEPS
-from pytest_fusionscope.capture.lost_rows import ROWS_LOST, STEPS_DIFFER, with_lost_rows_filled
-from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import MIN_REPEATS
-from pytest_fusionscope.capture.table import ORDER_LOST
+from pytest_fusionscope.capture.steps import INCOMPLETE_STEPS, STEPS_DIFFER
 from pytest_fusionscope.review.pairing import Pairing
 from pytest_fusionscope.review.replacements import Replacement
-
-
-def filled(capture: Capture) -> Capture:
-    """Only its own steps are asked, so a kernel that every step lacks stays missing."""
-    if any(finding.code == ORDER_LOST for finding in capture.findings):
-        return capture
-    rows = capture.critical.rows
-    starts = np.flatnonzero(np.diff(capture.step_numbers[rows])) + 1
-    # Most captures lost nothing, and this shows it without reading their shapes.
-    orders = {step.tobytes() for step in np.split(capture.op.codes[rows], starts)}
-    return capture if len(orders) == 1 else with_lost_rows_filled(capture)
-
-
-def fill_findings(capture: Capture) -> list[Finding]:
-    found = (finding for finding in capture.findings if finding.code == ROWS_LOST)
-    return [replace(finding, message=f"{capture.id}: {finding.message}") for finding in found]
 
 
 def doubt_of_removal(removal: Replacement, pairing: Pairing, findings: Sequence[Finding]) -> str | None:

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import median
 
 import numpy as np
 
-from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.records import GuardRecord, RecordedOperator
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.repeats import MIN_REPEATS
-from pytest_fusionscope.capture.table import Labels
+from pytest_fusionscope.capture.repeats import MIN_REPEATS, contents
+from pytest_fusionscope.capture.signatures import stable_op
+from pytest_fusionscope.capture.steps import Steps
 from pytest_fusionscope.review.drift import MIN_CONTROL_KINDS, MOST_DRIFT, SAME_FACTOR
-from pytest_fusionscope.review.kinds import Kinds, stable_op
+from pytest_fusionscope.review.kinds import Kinds
 from pytest_fusionscope.review.records import Regression
-from pytest_fusionscope.review.steady_steps import complete_steps
-from pytest_fusionscope.review.steps import cut_into_steps
 
 # Every operator of a step is tested at once, so each gets twice a review's deviations, and at least this.
 _LEAST_NOISE = 0.05
@@ -26,36 +24,27 @@ _LEAST_NOISE = 0.05
 _LEAST_SHARE = 0.001
 
 
-def guard_record(capture: Capture, settings: Settings, findings: list[Finding]) -> GuardRecord:
-    kinds = Kinds([capture])
-    cut = cut_into_steps(capture, kinds)
-    op = Labels.of(map(stable_op, capture.op.values), capture.op.codes)
-    run, codes, size = complete_steps(cut, findings), op.codes[cut.rows], len(op.values)
-    outside = [(0, cut.steps[0, 0]), (cut.steps[-1, 1], len(codes))]
-    calls = np.array([np.bincount(codes[low:high], minlength=size) for low, high in (*run.steps, *outside)])
+def guard_record(capture: Capture, steps: Steps, settings: Settings) -> GuardRecord:
+    op, rows = capture.operators, steps.rows
+    codes, size = op.codes[rows], len(op.values)
+    examples = steps.spans[np.unique(steps.kinds, return_index=True)[1]].tolist()
+    outside = [] if steps.numbered else [(0, steps.spans[0, 0]), (steps.spans[-1, 1], len(rows))]
+    calls = np.array([np.bincount(codes[low:high], minlength=size) for low, high in (*examples, *outside)])
     # The usual step is the shortest of the frequent kinds of step, at its most frequent size.
-    operators = [row.tobytes() for row in calls[: len(run.steps)]]
-    seen = Counter(operators)
-    frequent = [at for at, own in enumerate(operators) if 2 * seen[own] >= max(seen.values())]
-    usual = operators[min(frequent, key=lambda at: calls[at].sum())]
-    loads = run.contents(kinds.output_elements[kinds.of[capture][run.rows]])
-    load, times_seen = Counter(
-        load for load, own in zip(loads, operators, strict=True) if own == usual
-    ).most_common(1)[0]
-    chosen = [
-        at
-        for at, own in enumerate(operators)
-        if own == usual and (times_seen < MIN_REPEATS or loads[at] == load)
-    ]
-    durations = capture.duration_us[run.rows]
-    times = np.array(
-        [np.bincount(codes[low:high], durations[low:high], size) for low, high in run.steps[chosen]]
-    )
+    seen = np.bincount(steps.kinds)
+    usual = min(np.flatnonzero(2 * seen >= seen.max()), key=lambda kind: calls[kind].sum())
+    chosen, kinds = steps.spans[steps.kinds == usual], Kinds([capture])
+    loads = contents(kinds.output_elements[kinds.of[capture][rows]], chosen)
+    [(load, times_seen)] = Counter(loads).most_common(1)
+    if times_seen >= MIN_REPEATS:
+        chosen = chosen[loads == load]
+    durations = capture.duration_us[rows]
+    times = np.array([np.bincount(codes[low:high], durations[low:high], size) for low, high in chosen])
     noise = 2 * settings.noise_sigmas * times.std(axis=0, ddof=1) if len(chosen) >= MIN_REPEATS else None
     collectives = set(op.codes[capture.communication].tolist())
     entries = []
     for code in np.flatnonzero(calls.any(axis=0)).tolist():
-        count, time_us = int(calls[chosen[0], code]), float(np.median(times[:, code]))
+        count, time_us = int(calls[usual, code]), float(np.median(times[:, code]))
         timed = count and code not in collectives
         entries.append(
             RecordedOperator(
@@ -69,6 +58,37 @@ def guard_record(capture: Capture, settings: Settings, findings: list[Finding]) 
             )
         )
     return GuardRecord(tuple(sorted(entries, key=lambda entry: entry.op)), capture.id, len(chosen))
+
+
+def steps_as_recorded(steps: Steps, recorded: GuardRecord) -> Steps:
+    """Without ids, a record counts in a repeat or in the whole capture, and its size says in which."""
+    if steps.repeats is None:
+        return steps
+    launches = sum(entry.calls for entry in recorded.operators)
+    return min(steps.by_repeats(), steps.as_one(), key=lambda reading: abs(reading.lengths[0] - launches))
+
+
+def without_serial_numbers(record: GuardRecord) -> GuardRecord:
+    """A stored record may list one generated kernel under several numbers."""
+    merged: dict[str, list[RecordedOperator]] = defaultdict(list)
+    for entry in record.operators:
+        merged[stable_op(entry.op)].append(entry)
+
+    def total(times: list[float | None]) -> float | None:
+        known = [time for time in times if time is not None]
+        return sum(known) if known else None
+
+    operators = (
+        RecordedOperator(
+            op,
+            sum(entry.calls for entry in entries),
+            sum(entry.most_calls for entry in entries),
+            total([entry.time_us for entry in entries]),
+            total([entry.noise_us for entry in entries]),
+        )
+        for op, entries in merged.items()
+    )
+    return GuardRecord(tuple(operators), record.capture, record.steps)
 
 
 def moved_calls(recorded: GuardRecord, current: GuardRecord) -> Iterator[Regression]:

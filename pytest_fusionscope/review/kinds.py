@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,28 +11,8 @@ import numpy as np
 from pytest_fusionscope.base.tensors import largest, parse_tensors
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.signatures import shape_text, stable_name
 from pytest_fusionscope.capture.table import TENSOR_COLUMNS, Integers, Labels, group_rows
-
-DIMENSION = re.compile(r"(?<!\w)\d{1,10}(?!\w)", re.ASCII)
-# A binary's name ends in its tiling key, which says which route it takes.
-_BINARY = re.compile(r"_[0-9a-f]{32}|_(ND|NZ)_")
-_GENERATED = re.compile(r"triton_[a-z]+_fused")
-_COMPILED = re.compile(rf"[A-Z]|trans_|{_GENERATED.pattern}")
-
-
-def stable_op(op: str) -> str:
-    """A generated kernel's type is its name, with a number that changes from build to build."""
-    return re.sub(r"_\d+$", "", op) if _GENERATED.match(op) else op
-
-
-def stable_name(name: str, op: str) -> str:
-    """The kernel's full name, less the numbers that change from build to build or from call to call."""
-    name = name.rsplit("/", 1)[-1] or name
-    if name.startswith(("hcom_", "atomic_memset")) or re.fullmatch(rf"(trans_)?{re.escape(op)}_?\d*", name):
-        return stable_op(op)
-    if _COMPILED.match(name) and not _BINARY.search(name):
-        return re.sub(r"_\d+", "", name)
-    return name
 
 
 class Kinds:
@@ -57,7 +36,7 @@ class Kinds:
         name, op = capture.table.text("name"), capture.op
         pairs, first = group_rows(name, op)
         keys = (
-            (stable_op(op[row]) if self.with_shapes else "", stable_name(name[row], op[row]))
+            (capture.operators[row] if self.with_shapes else "", stable_name(name[row], op[row]))
             for row in first.tolist()
         )
         names = np.array([self._names.setdefault(key, len(self._names)) for key in keys], np.int32)[pairs]
@@ -87,9 +66,7 @@ class Kinds:
         return self._kernels[kind]
 
     def shape_text(self, kind: int) -> str:
-        """Shapes and dtypes. The same tensor may carry another format label from run to run."""
-        cells = self._keys[kind][1]
-        return "|".join((*cells[:2], *cells[3:5])).replace('"', "") if self.with_shapes else ""
+        return shape_text(self._keys[kind][1]) if self.with_shapes else ""
 
     @cached_property
     def identity(self) -> Integers:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from pytest_fusionscope.base.records import RecordedReview, VerdictRecord
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.verdicts import WorkStatus
+from pytest_fusionscope.capture.signatures import VARYING
 from pytest_fusionscope.review.results import Comparison, Review
-from pytest_fusionscope.review.tokens import VARYING
 
 
 def record_of(comparison: Comparison) -> VerdictRecord:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.review.steps import SteppedCapture
-
-Runs = list[SteppedCapture]
+from pytest_fusionscope.review.steps import Runs, SteppedCapture
 
 
 def rank_of(capture: Capture) -> int | None:
@@ -71,7 +69,8 @@ def _alike(runs: Runs) -> list[Runs]:
     groups: list[tuple[set[object], Runs]] = []
     for run in runs:
         marks: set[object] = {*run.contents(run.names)}
-        if len(marks) > 1 or run.inferred:  # its steps differ, so no two captures need have one in common
+        # Its steps differ or are a guess, so no two captures need have one in common.
+        if len(marks) > 1 or not run.steps.numbered:
             marks.add(np.unique(run.names).tobytes())
         known = next((group for group in groups if not group[0].isdisjoint(marks)), None)
         if known is None:
@@ -83,7 +82,7 @@ def _alike(runs: Runs) -> list[Runs]:
 
 
 def _likeness(one: SteppedCapture, other: SteppedCapture) -> float:
-    counts: list[Counter[int]] = [run.step_counts(run.kinds) for run in (one, other)]
+    counts = one.step_counts(), other.step_counts()
     return (counts[0] & counts[1]).total() / (counts[0] | counts[1]).total()
 
 

@@ -1,99 +1,81 @@
-"""Cut each capture of a comparison into steps."""
+"""The steps of a comparison's captures, with their kernels numbered alike.
+
+Each capture brings its own `Steps`. Without ids, the other arm shows what one capture cannot: how many
+repeats make a step, and where a step begins.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.repeats import find_runs, scrambled
+from pytest_fusionscope.capture.repeats import MIN_REPEATS, contents, spans_between
+from pytest_fusionscope.capture.steps import Steps
 from pytest_fusionscope.capture.table import Integers
 from pytest_fusionscope.review.kinds import Kinds
-
-_MAX_INFERRED_STEP = 20_000
-_MIN_INFERRED_COVERAGE = 0.8
 
 
 @dataclass(frozen=True, eq=False)
 class SteppedCapture:
-    """A capture's warm kernels, each collective once."""
-
     capture: Capture
-    rows: Integers
-    # For each of `rows`: its name, and its name with its shapes, as numbers.
+    steps: Steps
+    # For each of `steps.rows`: its name, and its name with its shapes, as numbers.
     names: Integers
     kinds: Integers
-    # Start and end of each step, as indices into `rows`.
-    steps: Integers
-    inferred: bool
 
-    def step_counts(self, numbers: Integers) -> Counter[int]:
-        """Launches in a typical step, by name or by kind."""
-        lengths = self.steps[:, 1] - self.steps[:, 0]
-        low, high = self.steps[np.argsort(lengths, kind="stable")[len(lengths) // 2]]
-        return Counter(numbers[low:high].tolist())
+    @staticmethod
+    def of(capture: Capture, kinds: Kinds) -> SteppedCapture:
+        numbers = kinds.of[capture][capture.steps.rows]
+        return SteppedCapture(capture, capture.steps, kinds.name[numbers], kinds.identity[numbers])
+
+    def step_counts(self) -> Counter[int]:
+        """Launches in a typical step, by kind."""
+        start, end = self.steps.spans[np.argsort(self.steps.lengths, kind="stable")[len(self.steps) // 2]]
+        return Counter(self.kinds[start:end].tolist())
 
     def contents(self, numbers: Integers) -> list[int]:
-        """A hash of each step's numbers, whatever their order."""
-        sums = np.concatenate((np.zeros(1, np.uint64), np.cumsum(scrambled(numbers))))
-        return list((sums[self.steps[:, 1]] - sums[self.steps[:, 0]]).tolist())
+        return list(contents(numbers, self.steps.spans).tolist())
 
 
-def cut_into_steps(capture: Capture, kinds: Kinds) -> SteppedCapture:
-    capture.require_order()
-    rows = np.flatnonzero(capture.warm & ~capture.repeated)
-    step = capture.table.number("step")[rows]
-    inferred = bool(np.isnan(step).any())
-    if not inferred:
-        rows, step = rows[np.argsort(step, kind="stable")], np.sort(step)
-    names, identities = kinds.name[kinds.of[capture][rows]], kinds.identity[kinds.of[capture][rows]]
-    if inferred:
-        steps = _inferred_steps(names, identities)
-    else:
-        steps = _spans(np.concatenate(([0], np.flatnonzero(np.diff(step)) + 1, [len(rows)])))
-    return SteppedCapture(capture, rows, names, identities, steps, inferred)
+Runs = list[SteppedCapture]
 
 
-def _spans(edges: Integers) -> Integers:
-    return np.stack((edges[:-1], edges[1:]), axis=1)
+def findings_of(capture: Capture, steps: Steps) -> Iterator[Finding]:
+    return (replace(finding, message=f"{capture.id}: {finding.message}") for finding in steps.findings)
 
 
-def _inferred_steps(names: Integers, kinds: Integers) -> Integers:
-    """What repeats with its shapes is the step. It reaches as far as its names go on repeating."""
-    by_kind, by_name = (
-        max(find_runs(numbers, _MAX_INFERRED_STEP), key=lambda each: each.coverage, default=None)
-        for numbers in (kinds, names)
-    )
-    least = _MIN_INFERRED_COVERAGE * len(kinds)
-    if by_name and by_name.coverage >= least:
-        if not by_kind or by_kind.period % by_name.period or 2 * by_kind.coverage < len(kinds):
-            by_kind = by_name
-        # A step begins where the capture does, give or take whole repeats of the names.
-        repeats = -(-(by_kind.start - by_name.start) // by_name.period)
-        start = by_name.start + repeats * by_name.period % by_kind.period
-        return _spans(np.arange(start, by_name.end + 1, by_kind.period))
-    if by_kind and by_kind.coverage >= least:
-        return _spans(np.arange(by_kind.start, by_kind.end + 1, by_kind.period))
-    return np.array([[0, len(kinds)]])
+def by_repeats(before: Runs, after: Runs) -> tuple[Runs, Runs]:
+    """Repeats that may be layers count as steps, unless every capture has as many of them, as layers do."""
+    if all(_are_one_step_each(before[0], run) for run in (*before, *after)):
+        return before, after
+    old, new = ([replace(run, steps=run.steps.by_repeats()) for run in arm] for arm in (before, after))
+    return old, new
 
 
-def regrouped(run: SteppedCapture, steps_per_step: float) -> SteppedCapture:
-    """Join inferred steps, or fall back on the whole capture where they do not divide."""
-    if not run.inferred or steps_per_step == 1:
-        return run
-    # A single step also has the kernels before and after its layers.
-    if steps_per_step % 1 or len(run.steps) <= steps_per_step:
-        return replace(run, steps=np.array([[0, len(run.rows)]]))
-    return replace(run, steps=_spans(np.append(run.steps[:, 0], run.steps[-1, 1])[:: int(steps_per_step)]))
+def _are_one_step_each(one: SteppedCapture, other: SteppedCapture) -> bool:
+    if len(one.steps) > 1 or len(other.steps) > 1:
+        return False
+    repeats = [run.steps.repeats for run in (one, other) if run.steps.repeats is not None]
+    # One kernel again and again is a benchmark's loop.
+    if any(spans[0, 1] - spans[0, 0] == 1 for spans in repeats):
+        return False
+    if len(repeats) == 2 and len(repeats[0]) == len(repeats[1]):
+        return True
+    first, second = one.step_counts(), other.step_counts()
+    agree = [
+        first[kind] == second[kind] for kind in first.keys() & second.keys() if first[kind] >= MIN_REPEATS
+    ]
+    return 2 * sum(agree) > len(agree)
 
 
-def reconciled(
-    before: list[SteppedCapture], after: list[SteppedCapture], named: tuple[int, int]
-) -> tuple[list[SteppedCapture], list[SteppedCapture]]:
+def reconciled(before: Runs, after: Runs, named: tuple[int, int]) -> tuple[Runs, Runs]:
     """Make an inferred step mean the same work in both arms. `named` holds any named chains' lengths."""
-    first, second = (run.step_counts(run.kinds) for run in (before[0], after[0]))
+    first, second = before[0].step_counts(), after[0].step_counts()
     ratios = [second[kind] / first[kind] for kind in first.keys() & second.keys()]
     factors: list[float]
     if all(named) and (not ratios or len(first) == 1):
@@ -105,23 +87,38 @@ def reconciled(
     else:
         ratio = max(ratios)
         factors = [ratio, 1] if ratio > 1 else [1, round(1 / ratio, 6)]
-    return [regrouped(run, factors[0]) for run in before], [regrouped(run, factors[1]) for run in after]
+    return [_joined(run, factors[0]) for run in before], [_joined(run, factors[1]) for run in after]
+
+
+def _joined(run: SteppedCapture, repeats_a_step: float) -> SteppedCapture:
+    """Join inferred steps, or fall back on the whole capture where they do not divide."""
+    steps = run.steps
+    if steps.numbered or repeats_a_step == 1:
+        return run
+    # A single step also has the kernels before and after its layers.
+    if repeats_a_step % 1 or len(steps) <= repeats_a_step:
+        return replace(run, steps=steps.as_one())
+    edges = np.append(steps.spans[:, 0], steps.spans[-1, 1])
+    return replace(run, steps=steps.cut_at(spans_between(edges[:: int(repeats_a_step)])))
 
 
 def in_phase(run: SteppedCapture, model: SteppedCapture) -> SteppedCapture:
     """Shift inferred steps so that they begin where the model's do. A capture may start in mid-step."""
-    own, wanted = (each.names[slice(*each.steps[len(each.steps) // 2])] for each in (run, model))
-    size = int(max(own.max(), wanted.max())) + 1
-    shared = np.bincount(own, minlength=size) == np.bincount(wanted, minlength=size)
-    texts = ["".join(chr(name + 1) for name in names[shared[names]].tolist()) for names in (own, wanted)]
+    if run.steps.numbered or len(run.steps) < 2:
+        return run
+    step, wanted = (side.names[slice(*side.steps.spans[len(side.steps) // 2])] for side in (run, model))
+    size = int(max(step.max(), wanted.max())) + 1
+    shared = np.bincount(step, minlength=size) == np.bincount(wanted, minlength=size)
+    texts = ["".join(chr(name + 1) for name in names[shared[names]].tolist()) for names in (step, wanted)]
     turn = (2 * texts[0]).find(texts[1])
-    if not run.inferred or len(run.steps) < 2 or not texts[1] or turn < 0:
+    if not texts[1] or turn < 0:
         return run
-    landmarks = np.flatnonzero(shared[own])
+    landmarks = np.flatnonzero(shared[step])
     # The changed kernels before that landmark go with it if they lead the model's step too.
-    shift = int(landmarks[turn] if shared[wanted[0]] else landmarks[turn - 1] + 1) % len(own)
-    if not shift or (not turn and not shared[wanted[0]] and not shared[own[0]]):
+    shift = int(landmarks[turn] if shared[wanted[0]] else landmarks[turn - 1] + 1) % len(step)
+    if not shift or (not turn and not shared[wanted[0]] and not shared[step[0]]):
         return run
-    first = (run.steps[0, 0] + shift) % len(own) if run.steps[0, 0] < len(own) else run.steps[0, 0] + shift
-    end = len(run.rows) if len(run.rows) - run.steps[-1, 1] < len(own) else run.steps[-1, 1]
-    return replace(run, steps=_spans(np.arange(first, end + 1, len(own))))
+    start, end, rows = run.steps.spans[0, 0], run.steps.spans[-1, 1], len(run.steps.rows)
+    start = (start + shift) % len(step) if start < len(step) else start + shift
+    end = rows if rows - end < len(step) else end
+    return replace(run, steps=run.steps.cut_at(spans_between(np.arange(start, end + 1, len(step)))))

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pytest_fusionscope.capture.signatures import DIMENSION, VARYING
 from pytest_fusionscope.capture.table import Integers
 from pytest_fusionscope.review.arms import AlikeSteps
-from pytest_fusionscope.review.kinds import DIMENSION, Kinds
+from pytest_fusionscope.review.kinds import Kinds
 
-VARYING = "*"
 _SHAPES_SAMPLED = 16
 
 

@@ -30,8 +30,6 @@ from pytest_fusionscope.review.chain_names import (
     names_for,
     require_known,
 )
-from pytest_fusionscope.review.kinds import Kinds
-from pytest_fusionscope.review.steps import SteppedCapture, cut_into_steps
 from pytest_fusionscope.scope.declared import find_chain, is_named
 from pytest_fusionscope.scope.matching import Patterns
 from pytest_fusionscope.scope.run import Run
@@ -81,23 +79,21 @@ class _Stage(NamedTuple):
 
 class Searcher:
     def __init__(self, capture: Capture, configuration: Configuration) -> None:
+        capture.require_order()
         self._capture, self._configuration = capture, configuration
 
     @cached_property
-    def _steps(self) -> SteppedCapture:
-        return cut_into_steps(self._capture, Kinds([self._capture]))
-
-    @cached_property
     def _lines(self) -> list[tuple[Graph, Integers]]:
-        """Each distinct step's graph, and its kernels' capture positions."""
-        capture, run = self._capture, self._steps
-        spans = list(dict(zip(run.contents(run.names), map(tuple, run.steps.tolist()), strict=True)).values())
-        if run.inferred:  # such a step may begin in the middle of a chain, and rows may lie outside the steps
-            first, length = int(run.steps[0, 0]), spans[0][1] - spans[0][0]
-            last = max(int(run.steps[-1, 0]) - length, first)
-            spans = [(0, first + 2 * length), (last, len(run.rows))] if last > first else [(0, len(run.rows))]
+        """The graph of a step of each kind, and its kernels' capture positions."""
+        capture, steps = self._capture, self._capture.steps.by_repeats()
+        spans = list(dict(zip(steps.kinds.tolist(), map(tuple, steps.spans.tolist()), strict=True)).values())
+        # Without ids, a step may begin in the middle of a chain, and rows may lie outside the steps.
+        if not steps.numbered:
+            first, length, end = int(steps.spans[0, 0]), int(steps.lengths[0]), len(steps.rows)
+            last = max(int(steps.spans[-1, 0]) - length, first)
+            spans = [(0, first + 2 * length), (last, end)] if last > first else [(0, end)]
         lines, linker = [], Linker(self._configuration.recordings.for_capture(capture).clues)
-        for rows in (run.rows[low:high] for low, high in spans):
+        for rows in (steps.rows[low:high] for low, high in spans):
             beside = ~capture.on_critical_stream[rows] & ~capture.communication[rows]
             for own in (rows[~beside], rows[beside]):
                 if len(own):
@@ -137,9 +133,8 @@ class Searcher:
 
     def most_calls(self, operator: str) -> int:
         """Its launches in the step that has most."""
-        run = self._steps
-        launches = self._launches(operator)[run.rows]
-        return max(int(launches[low:high].sum()) for low, high in run.steps)
+        numbers = self._capture.steps.numbers[self._launches(operator)]
+        return int(np.bincount(numbers, minlength=1).max())
 
     def knows_unfused(self, operator: str) -> bool:
         """Whether `unfused` has anything to look for."""

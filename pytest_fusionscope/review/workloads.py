@@ -11,12 +11,12 @@ from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.tensors import describe
 from pytest_fusionscope.capture.boundary import Work, work_of
+from pytest_fusionscope.review.autotuning import BURST_LAUNCHES, NOT_STEADY, WARM_UP
 from pytest_fusionscope.review.drift import RANK_DRIFT, Drift
 from pytest_fusionscope.review.pairing import Pairing
 from pytest_fusionscope.review.replacements import Replacement
 from pytest_fusionscope.review.samples import LEFT_OUT
 from pytest_fusionscope.review.sides import Side
-from pytest_fusionscope.review.steady_steps import BURST_LAUNCHES, NOT_STEADY, WARM_UP
 
 DRIFTED, DIFFERENT_WORKLOADS, NEEDS_NAMES = "different-conditions", "different-workloads", "needs-names"
 _SAME_MACS = 0.02

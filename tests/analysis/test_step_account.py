@@ -87,7 +87,7 @@ FORWARD, BACKWARD = [vec("Gelu")], [vec("GeluGrad", 20)]
 @pytest.mark.parametrize(
     ("kernels", "expected"),
     [
-        ((FORWARD * 4 + BACKWARD * 4 + [vec("ApplyAdamW", 50)]) * 3, [120, 240, 150]),
+        ((FORWARD * 4 + BACKWARD * 4 + [vec("ApplyAdamW", 50)]) * 3, [40, 80, 50]),
         (FORWARD * 4 + (FORWARD + BACKWARD) * 4, [40, 120]),
         (FORWARD * 3 + (FORWARD + BACKWARD) * 4 + BACKWARD * 3, [70, 140]),
         (FORWARD * 4 + BACKWARD * 4 + [vec("Mul"), vec("Add"), vec("Axpy")] * 2, [40, 80, 60]),
