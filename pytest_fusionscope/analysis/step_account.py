@@ -13,9 +13,12 @@ from pytest_fusionscope.benefit.classes import BUSY_PIPE
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Integers, Labels, Mask
 from pytest_fusionscope.capture.timeline import Cover
+from pytest_fusionscope.catalogue.kernel_types import LISTED
+from pytest_fusionscope.catalogue.name_parts import mentions
+from pytest_fusionscope.catalogue.operators import stem
 
 _POINT_TO_POINT = re.compile(r"send|recv|receive|barrier", re.IGNORECASE)
-_ALSO_MULTIPLIES = re.compile(r"matmul|gemm|ffn|mega", re.IGNORECASE)
+_PRODUCTS = [stem(entry.name) for entry in LISTED[OpFamily.MATMUL]]
 # A kernel that also communicates is mostly waiting if it takes this many times as long as any like it.
 _WAITING_FACTOR = 10
 # A longer gap is a dataloader, a compile or other work on the host, which no fusion removes.
@@ -84,7 +87,7 @@ def peer_waits(capture: Capture) -> Mask:
         own = op.codes == code
         usual = np.quantile(duration[own], 0.5, method="lower")
         # One that only moves data may wait in every step, and then no launch of its own is usual.
-        if longest_plain and not _ALSO_MULTIPLIES.search(op.values[code]):
+        if longest_plain and not mentions(op.values[code], *_PRODUCTS):
             usual = min(usual, longest_plain)
         waits |= own & (duration > _WAITING_FACTOR * usual)
     return waits

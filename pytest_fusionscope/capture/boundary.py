@@ -6,7 +6,6 @@ otherwise open: an input from outside, or a second read of something.
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
@@ -17,7 +16,8 @@ from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.cube_work import cube_macs, uses_cube
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.capture.work import is_tiled, touched_bytes
-from pytest_fusionscope.catalogue.operators import stem
+from pytest_fusionscope.catalogue.name_parts import mentions
+from pytest_fusionscope.catalogue.operators import general_name, stem
 
 _INDEX_DTYPES = ("INT32", "INT64", "UINT64")
 # These list a whole tensor and touch a part, so several of them may share one.
@@ -25,14 +25,17 @@ _PARTIAL = (OpFamily.SLICE, OpFamily.GATHER, OpFamily.SCATTER)
 # Their further outputs are statistics, which only a backward pass reads.
 _WITH_STATISTICS = (OpFamily.NORM, OpFamily.ATTENTION)
 _ARITHMETIC = ("add", "sub", "mul", "maximum", "minimum")
+# Functions that reduce a tensor, and then read it again.
+_STATISTICS = ("norm", "softmax", "var", "std", "quant")
 # Where a chain with this operator is one of these functions, the operator's input is read a second time.
 _READ_AGAIN = {
-    "sigmoid": "silu|swish|swiglu|gelu",
-    "tanh|erf": "gelu|geglu|mish",
-    "pows?|power|square": "norm|gelu|geglu|var|std",
-    "reduce.*|abs": "norm|softmax|var|std|quant",
-    "exp": "softmax",
-    "neg": "rope|rotary",
+    "sigmoid": ("silu", "gelu"),
+    "tanh": ("gelu", "mish"),
+    "erf": ("gelu", "mish"),
+    "pow": ("norm", "gelu", "var", "std"),
+    "abs": _STATISTICS,
+    "exp": ("softmax",),
+    "neg": ("rope",),
 }
 
 
@@ -101,14 +104,14 @@ def work_of(kernels: Sequence[Kernel], *, computes: str = "", trains: bool = Fal
     for kernel in kernels:
         communicates = kernel.family in (OpFamily.COMMUNICATION, OpFamily.FUSED_COMMUNICATION)
         work.collectives += communicates
-        work.resizing_collectives += communicates and not re.search("all_?reduce", kernel.op.lower())
+        work.resizing_collectives += communicates and not mentions(kernel.op, "allreduce")
         work.custom += not communicates and _is_custom(kernel)
     for kernel in on_device:
         _count(work, kernel)
     if not work.shapeless:
         # A copy takes time, but changes nothing that crosses the boundary.
         computing = [kernel for kernel in on_device if not _is_copy(kernel)] or on_device
-        _Reader(work, trains).read(computing, computes.lower())
+        _Reader(work, trains).read(computing, computes)
     return work
 
 
@@ -175,7 +178,8 @@ def _gives_more_than_is_wanted(kernel: Kernel) -> bool:
     )
 
 
-def _signature(kernel: Kernel) -> object:
+def _call(kernel: Kernel) -> object:
+    """Two launches that agree in this do one thing to two tensors, so neither reads the other."""
     return kernel.op, kernel.inputs
 
 
@@ -238,7 +242,7 @@ class _Reader:
         unread = self._unread[size[:2]]
         for index in range(len(unread) - 1, -1, -1):
             written, writer = unread[index]
-            if _signature(writer) != _signature(kernel) or joins_two(kernel):
+            if _call(writer) != _call(kernel) or joins_two(kernel):
                 del unread[index]
                 is_residual = (
                     stem(writer.op) == "add" and joins_two(writer) and kernel.family is OpFamily.NORM
@@ -261,12 +265,13 @@ class _Reader:
 
     def _expect_second_read(self, kernel: Kernel, computes: str) -> None:
         first = next(_data_inputs(kernel), None)
-        for operator, functions in _READ_AGAIN.items():
-            if first and re.fullmatch(operator, stem(kernel.op)) and re.search(functions, computes):
-                # rotate_half negates one half of the tensor that is read again.
-                self._second_reads[
-                    first._replace(elements=2 * first.elements) if operator == "neg" else first
-                ] += 1
+        operator = general_name(stem(kernel.op))
+        functions = _STATISTICS if operator.startswith("reduce") else _READ_AGAIN.get(operator, ())
+        if first and functions and mentions(computes, *functions):
+            # rotate_half negates one half of the tensor that is read again.
+            self._second_reads[
+                first._replace(elements=2 * first.elements) if operator == "neg" else first
+            ] += 1
 
     def _give(self, kernel: Kernel) -> None:
         work, outputs = (
@@ -274,8 +279,8 @@ class _Reader:
             [t for t in kernel.outputs or () if t.shape or len(kernel.outputs or ()) == 1],
         )
         largest = max((tensor.elements or 0 for tensor in outputs), default=0)
-        has_statistics = kernel.family in _WITH_STATISTICS and not re.search(
-            "quant|grad|backprop", kernel.op.lower()
+        has_statistics = kernel.family in _WITH_STATISTICS and not mentions(
+            kernel.op, "quant", "grad", "backprop"
         )
         for tensor, size in zip(outputs, map(_size, outputs), strict=True):
             self._written.add(size[:2])
@@ -311,6 +316,6 @@ class _Reader:
 
 def _period(kernels: Sequence[Kernel]) -> int:
     """The length of the chain that the kernels repeat."""
-    signatures, count = list(map(_signature, kernels)), len(kernels)
-    periods = (n for n in range(2, count // 2 + 1) if not count % n and signatures[n:] == signatures[:-n])
+    calls, count = list(map(_call, kernels)), len(kernels)
+    periods = (n for n in range(2, count // 2 + 1) if not count % n and calls[n:] == calls[:-n])
     return count if all(map(joins_two, kernels)) else next(periods, count)

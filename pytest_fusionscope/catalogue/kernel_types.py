@@ -19,6 +19,10 @@ class Entry(NamedTuple):
     special_case_of: str | None = None
     # The operator that every pattern takes it for, as it differs only in a detail.
     counts_as: str | None = None
+    # The operator that it is with one more, optional, stage. So it also replaces what that one does.
+    extends: str | None = None
+    # The operators that it computes, in order, where its name does not list them.
+    parts: str = ""
     # A word that it shares with its like in the built-in patterns.
     group: str | None = None
     # For arithmetic, the patterns' word for it with two tensors, and with a tensor and a number.
@@ -49,8 +53,9 @@ LISTED = {
         Entry("Gemm", group="plain_matmul"),
         Entry("BatchMatMul", "Bmm", group="batch_matmul"),
         Entry("Baddbmm", group="batch_matmul"),
+        Entry("QuantBatchMatmul", extends="MatMul"),
         *_each(
-            """TransposeBatchMatMul GroupedMatmul QuantBatchMatmul WeightQuantBatchMatmul FusedMatMul FFN
+            """TransposeBatchMatMul GroupedMatmul WeightQuantBatchMatmul FusedMatMul FFN
             GroupedMatmulSwigluQuant GroupedMatmulAdd GroupedMatmulFinalizeRouting"""
         ),
     ],
@@ -59,19 +64,20 @@ LISTED = {
     ),
     OpFamily.NORM: [
         Entry("GemmaRmsNorm", counts_as="RmsNorm"),
+        Entry("AddRmsNormBias", extends="AddRmsNorm"),
         Entry("BatchNorm", calls="batchnormlegit batchnormlegitnotraining"),
         Entry("BNInfer", "BNInference", counts_as="BatchNorm", kind="batchnorm"),
         Entry("BNTrainingUpdate", kind="batchnorm"),
         Entry("LayerNormXBackprop", kind="layernormgrad", calls="layernormxgrad"),
         *_each(
             """RmsNorm LayerNorm AdaLayerNorm GroupNorm InstanceNorm DeepNorm BNTrainingReduce
-            LayerNormBetaGammaBackprop AddRmsNorm AddRmsNormBias AddRmsNormCast AddRmsNormQuant
+            LayerNormBetaGammaBackprop AddRmsNorm AddRmsNormCast AddRmsNormQuant
             AddRmsNormDynamicQuant AddRmsNormDynamicMxQuant RmsNormQuant AddLayerNorm AddLayerNormQuant
             GroupNormSilu GroupNormSwish"""
         ),
     ],
     OpFamily.ROPE: [
-        Entry("Rope", "RotaryMul RotaryPositionEmbedding"),
+        Entry("Rope", "Rotary RotaryMul RotaryPositionEmbedding"),
         Entry("RopeWithSinCosCache", kind="mrope"),
         *_each("ApplyRotaryPosEmb InterleaveRope _triton_rope"),
     ],
@@ -79,18 +85,20 @@ LISTED = {
         *_each("Relu LeakyRelu PRelu", group="any_relu"),
         Entry("Relu6", counts_as="Relu"),
         Entry("Silu", "Swish"),
-        Entry("FastGelu", counts_as="Gelu"),
+        Entry("SwiGlu", parts="Silu Mul"),
+        Entry("GeGlu", parts="Gelu Mul"),
+        Entry("DequantSwigluQuant", extends="SwiGluQuant"),
+        Entry("FastGelu", counts_as="Gelu", parts="Gelu"),
         Entry("QuickGelu", counts_as="Gelu"),
         Entry("Hardtanh", group="clip", kind="clamp"),
         *_each(
             """Elu Selu Celu Gelu Mish Sigmoid HardSigmoid HardSwish Tanh Softplus Softsign LogSigmoid
-            Threshold Glu SwiGlu GeGlu GeluMul SiluMul SwiGluQuant DequantSwigluQuant GeluQuant GeluApprox
-            FasterGelu ClippedSwiglu"""
+            Threshold Glu GeluMul SiluMul SwiGluQuant GeluQuant GeluApprox FasterGelu ClippedSwiglu"""
         ),
     ],
     OpFamily.ELEMENTWISE: [
         Entry("Add", with_a_number="Adds", arithmetic=_SUM),
-        Entry("BiasAdd", counts_as="Add"),
+        Entry("BiasAdd", "Bias", counts_as="Add", parts="Add"),
         Entry("Axpy", arithmetic=_SUM, kind="add"),
         Entry("AssignAdd", arithmetic=_SUM, kind="add"),
         Entry("Sub", with_a_number="Subs", arithmetic=_DIFFERENCE),
@@ -101,7 +109,7 @@ LISTED = {
         Entry("Pow", "Power", "Pows"),
         Entry("Square", special_case_of="Pow", kind="pow"),
         *_each("Maximum Minimum", group="clip"),
-        Entry("Clamp", "ClipByValue", group="clip"),
+        Entry("Clamp", "Clip ClipByValue", group="clip"),
         *_each("ClampMin ClampMax", group="clip", kind="clamp"),
         Entry("Equal", kind="eq"),
         Entry("NotEqual", kind="ne"),
@@ -125,9 +133,12 @@ LISTED = {
         ),
     ],
     OpFamily.QUANTISE: [
-        *_each("Quantize AscendQuant", group="static_quant", kind="quantize"),
+        Entry("Quantize", "Quant", group="static_quant", kind="quantize"),
+        Entry("AscendQuant", parts="Quantize", group="static_quant", kind="quantize"),
+        Entry("Dequantize", "Dequant"),
+        Entry("AscendDequant", parts="Dequantize"),
         Entry("AscendAntiQuant", kind="antiquant"),
-        *_each("AscendDequant Dequantize DynamicQuant DynamicMxQuant DynamicBlockQuant"),
+        *_each("DynamicQuant DynamicMxQuant DynamicBlockQuant"),
     ],
     OpFamily.LAYOUT: [
         Entry("Reverse", kind="flip"),
@@ -181,6 +192,7 @@ LISTED = {
     ],
     OpFamily.FUSED_COMMUNICATION: [
         Entry("MatmulAllReduce", calls="mmallreducebase quantmatmulallreduce weightquantmatmulallreduce"),
+        Entry("MegaMoe", parts="GroupedMatmul"),
         Entry("AllGatherMatmul", calls="allgatherbasemm allgatherquantmm"),
         Entry("MatmulReduceScatter", calls="mmreducescatterbase quantmmreducescatter"),
         *_each(

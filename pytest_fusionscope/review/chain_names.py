@@ -9,12 +9,12 @@ from difflib import get_close_matches
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.catalogue.extensions import Catalogue
+from pytest_fusionscope.catalogue.name_parts import COLLECTIVES
 from pytest_fusionscope.catalogue.operators import LISTED_TYPES, entry_of, general_name, stem, takes_a_number
 from pytest_fusionscope.catalogue.pattern_language import words_in
 from pytest_fusionscope.catalogue.ready_made import ReadyMade
 
 _VERSION = re.compile(r"(?<=.)v\d+$")
-COLLECTIVES = ("allreduce", "allgather", "reducescatter", "alltoallv", "alltoall")
 
 
 def common_name(op: str) -> str:

@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
 from collections.abc import Sequence
 
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.boundary import joins_two
 from pytest_fusionscope.capture.kernels import Kernel
-from pytest_fusionscope.catalogue.operators import is_already_fused, listed_family, stem
+from pytest_fusionscope.catalogue.name_parts import mentions, operators_in, parts_of
+from pytest_fusionscope.catalogue.operators import CUBE_FAMILIES, is_already_fused, listed_family, stem
 
-# Each function, the names that compute it, and the names that may hold it as a part.
+# Each function, the operator that computes it, and words for those that may hold it as a part.
 _FUNCTIONS = {
-    "an RMS norm": ("rmsnorm", ""),
-    "a layer norm": ("layernorm", ""),
-    "a group norm": ("groupnorm", ""),
-    "a GELU": ("gelu|geglu", ""),
-    "a SiLU": ("silu|swish|swiglu", ""),
-    "a ReLU": ("relu", ""),
-    "a sigmoid": ("sigmoid", "silu|swish|glu|gelu"),
-    "a tanh": ("tanh", "gelu|geglu"),
-    "a softmax": ("softmax", "attention"),
-    "a rotation": ("rope|rotary", ""),
-    "a clamp": ("clip|clamp", "quant"),
+    "an RMS norm": ("rmsnorm", ()),
+    "a layer norm": ("layernorm", ()),
+    "a group norm": ("groupnorm", ()),
+    "a GELU": ("gelu", ()),
+    "a SiLU": ("silu", ()),
+    "a ReLU": ("relu", ()),
+    "a sigmoid": ("sigmoid", ("silu", "gelu")),
+    "a tanh": ("tanh", ("gelu",)),
+    "a softmax": ("softmax", ("attention",)),
+    "a rotation": ("rope", ()),
+    "a clamp": ("clamp", ("quant",)),
 }
-# A name made of these words alone says all that the kernel does.
-_STOCK = re.compile(
-    r"(inplace|add|bias|rms|layer|group(ed)?|batch|norm|matmul|mul|cast|(de)?quant|dynamic|swiglu|geglu|(fast)?gelu"
-    r"|silu|swish|relu|softmax|rotary|positionembedding|(prompt|incre)?flashattention(score)?|conv[23]d|v\d)+"
-)
-# How many Adds and Muls each word accounts for.
-_ARITHMETIC = {"add": "add|bias|matmul|conv", "mul": "(?<!mat)mul|glu|quant"}
+# Plain arithmetic, and the families of which each operator accounts for one: a bias, or a scale.
+_ARITHMETIC = {"an Add": ("add", CUBE_FAMILIES), "a Mul": ("mul", {OpFamily.QUANTISE})}
 # Caching, folding and deleting copies remove none of these.
 _INDISPENSABLE = frozenset(
     {
@@ -99,40 +93,38 @@ def lost_functions(
 ) -> tuple[str, ...]:
     """What the before side computes, and the after side's stock operators do not."""
     computing = [kernel for kernel in after if kernel.family not in (OpFamily.LAYOUT, OpFamily.COMMUNICATION)]
-    is_stock = all(_STOCK.fullmatch(stem(kernel.op)) for kernel in computing)
-    # Plain arithmetic may be any function, written out.
-    if not computing or not is_stock or any(kernel.family is OpFamily.ELEMENTWISE for kernel in computing):
+    if not computing or not all(map(_name_says_all, computing)):
         return ()
-    old, new = _texts(before), _texts(computing)
-    lost, written_out = [], any("attention" in text for text in new)
-    for function, (computes, holds) in _FUNCTIONS.items():
-        was, now = (sum(bool(re.search(computes, text)) for text in texts) for texts in (old, new))
+    old, new = list(map(_text, before)), list(map(_text, computing))
+    lost, written_out = [], mentions(" ".join(new), "attention")
+    for function, (operator, holders) in _FUNCTIONS.items():
+        was, now = (sum(operator in operators_in(text) for text in texts) for texts in (old, new))
         written_out |= now > was
         # One launch may stand for several side by side, but then it takes all their operands.
-        if was > now and (not now or operands_gone) and not (holds and re.search(holds, " ".join(new))):
+        if was > now and (not now or operands_gone) and not mentions(" ".join(new), *holders):
             lost.append(function)
-    if not written_out:
-        plain = Counter(word for kernel in before for word in _ARITHMETIC if _is_plain(kernel, word))
-        plain.subtract({word: len(re.findall(words, " ".join(new))) for word, words in _ARITHMETIC.items()})
-        # Siblings bring an Add each, which one packed launch does at once.
-        siblings = sum(kernel.family is computing[0].family for kernel in before)
-        lost += [
-            f"{'an Add' if word == 'add' else 'a Mul'}"
-            for word, left in plain.items()
-            if left >= max(siblings, 1)
-        ]
+    if written_out:
+        return tuple(lost)
+    # Siblings bring an Add each, which one packed launch does at once.
+    siblings = sum(kernel.family is computing[0].family for kernel in before)
+    for function, (operator, families) in _ARITHMETIC.items():
+        was = sum(_is_plain(kernel, operator) for kernel in before)
+        now = sum(part == operator or listed_family(part) in families for part in operators_in(" ".join(new)))
+        if was - now >= max(siblings, 1):
+            lost.append(function)
     return tuple(lost)
 
 
-def _texts(kernels: Sequence[Kernel]) -> list[str]:
-    """A graph compiler lists in a kernel's name the operators that it fused in."""
-    listed = (not kernel.name.startswith("aclnn") and len(kernel.name) > len(kernel.op) for kernel in kernels)
-    return [
-        (kernel.name if is_listed and stem(kernel.op) in kernel.name.lower() else kernel.op)
-        .lower()
-        .replace("_", "")
-        for kernel, is_listed in zip(kernels, listed, strict=True)
-    ]
+def _name_says_all(kernel: Kernel) -> bool:
+    """Plain arithmetic may be any function, written out. What also communicates has options of its own."""
+    is_open = kernel.family in (OpFamily.ELEMENTWISE, OpFamily.FUSED_COMMUNICATION)
+    return not is_open and bool(parts_of(stem(kernel.op)))
+
+
+def _text(kernel: Kernel) -> str:
+    """A graph compiler lists in a kernel's name the operators that it fused in. A library names its call."""
+    is_listed = not kernel.launch.call and stem(kernel.op) in kernel.name.lower()
+    return kernel.name if is_listed and len(kernel.name) > len(kernel.op) else kernel.op
 
 
 def _is_plain(kernel: Kernel, word: str) -> bool:

@@ -19,12 +19,12 @@ from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Integers, Mask
-from pytest_fusionscope.catalogue.operators import is_backward, stem
+from pytest_fusionscope.catalogue.name_parts import COLLECTIVES, parts_of
+from pytest_fusionscope.catalogue.operators import entry_of, is_backward, stem
 from pytest_fusionscope.catalogue.ready_made import COPIES, ReadyMade
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.dataflow.linking import Linker
 from pytest_fusionscope.review.chain_names import (
-    COLLECTIVES,
     asks_for_a_version,
     common_name,
     names_for,
@@ -34,34 +34,9 @@ from pytest_fusionscope.scope.declared import find_chain, is_named
 from pytest_fusionscope.scope.matching import Patterns
 from pytest_fusionscope.scope.run import Run
 
-# Operators that also stand for the unfused form of one in the catalogue. It holds one way only: two
-# RotaryMuls are an unfused ApplyRotaryPosEmb, but no unfused RotaryMul.
-_ALIASES = {
-    "geglu": "gelumul",
-    "gelumul": "geglu",
-    "fastgelu": "gelu",
-    "silumul": "swiglu",
-    "siluandmul": "swiglu",
-    "dequantswigluquant": "swigluquant",
-    "groupnormsilu": "groupnormswish",
-    "groupnormswish": "groupnormsilu",
-    "gemmarmsnorm": "rmsnorm",
-    "addrmsnormbias": "addrmsnorm",
-}
+# The catalogue's operators for these two families. Any of a family stands for that one's unfused form.
 _ATTENTION, _ROPE = "flashattentionscore", "rotarypositionembedding"
-# The words that a fused operator's name is made of, and other names for them.
-_PART = re.compile(
-    "|".join(COLLECTIVES) + "|(?:grouped|batch)?matmul|(?:rms|layer|group)norm|(?:dynamic|de)?quant"
-    "|add|mul|cast|swiglu|geglu|gelu|silu|relu|sigmoid|tanh|softmax|rope"
-)
-_SPELLINGS = {
-    "fastgelu": "gelu",
-    "ascendquant": "quant",
-    "quantize": "quant",
-    "ascenddequant": "dequant",
-    "quantbatchmatmul": "matmul",
-}
-_FILLERS = re.compile(r"^(?:hcom|npu|triton|_*fused)_|_kernel$|_")
+_FILLERS = re.compile(r"^(?:hcom|npu|triton|_*fused)_|_kernel$|_?and(?=_?mul)|_")
 
 
 class Site(NamedTuple):
@@ -161,7 +136,9 @@ class Searcher:
         """The names under which the catalogue and the extensions know its unfused form."""
         catalogue, name = self._configuration.catalogue, _plain(op)
         family, direction = catalogue.family(op), "grad" * is_backward(op)
-        names = {stem(op), name, _ALIASES.get(name, name)}
+        names = {stem(op), name, stem(entry_of(name).counts_as or name)}
+        if len(parts := _parts(op)) > 1:
+            names |= {other for other in self._replaceable if parts_of(other) == parts}
         if family is OpFamily.ROPE:
             names.add(_ROPE + direction)
         # The family also holds linear attention, which has no softmax.
@@ -215,16 +192,17 @@ class Searcher:
 
 
 def _plain(op: str) -> str:
-    """`fused_add_rms_norm_kernel` gives `addrmsnorm`."""
-    return _FILLERS.sub("", stem(op)).removeprefix("fused") if "_" in op else stem(op)
+    """`fused_add_rms_norm_kernel` gives `addrmsnorm`, and `SiluAndMul` gives `silumul`."""
+    name = _FILLERS.sub("", stem(op))
+    return name.removeprefix("fused") if "_" in op else name
 
 
 @cache
 def _parts(op: str) -> tuple[str, ...]:
-    """The operators that its name lists, or nothing if the name holds any other word."""
+    """The operators that it stands for, or nothing if its name holds any other word."""
     name = common_name(_plain(op))
-    name = _SPELLINGS.get(name, name)
-    return () if _PART.sub("", name) else tuple(_PART.findall(name))
+    entry = entry_of(name)
+    return parts_of(stem(entry.extends or entry.counts_as or name))
 
 
 def _name_of(entry: ReadyMade) -> str:

@@ -47,7 +47,13 @@ def test_warm_up_is_no_part_of_a_step():
 @pytest.mark.parametrize("steps", [1, 2, 5])
 @pytest.mark.parametrize(
     ("op", "us", "waits_us"),
-    [("MoeDistributeDispatchV2", 101, 101), ("MoeDistributeDispatchV2", 99, 0), ("MatmulAllReduce", 900, 0)],
+    [
+        ("MoeDistributeDispatchV2", 101, 101),
+        ("MoeDistributeDispatchV2", 99, 0),
+        ("MatmulAllReduce", 900, 0),
+        ("mega_moe_kernel", 900, 0),
+        ("DispatchFFNCombine", 900, 0),
+    ],
 )
 def test_a_steady_wait_does_not_depend_on_the_number_of_steps(steps, op, us, waits_us):
     """The plain kernels take 10 us."""

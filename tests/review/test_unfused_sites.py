@@ -50,6 +50,8 @@ def searcher(kernels):
         ("MatmulAllReduce", [MATMUL, WIDEN, SUM], [MATMUL, RELU, SUM]),
         ("MatmulAllReduce", [MATMUL, SUM], [MATMUL, SUM.but(op="hcom_allGather_", name=None)]),
         ("MatmulAllReduceAddRmsNorm", [MATMUL.but(op="MatmulAllReduce"), ADD, *RMS], [MATMUL, ADD, NORM]),
+        ("silu_and_mul", [vec("Swish"), MUL], [vec("Swish"), ADD]),
+        ("gelu_and_mul_kernel", [vec("Gelu"), MUL], [vec("Swish"), MUL]),
         ("MulRelu", [MUL, WIDEN, RELU], [MUL, vec("Relu", 1, "7", "7")]),
         ("mul_relu_kernel", [MUL, RELU], [vec("mul_relu_kernel"), RELU]),
     ],
