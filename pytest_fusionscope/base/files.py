@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import math
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any, NamedTuple
 
 from pytest_fusionscope.base.errors import FusionscopeError
 
-# In order of preference: most UTF-8 text is valid GB18030 too.
 _ENCODINGS = ["utf_8", "utf_16", "gb18030"]
 ENCODINGS_READ = "UTF-8, UTF-16 with a byte-order mark, or GB18030"
 MAX_JSON_BYTES = 16 * 2**20
@@ -30,28 +28,23 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 class Decoded(NamedTuple):
-    """`mark + text.encode(encoding)` gives the bytes back."""
-
     text: str
+    # As Python names it. Writing the text in it keeps the byte-order mark of UTF-8 or UTF-16.
     encoding: str
-    mark: bytes
 
 
 def decode(data: bytes, path: object) -> Decoded:
     import charset_normalizer  # slow to import, and the plugin loads this module
 
     # Kernel names and shapes are no natural language, so only validity counts: no text is too "messy".
-    readings = charset_normalizer.from_bytes(
-        data, steps=1, chunk_size=8, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    )
-    reading = min(readings, key=lambda each: _ENCODINGS.index(each.encoding), default=None)
+    reading = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
     if reading is None:
         raise FusionscopeError(f"{path}: not text in a known encoding; save it as {ENCODINGS_READ}")
-    encoding = reading.encoding
-    if encoding == "utf_16":  # plain "utf_16" would write this machine's byte order, not the file's
-        encoding += "_be" if data.startswith(codecs.BOM_UTF16_BE) else "_le"
-    mark = "\ufeff".encode(encoding) if reading.bom else b""
-    return Decoded(data[len(mark) :].decode(encoding), encoding, mark)
+    return Decoded(
+        str(reading), "utf_8_sig" if reading.bom and reading.encoding == "utf_8" else reading.encoding
+    )
 
 
 def read_text(path: Path, limit: int) -> str:

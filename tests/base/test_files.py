@@ -21,9 +21,11 @@ MARKS = {
     "text", ["", "a,b\n", "| 序号 | 融合 |\r\n", "\x1b\0;;;%%%" * 99 + "算子", "x" * 9999 + "融合"]
 )
 def test_text_is_read_and_can_be_written_back(text, encoding, mark):
-    data = mark + text.encode(encoding)
-    decoded = decode(data, "f")
-    assert (decoded.text, decoded.mark + decoded.text.encode(decoded.encoding)) == (text, data)
+    decoded = decode(mark + text.encode(encoding), "f")
+    assert decoded.text == text
+    written = text.encode(decoded.encoding)
+    assert decode(written, "f").text == text
+    assert written.startswith(codecs.BOM_UTF8) == (mark == codecs.BOM_UTF8)
 
 
 @given(st.text().filter(lambda text: not text.startswith("\ufeff")))

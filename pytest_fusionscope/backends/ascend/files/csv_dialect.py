@@ -6,14 +6,17 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+import pyarrow as pa
+
 from pytest_fusionscope.backends.ascend.files import columns
 from pytest_fusionscope.backends.ascend.files.cells import MISSING_TEXTS
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.files import decode
+from pytest_fusionscope.base.files import ENCODINGS_READ, decode
 from pytest_fusionscope.capture.opening import opened
 
 MAX_LINE_CHARACTERS = 2**17
@@ -31,7 +34,7 @@ class Dialect:
     delimiter: str
     header_line: int
     header: tuple[str, ...]
-    # Bytes before the first data row, in the file's own encoding.
+    # Bytes before the first data row, in UTF-8.
     data_offset: int
     positions: dict[str, int]
 
@@ -43,11 +46,11 @@ def sniff(path: Path) -> Dialect:
         raise FusionscopeError(f"{path}: the file is empty; export the capture again")
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise FusionscopeError(f"{path}: this is a workbook or an archive; use the profiler's own CSV")
-    text, encoding, mark = decode(_whole_characters(head), path)
-    offset = len(mark)
+    text, encoding = decode(_whole_characters(head), path)
+    offset = 0
     lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n|$)", text)[:_MAX_TITLE_LINES]
     for number, line in enumerate(lines, 1):
-        offset += len(line.encode(encoding))
+        offset += len(line.encode())
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line.replace("\0", "?")], delimiter=delimiter), [])
             if columns.looks_like_header(cells):
@@ -64,6 +67,21 @@ def _whole_characters(head: bytes) -> bytes:
     if len(head) < _HEAD_BYTES:
         return head
     return head[: next((end for end in range(len(head), 0, -2) if head[end - 1] in _CUT_AFTER), None)]
+
+
+@contextmanager
+def opened_at_data(dialect: Dialect) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """The rows below the header in UTF-8, and the file itself for measuring progress."""
+    with opened(dialect.path) as (content, raw):
+        if dialect.encoding != "utf_8":
+            content = io.BufferedReader(
+                pa.transcoding_input_stream(pa.PythonFile(content, "r"), dialect.encoding, "utf_8")
+            )
+        try:
+            content.read(dialect.data_offset)
+            yield content, raw
+        except UnicodeError as error:
+            raise FusionscopeError(f"{dialect.path}: cut off or not in {ENCODINGS_READ}: {error}") from error
 
 
 def data_rows(dialect: Dialect) -> Iterator[tuple[int, list[str], bool]]:
@@ -84,9 +102,8 @@ def data_rows(dialect: Dialect) -> Iterator[tuple[int, list[str], bool]]:
             ended = line.endswith(("\n", "\r"))
             yield line.replace("\0", "?")
 
-    with opened(dialect.path) as (content, _):
-        content.read(dialect.data_offset)
-        text = io.TextIOWrapper(content, dialect.encoding, "replace", newline="")
+    with opened_at_data(dialect) as (content, _):
+        text = io.TextIOWrapper(content, "utf_8", "replace", newline="")
         # A quoted cell may hold line breaks, so a row may take several lines.
         rows = csv.reader(lines(text), delimiter=dialect.delimiter)
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 from collections import deque
@@ -24,16 +23,16 @@ from pytest_fusionscope.backends.ascend.files.csv_dialect import (
     Dialect,
     data_rows,
     is_blank,
+    opened_at_data,
     ragged_row_error,
     sniff,
 )
 from pytest_fusionscope.backends.ascend.files.last_cell import cut_last_cell
 from pytest_fusionscope.backends.ascend.files.table_builder import TableBuilder
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.files import ENCODINGS_READ, decode
+from pytest_fusionscope.base.files import decode
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.progress import Progress
-from pytest_fusionscope.capture.opening import opened
 from pytest_fusionscope.capture.table import KernelTable
 
 CHUNK_BYTES = 2 * 2**20
@@ -66,8 +65,7 @@ def read_csv(
 def _tables(dialect: Dialect, findings: list[Finding], progress: Progress) -> Iterator[Any]:
     path, size = dialect.path, dialect.path.stat().st_size
     parsing: deque[Future[Any]] = deque()
-    with opened(path) as (content, raw), ThreadPoolExecutor(_PARSERS) as pool:
-        content.read(dialect.data_offset)
+    with opened_at_data(dialect) as (content, raw), ThreadPoolExecutor(_PARSERS) as pool:
         try:
             for chunk in _whole_lines(dialect, content, findings):
                 parsing.append(pool.submit(_parse, dialect, chunk))
@@ -75,20 +73,17 @@ def _tables(dialect: Dialect, findings: list[Finding], progress: Progress) -> It
                     yield parsing.popleft().result()
                     progress(path.name, raw.tell(), size)
             yield from (future.result() for future in parsing)
-        except UnicodeError as error:
-            raise FusionscopeError(f"{path}: cut off or not in {ENCODINGS_READ}: {error}") from error
         except pa.ArrowInvalid as error:
             raise ragged_row_error(dialect) or FusionscopeError(f"{path}: not a CSV: {error}") from error
 
 
 def _whole_lines(dialect: Dialect, content: IO[bytes], findings: list[Finding]) -> Iterator[memoryview]:
-    """UTF-8 chunks that end where a row does, so that memory stays flat."""
-    decoder = None if dialect.encoding == "utf_8" else codecs.getincrementaldecoder(dialect.encoding)()
+    """Chunks that end where a row does, so that memory stays flat."""
     # Stepping back over a part line spares copying every chunk, where the file allows it.
-    can_step_back = not decoder and isinstance(content, io.BufferedReader) and content.seekable()
+    can_step_back = isinstance(content, io.BufferedReader) and content.seekable()
     rest, lines = b"", memoryview(b"")
     while data := content.read(CHUNK_BYTES):
-        data = rest + (decoder.decode(data).encode() if decoder else data)
+        data = rest + data
         end = _last_row_end(data, dialect)
         if end:
             lines = memoryview(data)[:end]
@@ -99,8 +94,6 @@ def _whole_lines(dialect: Dialect, content: IO[bytes], findings: list[Finding]) 
         if end and can_step_back:
             content.seek(-len(rest), io.SEEK_CUR)
             rest = b""
-    if decoder:
-        decoder.decode(b"", final=True)
     if rest:
         findings += cut_last_cell(dialect, lines, rest)
         yield memoryview(rest + b"\n")
