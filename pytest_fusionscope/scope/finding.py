@@ -98,6 +98,7 @@ class _Finder:
     ) -> None:
         self._flow, self._motif, self._run, self._most_guesses = flow, motif, run, most_guesses
         self._taken = taken
+        self._positions: dict[frozenset[str], list[int]] = {}
         self._search = Search(flow, motif, most_guesses, taken, memo)
 
     def match_at(self, form: Expr, root: Node) -> Match | None:
@@ -156,9 +157,12 @@ class _Finder:
         """A further result, among the kernels nearest to those that are laid."""
         first, last = min(node.members[0] for node in laid.nodes), max(node.position for node in laid.nodes)
         flow, words = self._flow, leading_words(side)
-        near = range(max(0, first - SPAN // 2), min(len(flow.graph), last + SPAN // 2))
-        region = flow.graph.region
-        alike = (at for at in near if region[at] == region[last] and flow.has(at, words))
+        if words not in self._positions:
+            self._positions[words] = _positions(flow, words)
+        positions, region = self._positions[words], flow.graph.region
+        near = positions[bisect_left(positions, first - SPAN // 2) : bisect_left(positions, last + SPAN // 2)]
+        sizes = self._search.sizes_read(side, laid)
+        alike = (at for at in near if region[at] == region[last] and flow.may_read(at, sizes))
         for position in sorted(alike, key=lambda at: max(first - at, at - last)):
             for node in flow.nodes_at(position):
                 if node not in laid.nodes:

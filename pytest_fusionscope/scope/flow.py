@@ -111,8 +111,12 @@ class Flow:
     def nodes_at(self, position: int) -> list[Node]:
         return [node for part in self.parts_of(position) if (node := self.current(part))]
 
-    def has(self, position: int, words: frozenset[str]) -> bool:
-        return any(not words.isdisjoint(node.words) for node in self.nodes_at(position))
+    def may_read(self, position: int, sizes: set[int | None]) -> bool:
+        """False only if it cannot read tensors of all these sizes. It spares building its nodes."""
+        inputs = self.graph.kernels[position].inputs
+        if not inputs or sizes.issubset([tensor.elements for tensor in inputs]):
+            return True
+        return not self.reads_by_its_links(position)
 
     def current(self, node: Node | None) -> Node | None:
         while node in self._replaced:

@@ -99,6 +99,13 @@ class Search:
             if isinstance(option, Op) and self._is_possible(option, node):
                 yield from self._at(option, node, laid)
 
+    def sizes_read(self, expr: Expr, laid: Laid) -> set[int | None]:
+        """The sizes of the bound values that whatever gives its result reads itself."""
+        if not isinstance(expr, Op) or "@slice" in self._through:
+            return set()
+        names = {operand.name for operand in expr.operands if isinstance(operand, Value)}
+        return {read.tensor.elements for name, read in laid.inputs if name and name in names and read.tensor}
+
     def _at(self, expr: Op, node: Node, laid: Laid) -> Iterator[Laid]:
         self._steps += 1
         known = next((each for name, each in laid.named if name == expr.name), None)
