@@ -45,9 +45,16 @@ def find_repeats(capture: Capture, rows: Integers) -> Repeats | None:
     repeats = rows[edges[0] : edges[-1]].reshape(len(edges) - 1, -1)
 
     # A model launches other kernels before its layers and after them. Before its steps, only a warm-up does.
-    stands_alone = run.end == len(rows) and (run.start == 0 or _holds_layers(operators[edges[0] : edges[1]]))
-    # One kernel again and again does not show how many launches make a call.
-    are_steps = stands_alone and repeats.shape[1] > 1 and _run_one_model(capture, repeats)
+    may_be_layers = run.start > 0 or _share_a_growing_length(capture, repeats)
+    if may_be_layers and _holds_layers(operators[edges[0] : edges[1]]):
+        may_be_layers = False
+    are_steps = (
+        run.end == len(rows)
+        and not may_be_layers
+        # One kernel again and again does not show how many launches make a call.
+        and repeats.shape[1] > 1
+        and _run_one_model(capture, repeats)
+    )
     idle_ns = np.median(capture.idle_before_ns[repeats[1:]], axis=0)
     return Repeats(
         spans_between(edges), are_steps, bool(idle_ns[0] > _PAUSE_FACTOR * idle_ns[1:].max(initial=0))
@@ -61,6 +68,13 @@ def _longest_run(tokens: Integers) -> PeriodicStretch | None:
 def _holds_layers(operators: Integers) -> bool:
     run = _longest_run(operators)
     return run is not None and run.period > 1 and 2 * run.coverage >= len(operators)
+
+
+def _share_a_growing_length(capture: Capture, repeats: Integers) -> bool:
+    """A KV cache grows from step to step, and has one length in all layers of a step."""
+    signatures, inputs = capture.signatures.codes[repeats], capture.table.text("input_shapes").codes[repeats]
+    grown = ((signatures[1:] == signatures[:-1]) & (inputs[1:] != inputs[:-1])).any(axis=1)
+    return bool(0 < 2 * grown.sum() < len(repeats))
 
 
 def _run_one_model(capture: Capture, repeats: Integers) -> bool:

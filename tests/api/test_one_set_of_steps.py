@@ -41,6 +41,11 @@ def of_width(width):
     return [cube("MatMul", 50, f"4,{width};{width},{2 * width}", f"4,{2 * width}"), vec("Relu", 10, "4")]
 
 
+def decodes(layers):
+    """Five steps, at 60 us a layer."""
+    return [[vec("Abs", 50, f"{length},8"), vec("Relu")] * layers for length in range(100, 105)]
+
+
 class Seen(NamedTuple):
     steps: int
     compute_us: float
@@ -99,6 +104,8 @@ CASES = {
     "layers and a head": ([STEP[1:]], False, Seen(1, 1370, {"steps-unknown"})),
     "an embedding and layers": ([STEP[:-1]], False, Seen(1, 1350, {"steps-unknown"})),
     "layers that widen": (list(map(of_width, (8, 16, 32, 64))), False, Seen(1, 240, {"steps-unknown"})),
+    "a cache that grows in each repeat": (decodes(layers=1), False, Seen(5, 60, {"steps-inferred"})),
+    "a cache that grows in every third": (decodes(layers=3), False, Seen(1, 900, {"steps-unknown"})),
     "no ids, and two steps": ([STEP] * 2, False, Seen(1, 2800, set())),
 }
 
