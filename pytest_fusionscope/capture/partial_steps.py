@@ -76,14 +76,14 @@ def _beyond(tokens: Integers, others: Integers) -> int:
 
 
 def _begins_with(whole: Integers, short: Integers) -> bool:
-    """With the same operators in any order, or in one order but for a few that either step lost."""
+    """In one order but for a few rows that either step lost, or in any order, as streams interleave."""
     begun = whole[: len(short)]
-    if not _beyond(short, begun):
+    # A step that lost a MatMul has the counts of one cut before its last MatMul, so a few must be in order.
+    if len(short) < (1 - MOST_LOST_A_STEP) * len(whole) and not _beyond(short, begun):
         return True
-    # Layers repeat, so counts alone would take a step with holes all through for a beginning.
     pairs = [(tokens[:-1].astype(np.int64) << 32) + tokens[1:] for tokens in (short, begun)]
     holes = min(np.ceil(FEW_ROWS * len(short)), (len(whole) - len(short)) / 4)
-    return _beyond(*pairs) <= 2 * holes and bool(np.isin(short, whole).all())
+    return len(short) > 1 and _beyond(*pairs) <= 2 * holes and bool(np.isin(short, whole).all())
 
 
 def _cut_short(capture: Capture, steps: Steps, number: int) -> PartialStep | None:

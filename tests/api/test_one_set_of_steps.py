@@ -87,6 +87,11 @@ CASES = {
     "a cut first step": ([STEP[20:], *[STEP] * 3], True, Seen(3, 1400, {"incomplete-steps"})),
     "lost rows": ([less(STEP, at) for at in (3, 12, 28, 37)], True, Seen(4, 1400, {"rows-lost"})),
     "each step lost an Add": ([less(STEP, at) for at in (1, 8, 15, 22)], True, Seen(4, 1400, {"rows-lost"})),
+    "the last step lost the like of its last kernel": (
+        [[*STEP, NORM], [*STEP, NORM], less([*STEP, NORM], 9)],
+        True,
+        Seen(3, 1410, {"rows-lost"}),
+    ),
     "a lost collective": (
         [[*STEP[:9], *[collective(5)] * launches, *STEP[9:]] for launches in (1, 1, 0, 1)],
         True,
