@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from pytest_fusionscope.analysis.configuration import Configuration
-from pytest_fusionscope.analysis.pipeline import analyze
+from pytest_fusionscope.analysis.pipeline import work_out
 from pytest_fusionscope.api import load as load_all
 from pytest_fusionscope.api import record_dataflow
 from pytest_fusionscope.base.settings import Settings
@@ -37,11 +37,11 @@ class Observed:
         settings = Settings(
             **{"min_step_pct": 0} | settings, dataflow=str(self.recording) if recorded else None
         )
-        return analyze(capture, Configuration.of(settings, Catalogue()))
+        return work_out(capture, Configuration.of(settings, Catalogue())).analysis
 
     def items(self, **settings):
         """The calls and the removals."""
-        return [item for item in self.analysis(**settings).plan.items if item.kind != "build"]
+        return [item for item in self.analysis(**settings).plan if item.kind != "build"]
 
 
 def _contents(tensor):

@@ -7,7 +7,7 @@ import pytest
 from pytest_fusionscope.api import record_dataflow
 
 from programs import WALL, written
-from support import plan
+from support import made, workings_of
 
 torch = pytest.importorskip("torch")
 
@@ -23,12 +23,17 @@ def record(step, path="fusion_dataflow.json"):
         return json.load(file)
 
 
-def analysed(step, write, **settings):
+def worked_out(step, write, **settings):
     """`write` launches the kernels of `step`. Without a step there is no recording."""
     if step:
         record(step, "step.json")
-    return plan([*written(write).kernels, WALL], dataflow=step and "step.json", min_step_pct=0, **settings)
+    capture = made([[*written(write).kernels, WALL]] * 3)
+    return workings_of(capture, dataflow=step and "step.json", min_step_pct=0, **settings)
+
+
+def analysed(step, write, **settings):
+    return worked_out(step, write, **settings).analysis
 
 
 def titled(analysis, words):
-    return [item for item in analysis.plan.items if words in item.title]
+    return [item for item in analysis.plan if words in item.title]

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from pytest_fusionscope.analysis.configuration import Configuration
-from pytest_fusionscope.analysis.pipeline import analyze
+from pytest_fusionscope.analysis.pipeline import work_out
 from pytest_fusionscope.backends.ascend.backend import ASCEND
 from pytest_fusionscope.base.progress import silent
 from pytest_fusionscope.base.settings import Settings
@@ -50,8 +50,12 @@ def configuration(**settings):
     return Configuration.of(Settings(**settings), Catalogue())
 
 
+def workings_of(capture, **settings):
+    return work_out(capture, configuration(**settings))
+
+
 def analysis_of(capture, **settings):
-    return analyze(capture, configuration(**settings))
+    return workings_of(capture, **settings).analysis
 
 
 def plan(kernels, **settings):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pytest_fusionscope.analysis.block_view import BlockView
-from pytest_fusionscope.analysis.offers import Offer, draft_at, removal, removal_at
 from pytest_fusionscope.analysis.proofs import note_unless_proven
+from pytest_fusionscope.analysis.proposals import Proposal, draft_at, removal, removal_at
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.catalogue.snippets import MisfitError
@@ -16,7 +16,7 @@ from pytest_fusionscope.scope.operands import read_at, recorded_at
 _LAYOUT = removal("Give attention the layout that its tensors already have")
 
 
-def attention_layouts(view: BlockView) -> Iterator[Offer | None]:
+def attention_layouts(view: BlockView) -> Iterator[Proposal | None]:
     graph = view.graph
     for position, kernel in enumerate(graph.kernels):
         if kernel.family is not OpFamily.ATTENTION or not (transposes := _transposes(graph, position)):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from pytest_fusionscope.analysis.block_view import BlockView
 from pytest_fusionscope.analysis.fusions import backward_of
-from pytest_fusionscope.analysis.offers import Offer
+from pytest_fusionscope.analysis.proposals import Proposal
 from pytest_fusionscope.base.origins import Origin
 from pytest_fusionscope.catalogue.ready_made import ReadyMade
 from pytest_fusionscope.dataflow.graph import Graph, Link, Members, connected_parts
@@ -17,7 +17,7 @@ from pytest_fusionscope.scope.objections import leaves_and_returns
 _Owners = dict[object, Counter[ReadyMade | None]]
 
 
-def tied_backward(views: Sequence[BlockView]) -> Iterator[Offer]:
+def tied_backward(views: Sequence[BlockView]) -> Iterator[Proposal]:
     """Autograd's kernels for a line or a function go away if the call replaces all of its forward kernels."""
     owners: _Owners = defaultdict(Counter)
     for view in views:

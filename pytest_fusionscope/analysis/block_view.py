@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -12,15 +13,19 @@ from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.base.peaks import Peaks
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.vocabulary import Rule
-from pytest_fusionscope.benefit.models import BenefitModel
+from pytest_fusionscope.benefit.estimates import Estimate, fused
+from pytest_fusionscope.benefit.models import DURATIONS, BenefitModel
 from pytest_fusionscope.benefit.pricing import Price, price
 from pytest_fusionscope.benefit.site import Site, measure_site
 from pytest_fusionscope.capture.blocks import Block
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import MIN_REPEATS
-from pytest_fusionscope.capture.table import Integers, robust_deviation
+from pytest_fusionscope.capture.table import Integers, Mask, robust_deviation
+from pytest_fusionscope.dataflow.declared_links import bridging_links
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.scope.matching import Candidate, Patterns
+
+_SAMPLE_SITES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,10 +36,11 @@ class BlockView:
     configuration: Configuration
     # The time of all steps, less the waits for peers. Every share of the step is of this.
     own_us: float
-    _sites: dict[Members, Site] = field(default_factory=dict)
+    # For each capture position, whether it mostly waits for peers.
+    peer_waits: Mask
     _prices: dict[Members, Price] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def graph(self) -> Graph:
         return self.patterns.graph
 
@@ -50,13 +56,20 @@ class BlockView:
     def peaks(self) -> Peaks | None:
         return self.configuration.peaks
 
-    @property
+    @cached_property
     def priced(self) -> bool:
         return self.capture.qualified and not self.settings.structure_only
 
     @cached_property
+    def _working(self) -> Mask:
+        """For each block position, whether it usually works. No fusion shortens a wait for peers."""
+        return np.asarray(self.peer_waits[self.block.rows].mean(axis=0) < 0.5)
+
+    @cached_property
     def compute_us(self) -> float:
-        return sum(kernel.duration_us for kernel in self.graph.kernels)
+        """One repeat: the sum of its working kernels' medians."""
+        working = np.roll(self._working, -self.graph.opening).tolist()
+        return sum((kernel.duration_us for kernel in compress(self.graph.kernels, working)), 0.0)
 
     @cached_property
     def noise_us(self) -> float | None:
@@ -64,7 +77,7 @@ class BlockView:
         if len(self.block.rows) < MIN_REPEATS:
             known_pct = self.peaks.noise_floor_pct if self.peaks else None
             return None if known_pct is None else known_pct / 100 * self.compute_us
-        times = self.capture.duration_us[self.block.rows].sum(axis=1)
+        times = self.capture.duration_us[self.block.rows].sum(axis=1, where=self._working)
         # A growing length is a trend, not noise; neighbouring repeats still differ by noise alone.
         deviation = (
             robust_deviation(np.diff(times)) / 2**0.5 if self.block.shapes_vary else robust_deviation(times)
@@ -81,20 +94,37 @@ class BlockView:
         """The kernels of ready-made operators that fit."""
         return frozenset(m for each in self.patterns.found if each.holds and each.fits for m in each.members)
 
-    def price(self, candidate: Candidate) -> Price:
-        members, models = candidate.members, self.configuration.models
-        if candidate.rule is Rule.DECLARED:
-            return price(
-                measure_site(self.unrolled, members, self.settings, self.peaks, declared=True), models
-            )
-        if members not in self._prices:
-            self._prices[members] = price(self.site(members), models)
-        return self._prices[members]
+    @cached_property
+    def has_origins(self) -> bool:
+        return any(self.graph.origins)
 
-    def site(self, members: Members) -> Site:
-        if members not in self._sites:
-            self._sites[members] = measure_site(self.graph, members, self.settings, self.peaks)
-        return self._sites[members]
+    def price(self, candidate: Candidate) -> Price:
+        if candidate.rule is Rule.DECLARED:
+            site = measure_site(self.unrolled, candidate.members, self.settings, self.peaks, declared=True)
+            return price(site, self.configuration.models)
+        return self._price(candidate.members)
+
+    def _price(self, members: Members) -> Price:
+        known = self._prices.get(members)
+        if known is None:
+            site = measure_site(self.graph, members, self.settings, self.peaks)
+            known = self._prices[members] = price(site, self.configuration.models if self.priced else ())
+        return known
+
+    def forget(self, sites: Iterable[Members]) -> None:
+        """Drop their prices. Those of a million kernels that do not repeat would take a gigabyte."""
+        for site in sites:
+            self._prices.pop(site, None)
+
+    def estimate(
+        self, members: Members, estimator: Callable[[Site, BenefitModel], Estimate] = fused
+    ) -> Estimate:
+        """For the plan: at the tables' price, unless the members need links that the graph lacks."""
+        if bridging_links(self.graph, members):
+            site = measure_site(self.graph, members, self.settings, self.peaks, declared=True)
+        else:
+            site = self._price(members).site
+        return estimator(site, self.model if self.priced else DURATIONS)
 
     def ceiling_us(self, candidate: Candidate) -> float | None:
         return self.price(candidate).ceilings_us.get(self.model.name) if self.priced else None
@@ -114,6 +144,11 @@ class BlockView:
         """The same as 0-based data rows, in the order in which they ran."""
         positions = self.capture.recorded_sites(self.positions(sites))
         return np.asarray(self.capture.table.row[positions[np.argsort(positions[:, 0], kind="stable")]])
+
+    def first_rows(self, sites: Sequence[Members]) -> Integers:
+        """The same for a few sites only, in the first repeat."""
+        sites = sites[:_SAMPLE_SITES]
+        return np.asarray(self.capture.table.row[self.positions(sites)[: len(sites)]])
 
     def occurrences(self, members: Members) -> int:
         wraps = self.graph.ring.wraps(members)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from pytest_fusionscope.analysis.block_view import BlockView
-from pytest_fusionscope.analysis.offers import Offer, draft_at, removal, removal_at
 from pytest_fusionscope.analysis.proofs import SAME_TENSOR
+from pytest_fusionscope.analysis.proposals import Proposal, draft_at, removal, removal_at
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.families import in_families
 from pytest_fusionscope.capture.kernels import Kernel
@@ -51,7 +51,7 @@ _REACH = 4
 _MOST_ATTENTIONS_IN_A_LAYER = 2
 
 
-def tables(view: BlockView) -> Iterator[Offer | None]:
+def tables(view: BlockView) -> Iterator[Proposal | None]:
     graph = view.graph
     waves = (at for at, kernel in enumerate(graph.kernels) if not kernel.words.isdisjoint(_WAVES))
     chains = [_table(graph, at) for at in waves if _takes_angles(graph, at)]
@@ -118,7 +118,7 @@ def _table_line(graph: Graph, name: str, chain: Members, s: Draft) -> str:
     return f"{name} = {code}"
 
 
-def masks(view: BlockView) -> Iterator[Offer | None]:
+def masks(view: BlockView) -> Iterator[Proposal | None]:
     graph = view.graph
     # A triangle of zeros is no mask.
     fills = [
@@ -193,7 +193,7 @@ def is_built_in_each_layer(capture: Capture, starts: Integers) -> bool:
     return bool(len(apart)) and np.median(apart) <= _MOST_ATTENTIONS_IN_A_LAYER
 
 
-def recorded_constants(view: BlockView, lost: set[int]) -> Iterator[Offer]:
+def recorded_constants(view: BlockView, lost: set[int]) -> Iterator[Proposal]:
     graph = view.graph
     constant: set[int] = set()
     for position in sorted(graph.facts.keys() - lost - view.held):
@@ -210,5 +210,5 @@ def recorded_constants(view: BlockView, lost: set[int]) -> Iterator[Offer]:
         if "buffer" in sources:
             s.condition("call self.compute.cache_clear() if code outside the recorded step changes a buffer")
         s.condition("it saves nothing where a length or a position is new at each step, as in a decode")
-        if offer := removal_at(view, _KEEP, part, s, _kept(graph, part, s)):
-            yield offer
+        if proposal := removal_at(view, _KEEP, part, s, _kept(graph, part, s)):
+            yield proposal

@@ -7,21 +7,21 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pytest_fusionscope.analysis.items import Item
-from pytest_fusionscope.analysis.results import Analysis
+from pytest_fusionscope.analysis.results import BlockPlan
 from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.scope.objections import objection_to
 
 _ROUNDING = 1e-6
 
 
-def inconsistencies(analysis: Analysis) -> Iterator[str]:
-    capture = analysis.capture
+def inconsistencies(capture: Capture, blocks: Sequence[BlockPlan], plan: Sequence[Item]) -> Iterator[str]:
     attention = capture.in_families(OpFamily.ATTENTION)
     on_stream = np.zeros(capture.rows, bool)
     on_stream[capture.critical.rows] = True
     anchors_before = np.cumsum(attention & on_stream & ~capture.communication)
     held = [np.zeros(0, np.int64)]
-    for block in analysis.blocks:
+    for block in blocks:
         for unit in block.units:
             rows = block.view.positions(unit.sites)
             if unit.table == 1:
@@ -38,7 +38,7 @@ def inconsistencies(analysis: Analysis) -> Iterator[str]:
     holders = np.bincount(np.concatenate(held))
     if (holders > 1).any():
         yield f"data row {capture.table.row[holders.argmax()]} is in two units of table 1"
-    yield from _in_the_items(analysis.plan.items if analysis.plan else ())
+    yield from _in_the_items(plan)
 
 
 def _in_the_items(items: Sequence[Item]) -> Iterator[str]:

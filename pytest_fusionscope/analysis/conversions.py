@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import chain
 
 from pytest_fusionscope.analysis.block_view import BlockView
-from pytest_fusionscope.analysis.offers import Offer, draft_at, removal, removal_at
 from pytest_fusionscope.analysis.proofs import SAME_TENSOR, feeding, note_if_shared, note_unless_proven
+from pytest_fusionscope.analysis.proposals import Proposal, draft_at, removal, removal_at
 from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.catalogue.motifs.removals import ROUND_TRIP
@@ -23,7 +23,7 @@ _AGAIN = removal("Convert the tensor once, and reuse the result")
 _UNDONE = "the second conversion undoes the first, on the same tensor"
 
 
-def layout_round_trips(view: BlockView) -> Iterator[Offer | None]:
+def layout_round_trips(view: BlockView) -> Iterator[Proposal | None]:
     graph = view.graph
     for motif, site in chain.from_iterable(view.patterns.removals.values()):
         is_firm = all(link.firm for link in graph.links_within(site))
@@ -35,7 +35,7 @@ def layout_round_trips(view: BlockView) -> Iterator[Offer | None]:
             yield offer
 
 
-def _one_format(view: BlockView, site: Members, gone: Members) -> Offer | None:
+def _one_format(view: BlockView, site: Members, gone: Members) -> Proposal | None:
     """The framework launches these on its own, so only its switch removes them."""
     s = draft_at(view, ())
     note_unless_proven(s, view.graph, site, _UNDONE)
@@ -47,7 +47,7 @@ def _one_format(view: BlockView, site: Members, gone: Members) -> Offer | None:
     return removal_at(view, _LAYOUT, site, s, "", gone)
 
 
-def _no_transposes(view: BlockView, site: Members) -> Offer | None:
+def _no_transposes(view: BlockView, site: Members) -> Proposal | None:
     graph, s = view.graph, draft_at(view, site)
     first, second, y = read_at(graph, site[0], 0), read_at(graph, site[-1], 0), made_at(graph, site[-1])
     if first and second and y:
@@ -74,7 +74,7 @@ def _restored(first: RecordedTensor, second: RecordedTensor) -> RecordedTensor |
     return restored if restored.view.is_contiguous else None
 
 
-def cast_round_trips(view: BlockView) -> Iterator[Offer | None]:
+def cast_round_trips(view: BlockView) -> Iterator[Proposal | None]:
     graph = view.graph
     for position, kernel in enumerate(graph.kernels):
         for link in feeding(graph, position) if "cast" in kernel.words and kernel.outputs else ():
@@ -123,7 +123,7 @@ def _is_inside_a_call(graph: Graph, site: Members) -> bool:
     return any(member in graph.facts and graph.facts[member].is_helper for member in site)
 
 
-def repeated_conversions(view: BlockView) -> Iterator[Offer | None]:
+def repeated_conversions(view: BlockView) -> Iterator[Proposal | None]:
     graph, earlier = view.graph, dict[object, int]()
     for position, kernel in enumerate(graph.kernels):
         facts = graph.facts.get(position)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pytest_fusionscope.analysis.block_view import BlockView
-from pytest_fusionscope.analysis.offers import Offer, removal, removal_at
+from pytest_fusionscope.analysis.proposals import Proposal, removal, removal_at
 from pytest_fusionscope.catalogue.operands import Bound, Operands
 from pytest_fusionscope.catalogue.operators import is_backward
 from pytest_fusionscope.catalogue.snippets import Draft, called
@@ -14,7 +14,7 @@ _FOLD = removal("Fold BatchNorm into the convolution's weights")
 _FOLD_TRANSPOSED = removal("Fold BatchNorm into the transposed convolution's weights")
 
 
-def folds(view: BlockView) -> Iterator[Offer | None]:
+def folds(view: BlockView) -> Iterator[Proposal | None]:
     graph = view.graph
     # While training, BatchNorm's statistics change at every step, so there is nothing to fold.
     for found in () if view.capture.trains else view.patterns.found:

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from pytest_fusionscope.analysis.foreach import FOREACH, from_kernels, from_recording
-from pytest_fusionscope.analysis.offers import Change, Offer, Outline, removal
+from pytest_fusionscope.analysis.proposals import Edit, Outline, Proposal, removal
 from pytest_fusionscope.base.vocabulary import Evidence, ItemKind
 from pytest_fusionscope.benefit.estimates import Estimate, batched
 from pytest_fusionscope.capture.families import in_families
@@ -30,7 +30,7 @@ _LEAST_TURNS = 4
 _MOSTLY_A_LAUNCH_US = 20.0
 # Their result's size is data, so the host must wait for it before it can go on.
 _SYNCS = frozenset({"nonzero", "maskedselect"})
-SUM_OF_NORMS = Change(
+SUM_OF_NORMS = Edit(
     ItemKind.CALL,
     "Replace the loop over gradient norms with torch._foreach_norm",
     "ForeachNorm",
@@ -39,7 +39,7 @@ SUM_OF_NORMS = Change(
 _SYNC = removal("Take the host sync out of the loop")
 
 
-def loop_offers(capture: Capture, explainer: Explainer | None) -> Iterator[Offer]:
+def loop_proposals(capture: Capture, explainer: Explainer | None) -> Iterator[Proposal]:
     stems = [stem(op) for op in capture.op.values]
     if _SYNCS.isdisjoint(stems) and not capture.trains:
         return
@@ -55,7 +55,7 @@ def loop_offers(capture: Capture, explainer: Explainer | None) -> Iterator[Offer
     breaks = np.flatnonzero((np.diff(kept) > 1) | (np.diff(capture.step_numbers[rows[kept]]) != 0)) + 1
     tokens = np.insert(codes, breaks, len(stems) + np.arange(len(breaks)))
     positions = np.insert(rows[kept], breaks, -1)
-    # One loop of the code runs in every step, and all those runs make one offer.
+    # One loop of the code runs in every step, and all those runs make one proposal.
     loops: dict[tuple[bytes, ...], list[Integers]] = defaultdict(list)
     shapes = capture.table.text("input_shapes").codes
     for run in find_runs(tokens, _LONGEST_BODY):
@@ -91,10 +91,11 @@ def _draft(turns: list[list[Recorded]]) -> Draft:
     return Draft(each.index for turn in turns for each in turn)
 
 
-def _outline(capture: Capture, turn: Integers) -> Outline:
-    """What its first kernel reads, and what its last one gives."""
-    inputs = capture.tensors(int(turn[0]))[0] or ()
-    return Outline(tuple((0, slot) for slot, each in enumerate(inputs) if each.shape), ((len(turn) - 1, 0),))
+def _outline(capture: Capture, turn: Integers, conditions: list[str], evidence: Evidence) -> Outline:
+    """It reads what its first kernel reads, and gives what its last one gives."""
+    tensors = capture.tensors(int(turn[0]))[0] or ()
+    inputs = tuple((0, slot) for slot, tensor in enumerate(tensors) if tensor.shape)
+    return Outline(tuple(dict.fromkeys(conditions)), (evidence,), inputs, ((len(turn) - 1, 0),))
 
 
 def _ops(capture: Capture, turns: Integers) -> tuple[str, ...]:
@@ -103,7 +104,7 @@ def _ops(capture: Capture, turns: Integers) -> tuple[str, ...]:
 
 def _sync(
     capture: Capture, runs: list[Integers], body: list[str], explainer: Explainer | None
-) -> Iterator[Offer]:
+) -> Iterator[Proposal]:
     """Only a loop that does little else: beside a Cube, the sync is the lesser part of each turn."""
     turns = np.concatenate(runs)
     shapes = capture.table.text("input_shapes").codes[turns[:, [name in _SYNCS for name in body]]]
@@ -131,25 +132,21 @@ def _sync(
     )
     # Work on a large tensor is still to be done, in one call for the whole loop.
     gone = tuple(np.flatnonzero(np.median(capture.duration_us[turns], axis=0) < _MOSTLY_A_LAUNCH_US).tolist())
-    offer = _offer(capture, _SYNC, s, code, turns, None)
-    yield replace(offer, gone=gone, keeps_one=True)
+    yield replace(_proposal(capture, _SYNC, s, code, turns, None), gone=gone, keeps_one=True)
 
 
-def _offer(
-    capture: Capture, change: Change, s: Draft, code: str, turns: Integers, each: Estimate | None
-) -> Offer:
+def _proposal(
+    capture: Capture, edit: Edit, s: Draft, code: str, turns: Integers, estimate: Estimate | None
+) -> Proposal:
     everything, snippet = tuple(range(turns.shape[1])), s.finished(code)
     evidence = Evidence.RECORDED if snippet.replaces else Evidence.ORDER
-    conditions = tuple(dict.fromkeys(s.conditions))
-    offer = Offer(
-        change, snippet, _ops(capture, turns), turns, each, everything, everything, conditions, (evidence,)
-    )
-    return replace(offer, outline=partial(_outline, capture, turns[0]))
+    outline = partial(_outline, capture, turns[0], s.conditions, evidence)
+    return Proposal(edit, snippet, _ops(capture, turns), turns, estimate, everything, everything, outline)
 
 
 def _over_tensors(
     capture: Capture, runs: list[Integers], body: list[str], explainer: Explainer | None
-) -> Iterator[Offer]:
+) -> Iterator[Proposal]:
     """Turns on tensors of different shapes cannot be a chain, so they walk a list."""
     turns, shapes = np.concatenate(runs), capture.table.text("input_shapes").codes[runs[0]]
     if not (capture.trains and all(name in FOREACH for name in body) and (shapes != shapes[0]).any()):
@@ -163,7 +160,7 @@ def _over_tensors(
     if not recorded:
         s.condition("confirm that each turn works on tensors of its own, all of one dtype")
     if [FOREACH[name].name for name in body] == ["norm", "pow", "add"]:
-        change, code = SUM_OF_NORMS, sum_of_norms(recorded, s)
+        edit, code = SUM_OF_NORMS, sum_of_norms(recorded, s)
     else:
         inputs = [capture.tensors(row)[0] for row in turns[0].tolist()]
         code = (
@@ -173,8 +170,8 @@ def _over_tensors(
         title = (
             f"Replace the loop over parameters with {calls[0] if len(calls) == 1 else 'torch._foreach calls'}"
         )
-        change = Change(ItemKind.CALL, title, call=", ".join(calls))
+        edit = Edit(ItemKind.CALL, title, call=", ".join(calls))
         code = "# torch.optim does this with foreach=True.\n" * (len(calls) > 2) + code
     estimates = [batched(capture.duration_us[run].ravel().tolist(), len(body)) for run in runs]
     low, likely, high = (np.sum([each[:3] for each in estimates], axis=0) / len(turns)).tolist()
-    yield _offer(capture, change, s, code, turns, Estimate(low, likely, high, estimates[0].by))
+    yield _proposal(capture, edit, s, code, turns, Estimate(low, likely, high, estimates[0].by))

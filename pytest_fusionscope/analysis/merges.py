@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from pytest_fusionscope.analysis.block_view import BlockView
 from pytest_fusionscope.analysis.first_round import FirstRound, Names
 from pytest_fusionscope.analysis.refusals import (
-    judged,
     refusals_from,
     refused_sites,
     site_objection,
     too_brief,
 )
 from pytest_fusionscope.analysis.results import Refusal, Unit
-from pytest_fusionscope.analysis.units import build_unit
+from pytest_fusionscope.analysis.units import Tally
 from pytest_fusionscope.base.vocabulary import RefusalCode, Rule
 from pytest_fusionscope.benefit.thresholds import CANNOT_PAY
 from pytest_fusionscope.dataflow.graph import Members
@@ -68,10 +68,9 @@ def later_rounds(view: BlockView, first: FirstRound, names: Names) -> tuple[list
         for link in graph.inputs[position]
         if link.firm and link.producer in piece
     ]
-    while merges := _possible_merges(view, [(piece[a], piece[b]) for a, b in linked], seen, refusals):
-        proposals = [(_merged_unit(view, group), group) for group in merges]
+    while merges := _judged_merges(view, [(piece[a], piece[b]) for a, b in linked], seen, refusals):
         changed: set[int] = set()
-        for unit, group in sorted(proposals, key=lambda each: -(each[0].benefit_pct or (0, 0))[1]):
+        for unit, group in sorted(merges, key=lambda judged: -(judged[0].benefit_pct or (0, 0))[1]):
             kernels = {member for site in unit.sites for member in site}
             if not changed.isdisjoint(kernels):
                 continue  # priced against pieces that have just grown; the next round prices it again
@@ -98,10 +97,10 @@ def _parts(view: BlockView, merge: _Merge) -> tuple[str, ...]:
     return tuple(name for _, name in sorted(listed + loose))
 
 
-def _possible_merges(
+def _judged_merges(
     view: BlockView, linked: list[_Merge], seen: set[Members], refusals: list[Refusal]
-) -> list[list[_Merge]]:
-    """Linked pairs of pieces not yet judged, grouped by what they would be. A group's sites are disjoint."""
+) -> list[tuple[Unit | Refusal, list[_Merge]]]:
+    """New linked pairs of pieces, grouped by what they would be. A group's sites are disjoint."""
     graph = view.graph
     groups: dict[tuple[tuple[str, ...], ...], dict[Members, _Merge]] = defaultdict(dict)
     held: dict[tuple[tuple[str, ...], ...], set[int]] = defaultdict(set)
@@ -115,7 +114,7 @@ def _possible_merges(
         elif held[key := (graph.ops(members), _parts(view, merge))].isdisjoint(members):
             groups[key][members] = merge
             held[key].update(members)
-    unprofitable = []
+    unprofitable, judged = [], []
     for group in groups.values():
         brief = too_brief(view, list(group))
         ruled_out = (
@@ -126,15 +125,18 @@ def _possible_merges(
         for objection in (*brief, *ruled_out):
             seen.add(objection.members)
             del group[objection.members]
+        if group:
+            judged.append((_merged_unit(view, group), list(group.values())))
+            view.forget(group)
     refusals += refusals_from(view, unpriced, table=2)
     # Their figures would be the whole merge's, where table 2 speaks of increments.
     refusals += [
         replace(u, saved_us={}, benefit_pct=None, step_pct=None) for u in refused_sites(view, unprofitable, 2)
     ]
-    return [list(group.values()) for group in groups.values() if group]
+    return judged
 
 
-def _merged_unit(view: BlockView, group: list[_Merge]) -> Unit | Refusal:
-    sites = [view.patterns.named(_members(merge), Rule.MERGE) for merge in group]
-    listed = [[Candidate(each.members, Rule.MERGE) for each in merge if each.name] for merge in group]
-    return judged(replace(build_unit(view, sites, 2, listed), parts=_parts(view, group[0])))
+def _merged_unit(view: BlockView, group: dict[Members, _Merge]) -> Unit | Refusal:
+    sites = [view.patterns.named(members, Rule.MERGE) for members in group]
+    listed = [[Candidate(p.members, Rule.MERGE) for p in merge if p.name] for merge in group.values()]
+    return replace(Tally(view, sites, 2, listed).judged(), parts=_parts(view, next(iter(group.values()))))

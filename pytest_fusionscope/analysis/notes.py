@@ -54,7 +54,7 @@ def advice(view: BlockView, sites: Sequence[Candidate]) -> Iterator[Advice]:
     pattern = sites[0].pattern
     # While training, BatchNorm's statistics change at every step, so there is nothing to fold.
     if pattern and pattern.advice and not (pattern.action == "fold" and view.capture.trains):
-        yield Advice(pattern.action, pattern.advice, None)
+        yield Advice(action=pattern.action, text=pattern.advice, removes_us=None)
     stretches: dict[Motif, list[Members]] = defaultdict(list)
     for site in sites:
         for remedy, members in _stretches(view, site):
@@ -64,7 +64,7 @@ def advice(view: BlockView, sites: Sequence[Candidate]) -> Iterator[Advice]:
         kernels = (view.unrolled.kernels[member] for members in found for member in members)
         removed = (k for k in kernels if remedy.action != "delete" or k.family == OpFamily.LAYOUT)
         removes_us = sum(kernel.duration_us for kernel in removed) / len(sites) if view.priced else None
-        yield Advice(remedy.action, remedy.advice or remedy.name, removes_us)
+        yield Advice(action=remedy.action, text=remedy.advice or remedy.name, removes_us=removes_us)
 
 
 def _stretches(view: BlockView, site: Candidate) -> Iterator[tuple[Motif, Members]]:

@@ -159,7 +159,7 @@ def _ceiling_pct(view: BlockView, site: Members) -> float:
         measure_site(local, tuple(member - first for member in site), view.settings, view.peaks),
         view.configuration.models,
     )
-    grounds = against_site(priced, (), view.model, view.settings)
+    grounds = against_site(priced, view.model, view.settings)
     if grounds and grounds[0] in CANNOT_PAY:
         return 0.0
     return 100 * priced.ceilings_us.get(view.model.name, 0.0) / view.compute_us

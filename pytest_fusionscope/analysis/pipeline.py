@@ -3,44 +3,46 @@
 from __future__ import annotations
 
 import gc
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+from msgspec.structs import asdict, replace
+
 from pytest_fusionscope.analysis.block_view import BlockView
+from pytest_fusionscope.analysis.block_writing import analysed_blocks
 from pytest_fusionscope.analysis.configuration import Configuration
-from pytest_fusionscope.analysis.first_round import Names, first_round
-from pytest_fusionscope.analysis.merges import later_rounds
-from pytest_fusionscope.analysis.operators import recognised_operators
+from pytest_fusionscope.analysis.consistency import inconsistencies
+from pytest_fusionscope.analysis.first_round import Names
 from pytest_fusionscope.analysis.phases import block_labels, by_block, passes
 from pytest_fusionscope.analysis.plan import plan_of
 from pytest_fusionscope.analysis.recordings import part_of
-from pytest_fusionscope.analysis.refusals import refusals_from
-from pytest_fusionscope.analysis.results import AlreadyFused, Analysis, BlockPlan
-from pytest_fusionscope.analysis.step_account import StepAccount, account, top_kernels
+from pytest_fusionscope.analysis.results import Analysis, BlockPlan, qualification_of
+from pytest_fusionscope.analysis.step_account import StepAccount, account, peer_waits, top_kernels
+from pytest_fusionscope.analysis.tables import tables_of
+from pytest_fusionscope.analysis.unknowns import unknown_operators
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.origins import Origin
 from pytest_fusionscope.base.progress import Progress, silent
 from pytest_fusionscope.base.settings import Settings
-from pytest_fusionscope.base.vocabulary import OpFamily, RefusalCode
+from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.benefit.models import RULES_VERSION
 from pytest_fusionscope.benefit.theory import capture_theory
 from pytest_fusionscope.capture.blocks import Block, find_blocks
 from pytest_fusionscope.capture.chips import reported_chip
 from pytest_fusionscope.capture.cut_steps import with_whole_steps
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import ORDER_LOST
-from pytest_fusionscope.catalogue.operators import is_already_fused, stem
 from pytest_fusionscope.dataflow.graph import Graph
-from pytest_fusionscope.dataflow.link_source import Overruled
 from pytest_fusionscope.dataflow.linking import Linker
 from pytest_fusionscope.scope.matching import Patterns
-from pytest_fusionscope.scope.objections import Objection
 from pytest_fusionscope.scope.opening import best_opening
-from pytest_fusionscope.scope.rules import draw
 from pytest_fusionscope.scope.run import Run
+
+_MAX_OPERATORS = 500
 
 
 @contextmanager
@@ -55,14 +57,32 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@dataclass(frozen=True, eq=False)
+class Workings:
+    """An analysis with what it was worked out from, so that a chain which it lacks can still be priced."""
+
+    analysis: Analysis
+    capture: Capture
+    blocks: tuple[BlockPlan, ...] = ()
+
+
 @collector_paused()
-def analyze(capture: Capture, configuration: Configuration, progress: Progress = silent) -> Analysis:
+def work_out(capture: Capture, configuration: Configuration, progress: Progress = silent) -> Workings:
     settings, catalogue, peaks = configuration.settings, configuration.catalogue, configuration.peaks
     run = Run.of(capture, catalogue, configuration.chip)
     chip = reported_chip(run.chips)
     drawn = capture.qualified or settings.structure_only
+    analysis = Analysis(
+        **asdict(qualification_of(capture, settings)),
+        rules_version=RULES_VERSION,
+        model=settings.model if capture.qualified and not settings.structure_only else None,
+        chip=chip,
+        drawn=drawn,
+        from_theory=configuration.model.from_theory,
+        peaks=peaks,
+    )
     if not drawn and any(finding.code == ORDER_LOST for finding in capture.findings):
-        return Analysis(capture, configuration, (), capture.findings, chip=chip)
+        return Workings(_with_operators(analysis, capture), capture)
     capture.require_order()
     capture = with_whole_steps(capture)
     findings = [*capture.findings, *_stream_findings(capture, settings)]
@@ -74,8 +94,8 @@ def analyze(capture: Capture, configuration: Configuration, progress: Progress =
     linker, names = Linker(evidenced.clues), Names()
     step, labels = _step_and_labels(capture, blocks) if blocks else (None, [])
     own_us = step.count * step.own_period_us if step else 0.0
-    plans = []
-    for block, part, label in zip(blocks, parts, labels, strict=True):
+    waits, tables = peer_waits(capture), []
+    for block, part in zip(blocks, parts, strict=True):
         graph, overruled = linker.block(
             part.kernels,
             block.waits.tolist(),
@@ -83,18 +103,34 @@ def analyze(capture: Capture, configuration: Configuration, progress: Progress =
             partial(best_opening, run=run) if part.cyclic else None,
         )
         patterns = Patterns(graph, run, _awaited(capture, block, graph))
-        view = BlockView(capture, block, patterns, configuration, own_us)
-        plans.append(replace(_plan(view, names, overruled), label=label))
+        view = BlockView(capture, block, patterns, configuration, own_us, waits)
+        tables.append(tables_of(view, names, overruled))
     findings += linker.findings()
-    unanchored_pct = capture_theory(capture, peaks).unanchored_pct if peaks and drawn else None
-    analysis = Analysis(capture, configuration, _with_coverage(plans), tuple(findings), unanchored_pct, chip)
-    analysis = replace(analysis, aligned_pct=evidenced.aligned_pct)
+    analysis = replace(
+        _with_operators(analysis, capture),
+        findings=tuple(findings),
+        aligned_pct=evidenced.aligned_pct,
+        unanchored_pct=capture_theory(capture, peaks).unanchored_pct if peaks and drawn else None,
+    )
     if step:
-        plan = plan_of(capture, analysis.blocks, step, settings, evidenced.clues.explainer)
-        analysis = replace(
-            analysis, step=step, top_kernels=tuple(top_kernels(capture, step.count)), plan=plan
-        )
-    return analysis if drawn else replace(analysis, blocks=())
+        plan, total = plan_of(capture, tables, step, settings, evidenced.clues.explainer)
+        heaviest = tuple(top_kernels(capture, step.count))
+        analysis = replace(analysis, step=step, top_kernels=heaviest, plan=plan, total=total)
+    if not drawn:
+        return Workings(analysis, capture)
+    written = tuple(analysed_blocks(capture, tables, labels, analysis.plan))
+    plans = tuple(
+        BlockPlan(table.view, block.units, block.refusals)
+        for table, block in zip(tables, written, strict=True)
+    )
+    problems = tuple(inconsistencies(capture, plans, analysis.plan))
+    return Workings(replace(analysis, blocks=written, problems=problems), capture, plans)
+
+
+def _with_operators(analysis: Analysis, capture: Capture) -> Analysis:
+    codes = np.flatnonzero(np.bincount(capture.op.codes[capture.warm & ~capture.communication]))
+    operators = sorted(capture.op.values[code] for code in codes.tolist())[:_MAX_OPERATORS]
+    return replace(analysis, operators=tuple(operators), unknown_operators=unknown_operators(capture))
 
 
 def _step_and_labels(capture: Capture, blocks: Sequence[Block]) -> tuple[StepAccount, list[str]]:
@@ -108,34 +144,6 @@ def _awaited(capture: Capture, block: Block, graph: Graph) -> dict[int, str]:
     waiting = [position for position, waits in enumerate(graph.waits) if waits]
     collectives = capture.awaited[block.rows[:, graph.ring.in_block(waiting)]].max(axis=0).tolist()
     return {position: capture.op[at] for position, at in zip(waiting, collectives, strict=True) if at >= 0}
-
-
-def _plan(view: BlockView, names: Names, overruled: Sequence[Overruled]) -> BlockPlan:
-    candidates, objections = draw(view.patterns)
-    objections += [Objection(RefusalCode.CODE_OVERRULES, (one, other), why) for one, other, why in overruled]
-    first = first_round(view, candidates, names)
-    merges, refused_merges = later_rounds(view, first, names) if view.priced else ([], [])
-    units = (*first.units, *merges)
-    # An early objection is moot where its kernels ended up in one unit after all.
-    home = {member: site for unit in units for site in unit.sites for member in site}
-    standing = [o for o in objections if len({home.get(m, (m,)) for m in o.members}) > 1]
-    stated = {objection.members for objection in standing}
-    refused_merges = [merge for merge in refused_merges if not stated.issuperset(merge.sites)]
-    fused = Counter(kernel.op for kernel in view.graph.kernels if is_already_fused(kernel.op, kernel.family))
-    carried = tuple(AlreadyFused(op, count) for op, count in fused.items())
-    refusals = (*first.refusals, *refused_merges, *refusals_from(view, standing))
-    return BlockPlan(view, units, refusals, carried, tuple(recognised_operators(view, units)))
-
-
-def _with_coverage(plans: list[BlockPlan]) -> tuple[BlockPlan, ...]:
-    """Rule 6: a fused kernel does not run at every site if the capture also holds what it replaces."""
-    unfused = {stem(each.ready_made.kernel) for plan in plans for each in plan.operators if each.fits}
-    return tuple(
-        replace(
-            plan, carried=tuple(replace(c, at_every_site=stem(c.op) not in unfused) for c in plan.carried)
-        )
-        for plan in plans
-    )
 
 
 def _origins(
@@ -156,8 +164,8 @@ def _stream_findings(capture: Capture, settings: Settings) -> Iterator[Finding]:
         yield warning(
             "peer-wait",
             f"{100 * waiting_us / capture.compute_us:.0f}% of the compute time is in kernels "
-            "that also wait for peers, which shrinks a unit's share of its block, so that fusion_scope.md "
-            "may leave out what the plan lists; follow the plan, or profile a balanced step",
+            "that also wait for peers; a wait that stands out is left out of every share, "
+            "but a shorter one cannot be told from work, so profile a balanced step to be sure",
         )
     if (
         critical.runner_up is not None

@@ -9,8 +9,8 @@ from pytest_fusionscope.analysis.block_view import BlockView
 from pytest_fusionscope.analysis.cacheable import masks, tables
 from pytest_fusionscope.analysis.conversions import cast_round_trips, layout_round_trips, repeated_conversions
 from pytest_fusionscope.analysis.folds import folds
-from pytest_fusionscope.analysis.offers import Offer, draft_at, removal, removal_at
 from pytest_fusionscope.analysis.proofs import SAME_TENSOR, feeding, note_if_shared, note_unless_proven
+from pytest_fusionscope.analysis.proposals import Proposal, draft_at, removal, removal_at
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.dataflow.graph import Graph, Link
 from pytest_fusionscope.scope.operands import made_at, read_at, recorded_at
@@ -24,7 +24,7 @@ _BY_ONE, _PLUS_ZERO = removal("Skip the scaling by 1"), removal("Skip the additi
 _NEUTRAL = {"mul": ("*", 1), "div": ("/", 1), "pow": ("**", 1), "add": ("+", 0), "sub": ("-", 0)}
 
 
-def removals(view: BlockView) -> Iterator[Offer]:
+def removals(view: BlockView) -> Iterator[Proposal]:
     """Where two share a kernel, the earlier one wins."""
     for find in (
         folds,
@@ -42,7 +42,7 @@ def removals(view: BlockView) -> Iterator[Offer]:
         yield from filter(None, find(view))
 
 
-def _identities(view: BlockView) -> Iterator[Offer | None]:
+def _identities(view: BlockView) -> Iterator[Proposal | None]:
     """Only a recording has the scalar. Inside a recognised operator, the kernel goes with the call."""
     graph = view.graph
     for position, facts in graph.facts.items():
@@ -65,7 +65,7 @@ def _identities(view: BlockView) -> Iterator[Offer | None]:
             yield removal_at(view, _BY_ONE if neutral else _PLUS_ZERO, (position,), s, code)
 
 
-def _zeros(view: BlockView) -> Iterator[Offer | None]:
+def _zeros(view: BlockView) -> Iterator[Proposal | None]:
     graph = view.graph
     for position, kernel in enumerate(graph.kernels):
         if not ("add" in kernel.words and kernel.inputs and kernel.outputs):
@@ -79,7 +79,7 @@ def _zeros(view: BlockView) -> Iterator[Offer | None]:
                 yield _adding_zeros(view, link)
 
 
-def _adding_zeros(view: BlockView, link: Link) -> Offer | None:
+def _adding_zeros(view: BlockView, link: Link) -> Proposal | None:
     graph, site = view.graph, link[:2]
     s = draft_at(view, site)
     s.take("x", read_at(graph, link.consumer, 1 - (link.input_slot or 0)))
@@ -102,7 +102,7 @@ def _is_lone_cat(kernel: Kernel) -> bool:
     return "tensormove" in kernel.words and kernel.launch.call == "Cat"
 
 
-def _lone_cats(view: BlockView) -> Iterator[Offer | None]:
+def _lone_cats(view: BlockView) -> Iterator[Proposal | None]:
     graph = view.graph
     for position in (at for at, kernel in enumerate(graph.kernels) if _is_lone_cat(kernel)):
         s, cat = draft_at(view, (position,)), recorded_at(graph, position)
@@ -119,7 +119,7 @@ def _lone_cats(view: BlockView) -> Iterator[Offer | None]:
         yield removal_at(view, _CAT, (position,), s, code)
 
 
-def _copies_back(view: BlockView) -> Iterator[Offer | None]:
+def _copies_back(view: BlockView) -> Iterator[Proposal | None]:
     graph = view.graph
     for position, kernel in enumerate(graph.kernels):
         is_explicit = kernel.launch.call in ("Clone", "Contiguous", "Cat")
@@ -138,7 +138,7 @@ def _copies_back(view: BlockView) -> Iterator[Offer | None]:
                 yield _in_place(view, link, min(names))
 
 
-def _in_place(view: BlockView, link: Link, name: str) -> Offer | None:
+def _in_place(view: BlockView, link: Link, name: str) -> Proposal | None:
     graph, site = view.graph, link[:2]
     s, update = draft_at(view, site), recorded_at(graph, link.producer)
     other, keywords = "other", ""

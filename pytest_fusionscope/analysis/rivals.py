@@ -1,56 +1,19 @@
-"""Candidates that share kernels: which one wins, and what the loser has left."""
+"""Candidates that share kernels: what the loser has left, and its refusal."""
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from itertools import count
+from collections.abc import Sequence
 from statistics import fmean
 
+from msgspec.structs import replace
+
 from pytest_fusionscope.analysis.block_view import BlockView
-from pytest_fusionscope.analysis.refusals import site_objection
 from pytest_fusionscope.analysis.results import Refusal
-from pytest_fusionscope.analysis.units import build_unit
-from pytest_fusionscope.base.vocabulary import RefusalCode, Rule
+from pytest_fusionscope.analysis.units import Tally
+from pytest_fusionscope.base.vocabulary import RefusalCode
 from pytest_fusionscope.dataflow.graph import Members, connected_parts
 from pytest_fusionscope.scope.matching import Candidate
 from pytest_fusionscope.scope.objections import objection_to
-
-
-def select_disjoint(
-    view: BlockView, pool: Iterable[Candidate]
-) -> tuple[dict[int, Candidate], list[Candidate]]:
-    """Greedily: a rejoined operator, then a ready-made one, then the larger ceiling."""
-    serial = count()
-
-    def entry(candidate: Candidate) -> tuple[bool, bool, float, int, Candidate]:
-        size = view.ceiling_us(candidate) if view.priced else len(candidate.members)
-        ready = bool(candidate.ready_made)
-        is_held = candidate.rejoined or bool(
-            candidate.found and candidate.found.holds and not view.graph.kernels[candidate.members[0]].is_cube
-        )
-        return not (ready and is_held), not ready, -(size or 0.0), next(serial), candidate
-
-    queue = sorted(map(entry, pool))
-    owner: dict[int, Candidate] = {}
-    losers = []
-    while queue:
-        candidate = heapq.heappop(queue)[-1]
-        holders = {owner.get(member) for member in candidate.members}
-        if holders == {None}:
-            owner |= dict.fromkeys(candidate.members, candidate)
-        elif len(holders) > 1:  # a stretch wholly inside one winner is no rival
-            losers.append(candidate)
-            for part in remains(view, candidate.members, set(candidate.members) & owner.keys()):
-                is_led = view.graph.kernels[part[0]].is_cube
-                rest = view.patterns.named(part, candidate.rule if is_led else Rule.VECTOR)
-                firm = (link for link in view.graph.links_within(part) if link.firm)
-                # Order alone holds a catalogue pattern together, and nothing else.
-                is_linked = rest.whole or len(connected_parts(part, firm)) == 1
-                if is_linked and not site_objection(view, rest):
-                    heapq.heappush(queue, entry(rest))
-    return owner, losers
 
 
 def remains(view: BlockView, members: Members, lost: set[int]) -> list[Members]:
@@ -94,7 +57,7 @@ def rival_refusal(
     left = "" if residual is None else f"; without them its residual is {residual:.1f} us a site (predicted)"
     reason = f"it shares kernels with {chains}, which {why if view.priced else 'was preferred'}{left}"
     return replace(
-        build_unit(view, sites, 1).refused(RefusalCode.RIVAL, reason),
+        Tally(view, sites).refusal(RefusalCode.RIVAL, reason),
         rival_of=tuple(dict.fromkeys(name for holder in holders if (name := winners[holder]))),
         residual_us=residual,
     )

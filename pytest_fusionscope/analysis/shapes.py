@@ -2,53 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_fusionscope.analysis.offers import Offer, Slot
-from pytest_fusionscope.base.tensors import Tensor, Tensors
+from pytest_fusionscope.analysis.items import Shape, type_of
+from pytest_fusionscope.analysis.proposals import Outline, Proposal, Slot
+from pytest_fusionscope.base.tensors import Tensors
 from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.table import Integers
+
+_SHAPE_COLUMNS = ("input_shapes", "input_dtypes", "output_shapes")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Shape:
-    inputs: Tensors
-    outputs: Tensors
-    # A step's sites with these tensors, and their kernels' time.
-    calls: float
-    time_us: float
-    # Of one such site: its kernels, and each one's first result.
-    members: tuple[str, ...]
-    results: tuple[Tensor | None, ...]
+@dataclass(slots=True)
+class _Runs:
+    """The sites that run on the same tensors."""
+
+    # Of the first: its kernels' types, and their capture positions.
+    ops: tuple[str, ...]
+    positions: list[int]
+    calls: float = 0.0
+    time_us: float = 0.0
 
 
-def shapes_of(capture: Capture, pool: Sequence[Offer], steps: float) -> list[Shape]:
-    """The heaviest first."""
-    cells = [capture.table.text(column).codes for column in ("input_shapes", "input_dtypes", "output_shapes")]
-    shapes: dict[object, Shape] = {}
-    for offer in pool:
-        outline, durations = offer.outline(), capture.duration_us[offer.positions].sum(axis=1)
-        codes = np.concatenate([each[offer.positions] for each in cells], axis=1)
-        if (codes == codes[0]).all():  # as is usual, and far quicker to see than to sort
-            firsts, group = np.zeros(1, int), np.zeros(len(codes), int)
-        else:
-            _, firsts, group = np.unique(codes, axis=0, return_index=True, return_inverse=True)
-        calls, times = np.bincount(group.ravel()) / steps, np.bincount(group.ravel(), durations) / steps
-        for first, count, time_us in zip(firsts.tolist(), calls.tolist(), times.tolist(), strict=True):
-            read, written = zip(*map(capture.tensors, offer.positions[first].tolist()), strict=True)
-            inputs, outputs = _at(read, outline.inputs), _at(written, outline.outputs)
-            results = tuple(each[0] if each else None for each in written)
-            empty = Shape(
-                inputs=inputs, outputs=outputs, calls=0, time_us=0, members=offer.members, results=results
-            )
-            shape = shapes.get((inputs, outputs), empty)
-            shapes[inputs, outputs] = replace(
-                shape, calls=shape.calls + count, time_us=shape.time_us + time_us
-            )
-    return sorted(shapes.values(), key=lambda shape: -shape.time_us)
+def shapes_of(
+    capture: Capture, outlines: Mapping[Proposal, Outline], steps: int, ops: tuple[str, ...]
+) -> tuple[tuple[Shape, ...], tuple[str, ...]]:
+    """The heaviest first. Then each member's result as text, at the heaviest that is spelt `ops`."""
+    runs: dict[tuple[Tensors, Tensors], _Runs] = {}
+    for proposal, outline in outlines.items():
+        for positions, count, time_us in _alike(capture, proposal.positions):
+            read, written = zip(*map(capture.tensors, positions), strict=True)
+            tensors = _at(read, outline.inputs), _at(written, outline.outputs)
+            alike = runs.setdefault(tensors, _Runs(proposal.ops, positions))
+            alike.calls += count / steps
+            alike.time_us += time_us / steps
+    heaviest = sorted(runs.items(), key=lambda entry: -entry[1].time_us)
+    shapes = tuple(
+        Shape(
+            inputs=tuple(map(type_of, inputs)),
+            outputs=tuple(map(type_of, outputs)),
+            calls=alike.calls,
+            time_us=alike.time_us,
+        )
+        for (inputs, outputs), alike in heaviest
+    )
+    drawn = next((alike.positions for _, alike in heaviest if alike.ops == ops), None)
+    if drawn is None:
+        return shapes, ("",) * len(ops)
+    return shapes, tuple(str(written[0]) if written else "" for _, written in map(capture.tensors, drawn))
+
+
+def _alike(capture: Capture, positions: Integers) -> Iterator[tuple[list[int], int, float]]:
+    """For each set of rows whose tensors are the same: the first row, their number and their time."""
+    if len(positions) == 1:  # as everywhere in a capture that does not repeat, so it is worth sparing NumPy
+        row = positions[0].tolist()
+        yield row, 1, sum(map(capture.duration_us.item, row))
+        return
+    codes = np.concatenate([capture.table.text(column).codes[positions] for column in _SHAPE_COLUMNS], axis=1)
+    if (codes == codes[0]).all():  # as is usual, and far quicker to see than to sort
+        firsts, group = np.zeros(1, int), np.zeros(len(codes), int)
+    else:
+        _, firsts, group = np.unique(codes, axis=0, return_index=True, return_inverse=True)
+    times_us = np.bincount(group.ravel(), capture.duration_us[positions].sum(axis=1))
+    yield from zip(
+        positions[firsts].tolist(), np.bincount(group.ravel()).tolist(), times_us.tolist(), strict=True
+    )
 
 
 def _at(sides: Sequence[Tensors | None], slots: Sequence[Slot]) -> Tensors:
-    return tuple(side[slot] for member, slot in slots if (side := sides[member]) and slot < len(side))
+    return tuple([side[slot] for member, slot in slots if (side := sides[member]) and slot < len(side)])

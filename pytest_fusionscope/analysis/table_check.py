@@ -11,8 +11,8 @@ from pathlib import Path
 from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.analysis.lookup import find_in_block, kernels_of, nearest
 from pytest_fusionscope.analysis.other_drawings import Row, unrefuted_lines
-from pytest_fusionscope.analysis.pipeline import analyze
-from pytest_fusionscope.analysis.results import Analysis, BlockPlan, Refusal, Unit
+from pytest_fusionscope.analysis.pipeline import Workings, work_out
+from pytest_fusionscope.analysis.results import BlockPlan, Located
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.progress import silent
@@ -33,7 +33,7 @@ class _Listed:
     line: int
     table: int
     ops: tuple[str, ...]
-    unit: Unit | Refusal
+    located: Located
     # The ceiling of everything that it holds, earlier rows included.
     whole_pct: float
 
@@ -41,16 +41,16 @@ class _Listed:
 def against_profile(
     document: Document, profile: Path, sources: Sequence[Source], settings: Settings, catalogue: Catalogue
 ) -> Iterator[Finding]:
-    analysis = _analysis(document, profile, sources, settings, catalogue)
-    if findings := list(_against_the_plan(document, analysis)):
-        standing = set(unrefuted_lines(list(_rows(document, analysis))))
+    workings = _workings(document, profile, sources, settings, catalogue)
+    if findings := list(_against_the_plan(document, workings)):
+        standing = set(unrefuted_lines(list(_rows(document, workings))))
         yield from (finding for finding in findings if finding.line not in standing)
 
 
-def _rows(document: Document, analysis: Analysis) -> Iterator[Row]:
+def _rows(document: Document, workings: Workings) -> Iterator[Row]:
     """The rows that are well formed, and say which block they are in."""
-    spelled = {member_name(op): op for op in analysis.capture.op.values}
-    blocks, views = block_names(document), {plan.name: plan.view for plan in analysis.blocks}
+    spelled = {member_name(op): op for op in workings.capture.op.values}
+    blocks, views = block_names(document), {plan.name: plan.view for plan in workings.blocks}
     listed: dict[str, Row] = {}
     for table, line, cells in document.unit_rows():
         names = [member.name for member in members_of(cells[g.DETAIL])]
@@ -68,8 +68,8 @@ def _rows(document: Document, analysis: Analysis) -> Iterator[Row]:
         yield row
 
 
-def _against_the_plan(document: Document, analysis: Analysis) -> Iterator[Finding]:
-    spelled = {member_name(op): op for op in analysis.capture.op.values}
+def _against_the_plan(document: Document, workings: Workings) -> Iterator[Finding]:
+    spelled = {member_name(op): op for op in workings.capture.op.values}
     blocks = block_names(document)
     listed: dict[str, _Listed] = {}
     holders: dict[str, list[_Listed]] = defaultdict(list)
@@ -81,32 +81,33 @@ def _against_the_plan(document: Document, analysis: Analysis) -> Iterator[Findin
         ops = tuple(
             op for n in names for op in (listed[n].ops if table > 1 and n in listed else [spelled.get(n, n)])
         )
-        named = [plan for plan in analysis.blocks if plan.name == block_of(cells[g.NOTE].text, blocks)]
-        unit = _best_match(named or analysis.blocks, table, ops, cells)
-        if unit is None or (unit.code and not unit.rules):
+        named = [plan for plan in workings.blocks if plan.name == block_of(cells[g.NOTE].text, blocks)]
+        located = _best_match(named or workings.blocks, table, ops, cells)
+        if located is None or (located.group.code and not located.group.rule):
             why = (
-                unit.reason
-                if unit
-                else f"nearest: {', '.join(u.chain for u in nearest(analysis.blocks, '+'.join(ops)))}"
+                located.group.reason
+                if located
+                else f"nearest: {', '.join(u.chain for u in nearest(workings.blocks, '+'.join(ops)))}"
             )
             message = (
-                f"{'+'.join(ops)} is not a unit of {analysis.capture.id} ({why}); list what the capture runs"
+                f"{'+'.join(ops)} is not a unit of {workings.capture.id} ({why}); list what the capture runs"
             )
             yield Finding("FS301", message, line=line, column=g.DETAIL)
             continue
-        inherited = sum(p.whole_pct * min(1, unit.count / p.unit.count) for p in parents)
+        unit = located.group
+        inherited = sum(p.whole_pct * min(1, unit.count / p.located.group.count) for p in parents)
         own_pct = 0.0 if unit.code in CANNOT_PAY or not unit.benefit_pct else unit.benefit_pct[1]
         # The plan's own table-2 figure is an increment already.
         ceiling_pct = own_pct if unit.table == 2 else max(0.0, own_pct - inherited)
-        row = listed[cells[g.NAME].text] = _Listed(line, table, ops, unit, ceiling_pct + inherited)
+        row = listed[cells[g.NAME].text] = _Listed(line, table, ops, located, ceiling_pct + inherited)
         yield from _figures(row, cells, ceiling_pct)
         yield from _rivals(row, holders[unit.block], parents)
         holders[unit.block].append(row)
 
 
-def _analysis(
+def _workings(
     document: Document, profile: Path, sources: Sequence[Source], settings: Settings, catalogue: Catalogue
-) -> Analysis:
+) -> Workings:
     written = (declared(document, "收益模型") or (0, ""))[1]
     model = max((name for name in model_names() if written.startswith(name)), key=len, default=None)
     # The first release accepted any text as the version, and knew only the first.
@@ -124,32 +125,34 @@ def _analysis(
         raise FusionscopeError(
             f"{profile} holds several captures and 数据 singles out none; give --profile one of them"
         )
-    analysis = analyze(captures[0], configuration)
-    if not analysis.drawn:
-        raise FusionscopeError(f"{profile} cannot check benefits: {analysis.findings[0].message}")
-    return analysis
+    workings = work_out(captures[0], configuration)
+    if not workings.analysis.drawn:
+        raise FusionscopeError(f"{profile} cannot check benefits: {workings.analysis.findings[0].message}")
+    return workings
 
 
 def _best_match(
     blocks: Sequence[BlockPlan], table: int, ops: tuple[str, ...], cells: dict[str, Cell]
-) -> Unit | Refusal | None:
-    found: list[Unit | Refusal] = []
+) -> Located | None:
+    found: list[Located] = []
     for plan in blocks:
         # A merge's kernels may interleave, so table 2 cannot keep their order.
         own = [
-            u
+            Located(plan.view, u)
             for u in plan.units
             if u.table == table and (sorted(u.members) == sorted(ops) if table > 1 else u.members == ops)
         ]
         found += own or filter(None, [find_in_block(plan, ops)])
     name, count = cells[g.NAME].text, cells[g.COUNT].text
     return max(
-        found, key=lambda u: (str(u.count) == count, u.name == name, u.benefit_pct or (0, 0)), default=None
+        found,
+        key=lambda at: (str(at.group.count) == count, at.group.name == name, at.group.benefit_pct or (0, 0)),
+        default=None,
     )
 
 
 def _figures(row: _Listed, cells: dict[str, Cell], ceiling_pct: float) -> Iterator[Finding]:
-    unit, count = row.unit, cells[g.COUNT].text
+    (view, unit), count = row.located, cells[g.COUNT].text
     if g.POSITIVE_INTEGER.fullmatch(count) and int(count) != unit.count:
         yield Finding(
             "FS302",
@@ -158,11 +161,11 @@ def _figures(row: _Listed, cells: dict[str, Cell], ceiling_pct: float) -> Iterat
             column=g.COUNT,
         )
     ends = g.valid_range(cells[g.BENEFIT].text)
-    if not ends or (not unit.view.priced and cells[g.BENEFIT].text == g.NOT_ESTIMATED):
+    if not ends or (not view.priced and cells[g.BENEFIT].text == g.NOT_ESTIMATED):
         return
     if not unit.benefit_pct and ends[1].value:
         models = ", ".join(model_names())
-        why = unit.reason if unit.view.priced else f"收益模型 names none of {models}"
+        why = unit.reason if view.priced else f"收益模型 names none of {models}"
         yield Finding(
             "FS303",
             f"the capture gives no ceiling to check ({why}); write {g.NOT_ESTIMATED}",
@@ -171,19 +174,19 @@ def _figures(row: _Listed, cells: dict[str, Cell], ceiling_pct: float) -> Iterat
         )
     elif ends[1].value - ends[1].rounding > ceiling_pct + 1e-9:
         message = (
-            f"{cells[g.BENEFIT].text} exceeds the {unit.view.settings.model} ceiling; "
+            f"{cells[g.BENEFIT].text} exceeds the {view.settings.model} ceiling; "
             f"write at most {ceiling_pct:.2f}%"
         )
         yield Finding("FS303", message, line=row.line, column=g.BENEFIT)
 
 
 def _rivals(row: _Listed, earlier: Sequence[_Listed], parents: Sequence[_Listed]) -> Iterator[Finding]:
-    mine = kernels_of(row.unit)
-    inherited = set().union(*(kernels_of(parent.unit) for parent in parents))
+    mine = kernels_of(row.located)
+    inherited = set().union(*(kernels_of(parent.located) for parent in parents))
     for other in earlier:
-        if (mine - inherited) & kernels_of(other.unit):
+        if (mine - inherited) & kernels_of(other.located):
             message = (
-                f"it shares kernels with its rival {other.unit.chain} on line {other.line}, "
+                f"it shares kernels with its rival {other.located.group.chain} on line {other.line}, "
                 "so the two cannot be summed"
             )
             yield Finding(

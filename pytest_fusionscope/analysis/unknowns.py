@@ -15,6 +15,8 @@ def unknown_operators(capture: Capture) -> tuple[UnknownOperator, ...]:
     times_us = np.bincount(capture.op.codes[unknown], capture.duration_us[unknown])
     codes = sorted(np.unique(capture.op.codes[unknown]).tolist(), key=lambda code: -times_us[code])
     return tuple(
-        UnknownOperator(capture.op.values[code], float(100 * times_us[code] / total_us) if total_us else None)
+        UnknownOperator(
+            op=capture.op.values[code], time_pct=float(100 * times_us[code] / total_us) if total_us else None
+        )
         for code in codes
     )

@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_fusionscope.analysis.pipeline import collector_paused
+from pytest_fusionscope.analysis.results import Analysis
 from pytest_fusionscope.api.parallel import in_processes, process_count
 from pytest_fusionscope.api.report_folder import Tell, write_analysis
 from pytest_fusionscope.api.workspace import Capture, PathLike, Where, Workspace, as_path
 from pytest_fusionscope.base.text import as_lines, printable
 from pytest_fusionscope.capture.sources import Source
-from pytest_fusionscope.report.analysis_report import capture_report
-from pytest_fusionscope.report.fields import Json, document, document_text
-from pytest_fusionscope.report.model import CaptureReport
+from pytest_fusionscope.report.documents import Json, document, document_text
 from pytest_fusionscope.report.terminal import finding_lines, plan_lines
 
 if TYPE_CHECKING:
@@ -47,7 +46,7 @@ _PLAN_RANGES = ("saved_us_low", "saved_us_high", "step_pct_low", "step_pct_high"
 class AnalysisResult:
     """Public: `captures`, `holds`, `to_json`, `plan_frame`, `write`, and the text and HTML that show it."""
 
-    captures: Sequence[CaptureReport]
+    captures: Sequence[Analysis]
 
     @property
     def errors(self) -> list[str]:
@@ -115,7 +114,7 @@ def analyze(path: Where, *, extensions: Iterable[object] = (), **settings: Any) 
 
 def analyze_in(workspace: Workspace, path: Where) -> AnalysisResult:
     _ = workspace.configuration  # a bad setting is the caller's error, not each capture's
-    return AnalysisResult(list(workspace.each(path, partial(_report, workspace), _unreadable)))
+    return AnalysisResult(list(workspace.each(path, partial(_analysis, workspace), _unreadable)))
 
 
 def analyze_in_parallel(workspace: Workspace, path: Path, jobs: int | None) -> AnalysisResult:
@@ -124,18 +123,22 @@ def analyze_in_parallel(workspace: Workspace, path: Path, jobs: int | None) -> A
     sources = workspace.sources(path)
     if (count := process_count(sources, jobs)) == 1:
         return analyze_in(workspace, path)
-    by_run = in_processes(_reports_of_a_run, workspace.settings, sources, count)
-    return AnalysisResult([report for reports in by_run for report in reports])
+    by_run = in_processes(_analyses_of_a_run, workspace.settings, sources, count)
+    return AnalysisResult([analysis for analyses in by_run for analysis in analyses])
 
 
-def _reports_of_a_run(workspace: Workspace, source: Source) -> list[CaptureReport]:
-    return list(workspace.each_in(source, partial(_report, workspace), _unreadable))
+def _analyses_of_a_run(workspace: Workspace, source: Source) -> list[Analysis]:
+    return [
+        analysis.portable()
+        for analysis in workspace.each_in(source, partial(_analysis, workspace), _unreadable)
+    ]
 
 
 @collector_paused()
-def _report(workspace: Workspace, capture: Capture) -> CaptureReport:
-    return capture_report(workspace.analysis(capture))
+def _analysis(workspace: Workspace, capture: Capture) -> Analysis:
+    """The collector stays off until the workings are dropped."""
+    return workspace.analysis(capture)
 
 
-def _unreadable(capture_id: str, error: str) -> CaptureReport:
-    return CaptureReport(id=capture_id, error=error)
+def _unreadable(capture_id: str, error: str) -> Analysis:
+    return Analysis(id=capture_id, error=error)

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_fusionscope.analysis.results import Qualification, qualification_of
 from pytest_fusionscope.api.workspace import Capture, Where, Workspace
 from pytest_fusionscope.base.text import as_lines
-from pytest_fusionscope.report.analysis_report import qualification_report
-from pytest_fusionscope.report.fields import document_text
-from pytest_fusionscope.report.model import QualificationReport
+from pytest_fusionscope.report.documents import document_text
 from pytest_fusionscope.report.terminal import qualification_lines
 
 
@@ -21,7 +20,7 @@ def load(path: Where, *, extensions: Iterable[object] = (), **settings: Any) -> 
 
 @dataclass(frozen=True)
 class Qualifications:
-    captures: Sequence[QualificationReport]
+    captures: Sequence[Qualification]
 
     @property
     def errors(self) -> list[str]:
@@ -43,8 +42,8 @@ class Qualifications:
 def qualify(workspace: Workspace, path: Where) -> Qualifications:
     reports = workspace.each(
         path,
-        lambda capture: qualification_report(capture, workspace.settings),
-        lambda capture_id, error: QualificationReport(id=capture_id, error=error),
+        lambda capture: qualification_of(capture, workspace.settings),
+        lambda capture_id, error: Qualification(id=capture_id, error=error),
         # pre-commit names the files one by one, and only those that changed.
         whole_exports=True,
     )

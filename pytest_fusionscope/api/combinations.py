@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_fusionscope.api.workspace import Where, Workspace
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.report.fields import Json, document, document_text
+from pytest_fusionscope.report.documents import Json, document, document_text
 from pytest_fusionscope.report.review_report import combination_report
 from pytest_fusionscope.report.review_text import combination_text
 from pytest_fusionscope.review.combinations import Combination, measure

@@ -15,17 +15,15 @@ from pytest_fusionscope.base.peaks import PEAKS_NEEDED, load_peaks
 from pytest_fusionscope.base.text import as_lines
 from pytest_fusionscope.base.writing import write_atomically
 from pytest_fusionscope.benefit.probe import probe
-from pytest_fusionscope.benefit.theory import capture_theory
-from pytest_fusionscope.report.analysis_report import theory_report
-from pytest_fusionscope.report.fields import document_text
-from pytest_fusionscope.report.model import TheoryReport
+from pytest_fusionscope.benefit.theory import TheorySummary, capture_theory, summary_of
+from pytest_fusionscope.report.documents import document_text
 from pytest_fusionscope.report.terminal import theory_lines
 from pytest_fusionscope.report.theory_csv import write_theory_csv
 
 
 @dataclass(frozen=True)
 class TheoryResult:
-    captures: Sequence[TheoryReport]
+    captures: Sequence[TheorySummary]
 
     def json_text(self) -> str:
         return document_text({"captures": self.captures})
@@ -47,7 +45,7 @@ def theory(workspace: Workspace, path: Path, out: Path | None) -> TheoryResult:
     theories = [capture_theory(capture, peaks) for capture in captures]
     if out:
         write_theory_csv(theories, source.backend.saved_rows(source, captures), out)
-    return TheoryResult(list(map(theory_report, theories)))
+    return TheoryResult(list(map(summary_of, theories)))
 
 
 def measure_peaks(

@@ -4,54 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from pytest_fusionscope.analysis.items import Item
 from pytest_fusionscope.analysis.results import Analysis
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.report import plan_text as say
-from pytest_fusionscope.report.analysis_report import item_report, step_report
-from pytest_fusionscope.report.fields import filled
 from pytest_fusionscope.report.formatting import counted
-from pytest_fusionscope.report.plan_model import ItemReport, TotalReport
 
-__all__ = ["ItemReport", "NamedItem", "PlanView"]
+__all__ = ["Item", "NamedItem"]
 
 _ITEMS_LISTED = 20
-
-
-class PlanView:
-    def __init__(self, analysis: Analysis) -> None:
-        self.model = analysis.model
-        self.capture_id = analysis.capture.id
-        self.step = analysis.step and step_report(analysis.step)
-        self.items = list(map(item_report, analysis.plan.items)) if analysis.plan else []
-        self.total = analysis.plan and filled(TotalReport, analysis.plan.total)
 
 
 class NamedItem:
     """Named by its members, its operator, its call or its title, in any letter case."""
 
-    def __init__(self, plan: PlanView, text: str) -> None:
-        self._plan, self.text = plan, text
-        found = [item for item in plan.items if item.is_named(text)]
+    def __init__(self, analysis: Analysis, text: str) -> None:
+        self._analysis, self.text = analysis, text
+        found = [item for item in analysis.plan if item.is_named(text)]
         if len(found) > 1:
             titles = ", ".join(repr(item.title) for item in found)
             raise FusionscopeError(f"{text!r} names {len(found)} items of the plan; give one title: {titles}")
         self.item = found[0] if found else None
 
-    def why_unsettled(self, item: ItemReport, *, floor: bool) -> str | None:
-        return say.why_unsettled(item, self._plan.model, floor=floor)
+    def why_unsettled(self, item: Item, *, floor: bool) -> str | None:
+        return say.why_unsettled(item, self._analysis.model, floor=floor)
 
-    def host_pct(self, item: ItemReport) -> float:
-        return 100 * item.host_us / (self._plan.step.own_period_us or 1) if self._plan.step else 0.0
+    def host_pct(self, item: Item) -> float:
+        return 100 * item.host_us / (self._analysis.step.own_period_us or 1) if self._analysis.step else 0.0
 
     @property
     def absence(self) -> str:
-        return f"is absent from the plan of {self._plan.capture_id}"
+        return f"is absent from the plan of {self._analysis.id}"
 
     def evidence(self) -> Iterator[str]:
         if self.item is None:
             yield "if the change is made, replace this claim with a guard"
-            yield f"the plan has {counted(len(self._plan.items), 'item')}"
-            yield from (f"  {item.title}: {say.where(item)}" for item in self._plan.items[:_ITEMS_LISTED])
+            yield f"the plan has {counted(len(self._analysis.plan), 'item')}"
+            yield from (f"  {item.title}: {say.where(item)}" for item in self._analysis.plan[:_ITEMS_LISTED])
             return
         yield f"{self.item.kind}: {self.item.title}"
         yield f"estimated by {self.item.estimated_by}: {say.saving(self.item)}"

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
+from pytest_fusionscope.analysis.pipeline import Workings
 from pytest_fusionscope.analysis.results import Analysis
 from pytest_fusionscope.api.chains import Scope
 from pytest_fusionscope.api.guards import Guard
@@ -16,19 +19,27 @@ from pytest_fusionscope.api.reviews import ReviewResult, review_in
 from pytest_fusionscope.api.workspace import Capture, Workspace
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.capture.sources import matching_ids, walk
-from pytest_fusionscope.report.analysis_report import capture_report
-from pytest_fusionscope.report.fields import from_wire, to_wire
-from pytest_fusionscope.report.model import CaptureReport, UnitReport
 
-__all__ = ["CaptureReport", "Profile", "Reading", "UnitReport", "from_wire", "to_wire"]
+__all__ = ["Analysis", "Profile", "Reading", "from_wire", "to_wire"]
+
+T = TypeVar("T")
+
+
+def to_wire(value: Any) -> bytes:
+    """Every field and every digit, for another process."""
+    return msgspec.msgpack.encode(value, enc_hook=lambda numbers: numbers.tolist())
+
+
+def from_wire(data: bytes, kind: type[T]) -> T:
+    return msgspec.msgpack.decode(data, type=kind, dec_hook=lambda _, rows: np.array(rows, np.int64))
 
 
 class Reading(msgspec.Struct, frozen=True):
-    """One capture's report, which workers exchange in place of the capture."""
+    """One capture's analysis, which workers exchange in place of the capture."""
 
     # Its run's place in `Profile.sources`.
     source: int
-    report: CaptureReport
+    report: Analysis
     readable: bool = True
 
     def brief(self) -> Reading:
@@ -36,7 +47,7 @@ class Reading(msgspec.Struct, frozen=True):
         blocks = tuple(
             replace(
                 block,
-                units=tuple(replace(unit, row_matrix=unit.row_matrix[:1], places=[]) for unit in block.units),
+                units=tuple(replace(unit, row_matrix=unit.row_matrix[:1], sites=()) for unit in block.units),
                 refusals=(),
                 timeline=(),
             )
@@ -56,7 +67,7 @@ class Profile:
         self.sources = workspace.sources(path)
         self._survey = survey
         self._captures: dict[int, list[Capture]] = {}
-        self._analyses: dict[str, Analysis] = {}
+        self._worked_out: dict[str, Workings] = {}
         self._guards: dict[str, Guard] = {}
         self._reviews: dict[object, ReviewResult] = {}
 
@@ -85,26 +96,26 @@ class Profile:
             self._captures[index] = self.workspace.read(self.sources[index])
         return self._captures[index]
 
-    def _analysis(self, capture: Capture) -> Analysis:
-        if capture.id not in self._analyses:
-            self._analyses[capture.id] = self.workspace.analysis(capture)
-        return self._analyses[capture.id]
+    def _workings(self, capture: Capture) -> Workings:
+        if capture.id not in self._worked_out:
+            self._worked_out[capture.id] = self.workspace.workings(capture)
+        return self._worked_out[capture.id]
 
     def read(self, index: int) -> Iterator[Reading]:
         """Analyse one run. A fault becomes that capture's error, and the others are still read."""
         try:
             captures = self._loaded(index)
         except FusionscopeError as error:
-            yield Reading(index, CaptureReport(id=self.sources[index].id, error=str(error)), readable=False)
+            yield Reading(index, Analysis(id=self.sources[index].id, error=str(error)), readable=False)
             return
         for capture in captures:
             try:
-                yield Reading(index, capture_report(self._analysis(capture)))
+                yield Reading(index, self._workings(capture).analysis.portable())
             except FusionscopeError as error:
-                yield Reading(index, CaptureReport(id=capture.id, error=str(error)))
+                yield Reading(index, Analysis(id=capture.id, error=str(error)))
 
     def scope(self, capture_id: str) -> Scope:
-        return Scope(self._analysis(self[capture_id]))
+        return Scope(self._workings(self[capture_id]))
 
     def guard(self, capture_id: str) -> Guard:
         if capture_id not in self._guards:

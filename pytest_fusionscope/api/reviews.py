@@ -16,12 +16,12 @@ from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.records import VerdictRecord, read_record, write_record
 from pytest_fusionscope.base.text import as_lines
 from pytest_fusionscope.base.verdicts import Outcome
+from pytest_fusionscope.report.documents import Json, document, document_text
 from pytest_fusionscope.report.escalation import escalation_note
-from pytest_fusionscope.report.fields import Json, document, document_text, filled
 from pytest_fusionscope.report.html import in_a_frame, review_html
 from pytest_fusionscope.report.report_files import review_files
 from pytest_fusionscope.report.review_model import ComparisonReport, ReviewReport, SizesReport
-from pytest_fusionscope.report.review_report import comparison_report
+from pytest_fusionscope.report.review_report import comparison_report, filled
 from pytest_fusionscope.report.review_summary import verdict_line, why_no_review
 from pytest_fusionscope.report.review_text import comparison_text, short_title
 from pytest_fusionscope.report.terminal import table_text

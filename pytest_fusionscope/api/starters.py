@@ -7,14 +7,13 @@ from typing import NoReturn
 
 import numpy as np
 
+from pytest_fusionscope.analysis.results import Analysis
 from pytest_fusionscope.api.analyses import AnalysisResult
 from pytest_fusionscope.api.guards import Guard
 from pytest_fusionscope.api.workspace import Capture, Where, Workspace
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.catalogue.operators import is_already_fused
-from pytest_fusionscope.report.analysis_report import capture_report
-from pytest_fusionscope.report.model import CaptureReport
 from pytest_fusionscope.report.starter_tests import claim_count, starter_tests
 
 # Stock operators that a framework may fall back to writing out.
@@ -42,7 +41,7 @@ class Starter:
 def starter_for(workspace: Workspace, path: Where) -> Starter:
     fused = {}
 
-    def read(capture: Capture) -> CaptureReport:
+    def read(capture: Capture) -> Analysis:
         guard, warm = Guard(workspace, capture), np.flatnonzero(capture.warm)
         rows = warm[np.unique(capture.op.codes[warm], return_index=True)[1]].tolist()
         fused[capture.id] = {
@@ -50,7 +49,7 @@ def starter_for(workspace: Workspace, path: Where) -> Starter:
             for op, family in sorted((capture.op[row], capture.family_at(row)) for row in rows)
             if is_already_fused(op, family) or (family in _DECOMPOSABLE and guard.knows_unfused(op))
         }
-        return capture_report(workspace.analysis(capture))
+        return workspace.analysis(capture)
 
     def refuse(capture_id: str, error: str) -> NoReturn:
         raise FusionscopeError(error)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pytest_fusionscope.analysis.configuration import Configuration
-from pytest_fusionscope.analysis.pipeline import analyze
+from pytest_fusionscope.analysis.pipeline import Workings, work_out
 from pytest_fusionscope.analysis.results import Analysis
 from pytest_fusionscope.api.extension_modules import imported
 from pytest_fusionscope.api.extensions import is_extension, load_extensions
@@ -60,8 +60,11 @@ class Workspace:
             return source.backend.read(source, self.catalogue, progress)
 
     def analysis(self, capture: Capture) -> Analysis:
+        return self.workings(capture).analysis
+
+    def workings(self, capture: Capture) -> Workings:
         with self._progress() as progress:
-            return analyze(capture, self.configuration, progress)
+            return work_out(capture, self.configuration, progress)
 
     def captures(self, where: Where) -> list[Capture]:
         """Each capture once: one named twice would pass for two repeats that agree perfectly."""

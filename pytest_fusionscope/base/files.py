@@ -60,22 +60,5 @@ def read_json(path: Path) -> Any:
         raise FusionscopeError(f"{path}: not valid JSON: {error}") from error
 
 
-class EncodedJson(str):
-    """Text that is JSON already, which `json_text` writes as it stands."""
-
-
 def json_text(value: Any, *, sort_keys: bool = False) -> str:
-    """Indented JSON in which a list of plain values stays on one line."""
-    compact = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
-
-    def lines(item: Any, indent: str) -> str:
-        inner = indent + "  "
-        if isinstance(item, dict) and item:
-            pairs = sorted(item.items()) if sort_keys else item.items()
-            body = ",\n".join(f"{inner}{compact(key)}: {lines(each, inner)}" for key, each in pairs)
-            return f"{{\n{body}\n{indent}}}"
-        if isinstance(item, list | tuple) and item and isinstance(item[0], dict):
-            return "[\n" + ",\n".join(inner + lines(each, inner) for each in item) + f"\n{indent}]"
-        return item if isinstance(item, EncodedJson) else compact(item)
-
-    return lines(value, "") + "\n"
+    return json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False, sort_keys=sort_keys) + "\n"

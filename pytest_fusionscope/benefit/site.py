@@ -54,6 +54,23 @@ class Site:
         sizes = [each.external_bytes for each in self.traffic if each.external_bytes is not None]
         return sum(sizes) if len(sizes) == len(self.kernels) else None
 
+    @property
+    def bandwidth_floor_us(self) -> float | None:
+        external_bytes = self.external_bytes if self.peaks else None
+        return self.peaks.memory_us(external_bytes) if self.peaks and external_bytes is not None else None
+
+    @property
+    def unanchored_us(self) -> float:
+        """The time of the members that have no theory."""
+        return sum(
+            k.duration_us for k, slack in zip(self.kernels, self.slack_us, strict=True) if slack is None
+        )
+
+    @property
+    def cube_slack_us(self) -> float:
+        """A Cube's own distance from theory, which fusing alone does not remove."""
+        return sum(slack or 0.0 for k, slack in zip(self.kernels, self.slack_us, strict=True) if k.is_cube)
+
 
 def measure_site(
     graph: Graph, members: Members, settings: Settings, peaks: Peaks | None, *, declared: bool = False

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pytest_fusionscope.base.fields import Result
 from pytest_fusionscope.base.peaks import Peaks
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
@@ -78,6 +79,26 @@ class CaptureTheory:
         return (
             float(100 * self.capture.duration_us[counted & self.supported].sum() / total) if total else None
         )
+
+
+class TheorySummary(Result, frozen=True, kw_only=True):
+    id: str
+    unanchored_pct: float | None
+    anchored_outside_attention_pct: float | None
+    unanchored_us: dict[str, float]
+    bound_type_checked: int
+    bound_type_disagrees: dict[str, int]
+
+
+def summary_of(theory: CaptureTheory) -> TheorySummary:
+    return TheorySummary(
+        id=theory.capture.id,
+        unanchored_pct=theory.unanchored_pct,
+        anchored_outside_attention_pct=theory.anchored_pct(outside_attention=True),
+        unanchored_us=theory.unanchored_us,
+        bound_type_checked=theory.cross_checked,
+        bound_type_disagrees=dict(theory.disagreeing.most_common()),
+    )
 
 
 def capture_theory(capture: Capture, peaks: Peaks) -> CaptureTheory:

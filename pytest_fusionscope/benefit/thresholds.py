@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.vocabulary import RefusalCode
 from pytest_fusionscope.benefit.classes import VECTOR_SATURATED, classify
 from pytest_fusionscope.benefit.models import BenefitModel
 from pytest_fusionscope.benefit.pricing import Price
-from pytest_fusionscope.capture.kernels import Kernel, Pipes
+from pytest_fusionscope.capture.kernels import Pipes
 
 Grounds = tuple[RefusalCode, str]
 # Refused for what they are, so that no figure of theirs can be claimed.
@@ -21,22 +19,21 @@ def is_saturated(pipes: Pipes, duration_us: float) -> bool:
     return classify(pipes) == VECTOR_SATURATED and pipes.core >= duration_us / 2
 
 
-def against_site(
-    price: Price, kernels: Iterable[Kernel], model: BenefitModel, settings: Settings
-) -> Grounds | None:
+def against_site(price: Price, model: BenefitModel, settings: Settings) -> Grounds | None:
     """What rules a site out whatever its size."""
-    floor, margin = price.bandwidth_floor_us, settings.theory_margin_pct / 100
-    if floor and abs(price.duration_us - floor) <= margin * floor:
-        reason = f"its {price.duration_us:.1f} us is already the {floor:.1f} us that its external bytes need"
+    site = price.site
+    floor, margin = site.bandwidth_floor_us, settings.theory_margin_pct / 100
+    if floor and abs(site.duration_us - floor) <= margin * floor:
+        reason = f"its {site.duration_us:.1f} us is already the {floor:.1f} us that its external bytes need"
         return RefusalCode.AT_BANDWIDTH_FLOOR, f"unreachable: {reason}"
     if model.name not in price.ceilings_us:
         if model.from_theory:
             reason = "every member has unknown shapes or beats theory (cache); use L0+, or larger sizes"
             return RefusalCode.UNANCHORED, f"unanchored: {reason}"
-        blind = ", ".join(kernel.op for kernel in kernels if not kernel.pipes)
+        blind = ", ".join(kernel.op for kernel in site.kernels if not kernel.pipes)
         return RefusalCode.NO_COUNTERS, f"{blind} has no usable pipe counters; collect again"
-    if price.pipes and is_saturated(price.pipes, price.duration_us):
-        vec, load = price.pipes.vec / price.pipes.core, price.pipes.load / price.pipes.core
+    if site.pipes and is_saturated(site.pipes, site.duration_us):
+        vec, load = site.pipes.vec / site.pipes.core, site.pipes.load / site.pipes.core
         return RefusalCode.VECTOR_SATURATED, f"vec {vec:.2f} and mte2 {load:.2f} leave no traffic to remove"
     return None
 

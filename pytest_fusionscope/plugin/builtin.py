@@ -11,7 +11,7 @@ import pytest
 
 from pytest_fusionscope.api.analyses import AnalysisResult
 from pytest_fusionscope.api.chains import Refusal, Unit
-from pytest_fusionscope.api.profile import CaptureReport, Profile, Reading, UnitReport
+from pytest_fusionscope.api.profile import Analysis, Profile, Reading
 from pytest_fusionscope.api.scope_files import check_scope_file, ignored_codes
 from pytest_fusionscope.base.text import as_lines, printable
 from pytest_fusionscope.plugin.failures import as_failure
@@ -70,7 +70,7 @@ class BuiltinChecks(pytest.Collector):
         return Check.from_parent(self, name=name, check=check, source=reading.source, properties=properties)
 
 
-def unit_properties(unit: UnitReport | Unit | Refusal, model: str | None) -> Properties:
+def unit_properties(unit: Unit | Refusal, model: str | None) -> Properties:
     """Figures for --junitxml."""
     properties: Properties = {"members": unit.chain, "block": unit.block, "count": unit.count}
     for name, ends in (("benefit_pct", unit.benefit_pct), ("saved_us", unit.saved_us.get(model or ""))):
@@ -83,7 +83,7 @@ def unit_properties(unit: UnitReport | Unit | Refusal, model: str | None) -> Pro
     return properties
 
 
-def _qualified(capture: CaptureReport) -> None:
+def _qualified(capture: Analysis) -> None:
     if capture.error:
         pytest.fail(capture.error, pytrace=False)
     if capture.qualified:
@@ -103,12 +103,12 @@ def _qualified(capture: CaptureReport) -> None:
     )
 
 
-def _consistent(capture: CaptureReport) -> None:
+def _consistent(capture: Analysis) -> None:
     if capture.problems:
         pytest.fail(as_lines(capture.problems), pytrace=False)
 
 
-def _recommended(capture: CaptureReport, unit: UnitReport, min_share_pct: float) -> None:
+def _recommended(capture: Analysis, unit: Unit, min_share_pct: float) -> None:
     """The figures that the report shows carry its recommendation."""
     if capture.model is None:
         pytest.skip("structure only: the unit is drawn, but has no benefit to check")

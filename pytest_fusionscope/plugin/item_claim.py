@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from pytest_fusionscope.api.plan_items import ItemReport, NamedItem
+from pytest_fusionscope.api.plan_items import Item, NamedItem
 from pytest_fusionscope.base.text import as_lines
 
 
@@ -18,7 +18,7 @@ class ItemClaim:
         return f"<fusion_item {self._named.text}>"
 
     @property
-    def item(self) -> ItemReport:
+    def item(self) -> Item:
         """It has the fields of a plan item in the JSON."""
         __tracebackhide__ = True
         return self._found("is in the plan")
@@ -46,11 +46,11 @@ class ItemClaim:
         if not claimed_pct <= (top := item.step_pct[1] + with_host * self._named.host_pct(item)):
             self._fail(f"saves at most {top:.2f}% of the step, not {claimed_pct:g}%", claim)
 
-    def _found(self, claim: str) -> ItemReport:
+    def _found(self, claim: str) -> Item:
         __tracebackhide__ = True
         return self._named.item or self._fail(self._named.absence, claim)
 
-    def _priced(self, claim: str, *, floor: bool) -> ItemReport:
+    def _priced(self, claim: str, *, floor: bool) -> Item:
         __tracebackhide__ = True
         item = self._found(claim)
         if cause := self._named.why_unsettled(item, floor=floor):

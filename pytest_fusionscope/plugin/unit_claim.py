@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import warnings
+from functools import cached_property
 from typing import Any, NoReturn
 
 import pytest
 
-from pytest_fusionscope.api.chains import Chain, Range, Refusal, Scope, Unit
-from pytest_fusionscope.api.plan_items import NamedItem, PlanView
+from pytest_fusionscope.api.chains import AnalysedBlock, Chain, Range, Refusal, Scope, Unit
+from pytest_fusionscope.api.plan_items import NamedItem
 from pytest_fusionscope.base.text import as_lines
 from pytest_fusionscope.plugin.builtin import unit_properties
 from pytest_fusionscope.plugin.item_claim import ItemClaim
@@ -21,18 +22,22 @@ class ScopeFixture:
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self.capture = scope.analysis.capture
-        self.model = scope.analysis.model
-        self.blocks = scope.analysis.blocks
-        self.units = scope.analysis.units
-        self.refusals = scope.analysis.refusals
-        self.findings = scope.analysis.findings
-        self._plan = PlanView(scope.analysis)
-        self.step, self.plan, self.total = self._plan.step, self._plan.items, self._plan.total
+        analysis = scope.analysis
+        self.capture, self.model, self.findings = scope.capture, analysis.model, analysis.findings
+        self.step, self.plan, self.total = analysis.step, list(analysis.plan), analysis.total
+        self.units = analysis.units
+
+    @cached_property
+    def blocks(self) -> tuple[AnalysedBlock, ...]:
+        return self._scope.blocks()
+
+    @property
+    def refusals(self) -> list[Refusal]:
+        return [refusal for block in self.blocks for refusal in block.refusals]
 
     def item(self, name: str) -> ItemClaim:
         """What the `fusion_item` fixture gives for this name."""
-        return ItemClaim(NamedItem(self._plan, name))
+        return ItemClaim(NamedItem(self._scope.analysis, name))
 
     def unit(self, chain: str, *, block: str | int | None = None) -> UnitClaim:
         """What the `fusion_unit` fixture gives for this chain."""

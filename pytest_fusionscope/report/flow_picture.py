@@ -8,8 +8,8 @@ from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple
 
+from pytest_fusionscope.analysis.items import Item
 from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.report.plan_model import ItemReport
 
 _MAX_MEMBERS, _MAX_LETTERS = 32, 30
 _HEIGHT, _ROW_GAP, _GAP, _MARGIN = 34, 26, 10, 2
@@ -37,7 +37,7 @@ class Picture(NamedTuple):
     arrows: list[str]
 
 
-def flow_picture(item: ItemReport, families: Mapping[str, OpFamily]) -> Picture:
+def flow_picture(item: Item, families: Mapping[str, OpFamily]) -> Picture:
     ops = item.members[:_MAX_MEMBERS]
     links = sorted({(writer, reader) for writer, reader in item.links if writer < reader < len(ops)})
     labels = [(_clipped(op), _clipped(shape)) for op, shape in zip(ops, item.member_shapes, strict=False)]

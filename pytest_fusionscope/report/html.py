@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from pytest_fusionscope.analysis.results import Analysis
 from pytest_fusionscope.report import formatting, plan_text, review_summary, review_text
 from pytest_fusionscope.report.flow_picture import flow_picture
 from pytest_fusionscope.report.formatting import TimeUnit
 from pytest_fusionscope.report.hazards import Hazards
-from pytest_fusionscope.report.model import CaptureReport
 from pytest_fusionscope.report.operator_text import operator_lines
 from pytest_fusionscope.report.ranks import group_views, lead_sentence, shared_faults
 from pytest_fusionscope.report.review_model import ComparisonReport
@@ -53,7 +53,7 @@ def _render(template: str, **values: Any) -> str:
     return str(_environment().get_template(template).render(values))
 
 
-def scope_html(capture: CaptureReport) -> str:
+def scope_html(capture: Analysis) -> str:
     blocks = sorted((block for block in capture.blocks if block.timeline), key=lambda block: -block.total_us)
     units = [unit for block in blocks for unit in block.units]
     numbers = {unit.name: number for number, unit in enumerate(units, 1)}
@@ -78,7 +78,7 @@ def scope_html(capture: CaptureReport) -> str:
     )
 
 
-def ranks_html(captures: Sequence[CaptureReport], *, linked: bool = True) -> str:
+def ranks_html(captures: Sequence[Analysis], *, linked: bool = True) -> str:
     """`linked` says that each capture's own page lies in a folder beside this one."""
     groups = group_views(captures)
     longest_us = max((each.step.period_us for each in captures if each.step), default=0)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+from pytest_fusionscope.analysis.results import Analysis, RecognisedOperator
 from pytest_fusionscope.base.text import printable
 from pytest_fusionscope.report.formatting import number
-from pytest_fusionscope.report.model import CaptureReport, OperatorReport
 
 _MAX_MISSES, _MAX_UNKNOWN = 3, 6
 
 
-def operator_lines(capture: CaptureReport) -> Iterator[str]:
-    pooled: dict[tuple[str, str | None, str | None], list[OperatorReport]] = defaultdict(list)
+def operator_lines(capture: Analysis) -> Iterator[str]:
+    pooled: dict[tuple[str, str | None, str | None], list[RecognisedOperator]] = defaultdict(list)
     for found in (found for block in capture.blocks for found in block.operators):
         pooled[found.pattern, found.operator, found.nearest_miss].append(found)
     longest_first = sorted(pooled.values(), key=lambda group: -sum(found.total_us for found in group))
@@ -27,6 +27,6 @@ def operator_lines(capture: CaptureReport) -> Iterator[str]:
         yield f"unknown operators, by their share of the compute time: {', '.join(shares)}{more}"
 
 
-def _where(group: list[OperatorReport]) -> str:
+def _where(group: list[RecognisedOperator]) -> str:
     sites = sum(len(found.row_matrix) for found in group)
     return f"{sites:,} site{'s' * (sites > 1)} from row {min(found.first_row for found in group)}"

@@ -4,28 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from pytest_fusionscope.analysis.items import Item
+from pytest_fusionscope.analysis.results import Analysis
+from pytest_fusionscope.analysis.step_account import StepAccount
 from pytest_fusionscope.base.vocabulary import ItemKind
 from pytest_fusionscope.report import markdown as md
 from pytest_fusionscope.report import plan_text as say
 from pytest_fusionscope.report.formatting import TimeUnit, counted
 from pytest_fusionscope.report.hazards import Hazards
-from pytest_fusionscope.report.model import CaptureReport
 from pytest_fusionscope.report.operator_text import operator_lines
-from pytest_fusionscope.report.plan_model import ItemReport, StepReport
 from pytest_fusionscope.report.ranks import few, group_views, lead_sentence, shared_faults
 
 _MAX_ITEMS, _MAX_ITEMS_A_GROUP, _MAX_GROUPS, _MAX_LINES = 20, 5, 8, 5
 
 
-def plan_markdown(capture: CaptureReport) -> str:
+def plan_markdown(capture: Analysis) -> str:
     return md.document(_paragraphs(capture))
 
 
-def groups_markdown(captures: Sequence[CaptureReport]) -> str:
+def groups_markdown(captures: Sequence[Analysis]) -> str:
     return md.document(_group_paragraphs(captures))
 
 
-def _paragraphs(capture: CaptureReport) -> Iterator[str]:
+def _paragraphs(capture: Analysis) -> Iterator[str]:
     assert capture.step is not None
     unit, items = TimeUnit.for_step(capture.step.period_us), capture.plan[:_MAX_ITEMS]
     yield f"# Fusion plan: {md.text(capture.id)}"
@@ -36,7 +37,7 @@ def _paragraphs(capture: CaptureReport) -> Iterator[str]:
     yield from md.folded("Where the time goes", _step(capture, capture.step, unit))
 
 
-def _summary(capture: CaptureReport, items: Sequence[ItemReport], unit: TimeUnit) -> Iterator[str]:
+def _summary(capture: Analysis, items: Sequence[Item], unit: TimeUnit) -> Iterator[str]:
     assert capture.step is not None
     assert capture.total is not None
     yield f"**{say.gain_sentence(capture.total, unit) if items else say.plan_heading(capture)}**"
@@ -75,7 +76,7 @@ def _some(lines: Sequence[str]) -> str:
     return md.bullets([*lines[:_MAX_LINES], *[f"and {hidden:,} more"] * (hidden > 0)])
 
 
-def _details(items: Sequence[ItemReport]) -> Iterator[str]:
+def _details(items: Sequence[Item]) -> Iterator[str]:
     hazards = Hazards(items)
     for rank, item in enumerate(items, 1):
         yield f"**{rank}. {md.text(item.title)}**"
@@ -94,7 +95,7 @@ def _details(items: Sequence[ItemReport]) -> Iterator[str]:
         yield md.bullets(f"{letter}: {text}" for text, letter in hazards.lettered.items())
 
 
-def _step(capture: CaptureReport, step: StepReport, unit: TimeUnit) -> Iterator[str]:
+def _step(capture: Analysis, step: StepAccount, unit: TimeUnit) -> Iterator[str]:
     rows = [
         (each.label, *map(unit.bare, (each.period_us, each.compute_us, each.communication_us, each.idle_us)))
         for each in step.phases
@@ -107,7 +108,7 @@ def _step(capture: CaptureReport, step: StepReport, unit: TimeUnit) -> Iterator[
         yield md.bullets(gaps)
 
 
-def _group_paragraphs(captures: Sequence[CaptureReport]) -> Iterator[str]:
+def _group_paragraphs(captures: Sequence[Analysis]) -> Iterator[str]:
     groups = group_views(captures)
     unit = TimeUnit.for_step(max((each.step.period_us for each in captures if each.step), default=0))
     yield f"# Fusion plan: {len(captures)} captures"

@@ -5,19 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from pytest_fusionscope.analysis.items import Item, TensorType, Total
+from pytest_fusionscope.analysis.results import Analysis
+from pytest_fusionscope.analysis.step_account import Phase, StepAccount, TopKernel
 from pytest_fusionscope.base.text import printable
 from pytest_fusionscope.base.vocabulary import Bound, ItemKind
 from pytest_fusionscope.report.formatting import TimeUnit, counted, percent_span
 from pytest_fusionscope.report.hazards import Hazards
-from pytest_fusionscope.report.model import CaptureReport
-from pytest_fusionscope.report.plan_model import (
-    ItemReport,
-    PhaseReport,
-    StepReport,
-    TensorReport,
-    TopKernelReport,
-    TotalReport,
-)
 
 _ROUGH, _REMOVAL = "durations", "removal"
 _US = TimeUnit("us", 1)
@@ -36,7 +30,7 @@ def us(value: float) -> str:
     return f"{value:,.{0 if value >= 100 else 1}f}"
 
 
-def split(phase: PhaseReport, unit: TimeUnit = _US) -> str:
+def split(phase: Phase, unit: TimeUnit = _US) -> str:
     parts = (
         ("compute", phase.compute_us),
         ("communication", phase.communication_us),
@@ -46,7 +40,7 @@ def split(phase: PhaseReport, unit: TimeUnit = _US) -> str:
     return f"{unit.time(phase.period_us)}: {shares}; {phase.bound}-bound"
 
 
-def step_sentences(step: StepReport, unit: TimeUnit = _US) -> Iterator[str]:
+def step_sentences(step: StepAccount, unit: TimeUnit = _US) -> Iterator[str]:
     if step.numbered:
         mean = f" (the mean of {step.count:,} steps)" * (step.count > 1)
         yield f"A step takes {split(step, unit)}{mean}."
@@ -59,19 +53,19 @@ def step_sentences(step: StepReport, unit: TimeUnit = _US) -> Iterator[str]:
         )
 
 
-def plan_heading(capture: CaptureReport) -> str:
+def plan_heading(capture: Analysis) -> str:
     if not capture.plan:
         return "The plan is empty: no change that we can recognise saves enough of the step."
     return f"The plan, in us a step. {caveat(capture)}"
 
 
-def caveat(capture: CaptureReport) -> str:
+def caveat(capture: Analysis) -> str:
     if capture.model:
         return "Figures are estimates."
     return "Figures are rough: they come from durations and shapes, without pipe counters."
 
 
-def fault(capture: CaptureReport) -> str | None:
+def fault(capture: Analysis) -> str | None:
     """Why a capture has no sound plan."""
     if capture.error:
         return capture.error
@@ -83,44 +77,44 @@ def fault(capture: CaptureReport) -> str | None:
     return ": ".join(["not qualified", *errors[:1]])
 
 
-def device_time(figures: TotalReport) -> str:
+def device_time(figures: Total) -> str:
     low, high = map(us, figures.saved_us)
     time = f"{low} us" if low == high else f"{low}-{high} us, likely {us(figures.likely_us)}"
     return f"{time} ({step_share(figures)} of the step)"
 
 
-def step_share(figures: TotalReport) -> str:
+def step_share(figures: Total) -> str:
     return "-".join(dict.fromkeys(percent_span(figures.step_pct).split("-")))
 
 
-def total_share(total: TotalReport) -> str:
+def total_share(total: Total) -> str:
     """For a headline, where a second decimal would claim too much."""
     if total.step_pct[0] < 1:
         return step_share(total)
     return "-".join(dict.fromkeys(f"{end:.1f}%" for end in total.step_pct))
 
 
-def device_range(item: ItemReport, unit: TimeUnit) -> str:
+def device_range(item: Item, unit: TimeUnit) -> str:
     return (
         "the kernels' own time" if is_removal(item) else unit.span(item.saved_us) + ", rough" * is_rough(item)
     )
 
 
-def sites_a_step(item: ItemReport, step: StepReport) -> str:
+def sites_a_step(item: Item, step: StepAccount) -> str:
     sites = round(item.sites / step.count, 1)
     return f"{sites:,g} site{'s' * (sites != 1)}{' a step' * (step.count > 1)}" if sites else "a rare site"
 
 
-def is_rough(item: ItemReport) -> bool:
+def is_rough(item: Item) -> bool:
     return item.estimated_by == _ROUGH
 
 
-def is_removal(item: ItemReport) -> bool:
+def is_removal(item: Item) -> bool:
     """A removal saves the measured time of its kernels, so it has no range."""
     return item.estimated_by == _REMOVAL
 
 
-def why_unsettled(item: ItemReport, model: str | None, *, floor: bool) -> str | None:
+def why_unsettled(item: Item, model: str | None, *, floor: bool) -> str | None:
     """Why its figures settle no claim, or none of a least saving. `model` is None if nothing is priced."""
     if floor and item.is_hidden:
         return "runs under a collective that the step then waits for, so the step may gain nothing"
@@ -134,7 +128,7 @@ def why_unsettled(item: ItemReport, model: str | None, *, floor: bool) -> str | 
     return None
 
 
-def gain_sentence(total: TotalReport, unit: TimeUnit) -> str:
+def gain_sentence(total: Total, unit: TimeUnit) -> str:
     ends = "" if total.saved_us[0] == total.saved_us[1] else f"{unit.span(total.saved_us)}, "
     host = f", and up to {unit.time(total.host_us)} of host time" if total.host_us >= 0.05 else ""
     return (
@@ -143,7 +137,7 @@ def gain_sentence(total: TotalReport, unit: TimeUnit) -> str:
     )
 
 
-def reservation(capture: CaptureReport) -> str | None:
+def reservation(capture: Analysis) -> str | None:
     """Why starting on the plan's first item would be poor advice, if it would."""
     step, total = capture.step, capture.total
     if not (step and total and capture.plan):
@@ -156,7 +150,7 @@ def reservation(capture: CaptureReport) -> str | None:
     return None
 
 
-def first_gain(item: ItemReport, unit: TimeUnit) -> str:
+def first_gain(item: Item, unit: TimeUnit) -> str:
     """An item may lead for its launch gaps alone, and then there is a cheaper remedy to try."""
     device = f"It saves about {unit.time(item.likely_us)} a step on the device"
     if item.host_us <= item.likely_us:
@@ -164,7 +158,7 @@ def first_gain(item: ItemReport, unit: TimeUnit) -> str:
     return f"{device}, and up to {unit.time(item.host_us)} of launch gaps, which graph mode would remove too."
 
 
-def bound_sentence(step: StepReport) -> str:
+def bound_sentence(step: StepAccount) -> str:
     """Which of an item's two figures to go by."""
     return {
         Bound.DEVICE: "Compute is the largest part of the step, so device time is what counts.",
@@ -175,32 +169,32 @@ def bound_sentence(step: StepReport) -> str:
     }[step.bound]
 
 
-def saving(figures: TotalReport) -> str:
+def saving(figures: Total) -> str:
     host = f"; host up to {us(figures.host_us)} us" if figures.host_us >= 0.05 else ""
-    rough = isinstance(figures, ItemReport) and is_rough(figures)
+    rough = isinstance(figures, Item) and is_rough(figures)
     return f"device {'roughly ' * rough}{device_time(figures)}{host}"
 
 
-def where(item: ItemReport) -> str:
+def where(item: Item) -> str:
     members, hidden = item.members[:_MEMBERS_SHOWN], len(item.members) - _MEMBERS_SHOWN
     chain = "+".join(members) + (f" and {hidden} more" if hidden > 0 else "")
     return f"{chain}, {counted(item.sites, 'site')} from row {item.first_row}"
 
 
-def code_place(item: ItemReport) -> str | None:
+def code_place(item: Item) -> str | None:
     """Where to edit. A function's text holds its file and line already."""
     line = item.file and (f"{item.file}:{item.line}" if item.line else item.file)
     return ", ".join(filter(None, (item.function or line, item.module and f"module {item.module}"))) or None
 
 
-def recording_sentence(capture: CaptureReport) -> str | None:
+def recording_sentence(capture: Analysis) -> str | None:
     if capture.aligned_pct is None:
         return None
     rest = " The links of the others are inferred." * (capture.aligned_pct < 100)
     return f"The recording explains {capture.aligned_pct:.1f}% of the compute kernels.{rest}"
 
 
-def tensors(listed: Sequence[TensorReport]) -> str:
+def tensors(listed: Sequence[TensorType]) -> str:
     shown = Counter(
         (each.dtype or "unknown").lower()
         + (" of unknown shape" if each.shape is None else f"[{','.join(map(str, each.shape))}]")
@@ -211,7 +205,7 @@ def tensors(listed: Sequence[TensorReport]) -> str:
     )
 
 
-def host_bound_phases(step: StepReport) -> str:
+def host_bound_phases(step: StepAccount) -> str:
     """Empty where the whole step is host-bound, or no phase that matters is."""
     notable_us = _NOTABLE * step.own_period_us
     waiting = [each.label for each in step.phases if each.bound is Bound.HOST and each.idle_us >= notable_us]
@@ -220,7 +214,7 @@ def host_bound_phases(step: StepReport) -> str:
     return f"{'These phases are' if waiting[1:] else 'One phase is'} host-bound: {'; '.join(waiting)}."
 
 
-def host_note(capture: CaptureReport, unit: TimeUnit = _US) -> str | None:
+def host_note(capture: Analysis, unit: TimeUnit = _US) -> str | None:
     step, total = capture.step, capture.total
     if not (step and total):
         return None
@@ -234,20 +228,18 @@ def host_note(capture: CaptureReport, unit: TimeUnit = _US) -> str | None:
     return _LAUNCH_GAPS if total.host_us >= _NOTABLE * step.own_period_us else None
 
 
-def kernel_share(kernel: TopKernelReport, unit: TimeUnit = _US) -> str:
+def kernel_share(kernel: TopKernel, unit: TimeUnit = _US) -> str:
     idle = "; no pipe is busy, so look at its tiling or layout" * bool(kernel.no_pipe_busy)
     calls = f"{round(kernel.calls, 1):,g} call{'s' * (kernel.calls != 1)}"
     return f"{kernel.op} {kernel.compute_pct:.0f}% ({calls}, {unit.time(kernel.time_us)}{idle})"
 
 
-def terminal_lines(capture: CaptureReport, most: int, *, brief: bool) -> Iterator[str]:
+def terminal_lines(capture: Analysis, most: int, *, brief: bool) -> Iterator[str]:
     if capture.step and capture.total:
         yield from map(printable, _lines(capture, capture.step, capture.total, most, brief))
 
 
-def _lines(
-    capture: CaptureReport, step: StepReport, total: TotalReport, most: int, brief: bool
-) -> Iterator[str]:
+def _lines(capture: Analysis, step: StepAccount, total: Total, most: int, brief: bool) -> Iterator[str]:
     yield from step_sentences(step)
     yield from filter(None, [recording_sentence(capture)])
     yield plan_heading(capture)

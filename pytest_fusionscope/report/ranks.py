@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
+from pytest_fusionscope.analysis.results import Analysis, Unit
+from pytest_fusionscope.base.fields import Result
+from pytest_fusionscope.benefit.models import Range
 from pytest_fusionscope.report.formatting import counted
-from pytest_fusionscope.report.model import CaptureGroup, CaptureReport, ChainAcrossCaptures, UnitReport
 from pytest_fusionscope.report.plan_text import fault, us
 
 # A ceiling this far from its group's median is a disagreement, not jitter.
@@ -22,7 +24,29 @@ _GROUPS = (
 )
 
 
-def groups_of(captures: Sequence[CaptureReport]) -> list[CaptureGroup]:
+class CaptureGroup(Result, frozen=True, kw_only=True):
+    """Captures that run the same operators."""
+
+    captures: list[str]
+    # A step's compute in each of them.
+    compute_us: list[float]
+    # The operators that not every group runs.
+    own_operators: list[str]
+
+
+class ChainAcrossCaptures(Result, frozen=True, kw_only=True):
+    members: tuple[str, ...]
+    table: int
+    # By capture id, in the block where it saves most.
+    benefit_pct: dict[str, Range | None]
+    # By capture id: its ceiling in a whole step.
+    ceiling_us: dict[str, float]
+    # Among the captures of one group.
+    absent: list[str]
+    outliers: list[str]
+
+
+def groups_of(captures: Sequence[Analysis]) -> list[CaptureGroup]:
     """The group with the most compute comes first."""
     by_operators: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
     for capture in captures:
@@ -56,7 +80,7 @@ class GroupView(NamedTuple):
     """A group, as the page and fusion_plan.md show it."""
 
     # The one with the most compute first.
-    captures: list[CaptureReport]
+    captures: list[Analysis]
     # The operators that only some groups run: those that this one runs, and those that it does not.
     runs: list[str]
     lacks: list[str]
@@ -79,7 +103,7 @@ class GroupView(NamedTuple):
         ]
 
 
-def group_views(captures: Sequence[CaptureReport]) -> list[GroupView]:
+def group_views(captures: Sequence[Analysis]) -> list[GroupView]:
     groups, by_id, views = groups_of(captures), {each.id: each for each in captures}, []
     partial = {op for group in groups for op in group.own_operators}
     for group in groups:
@@ -128,7 +152,7 @@ def disagreement(entry: ChainAcrossCaptures) -> str | None:
     return f"{'+'.join(entry.members)}: {'; '.join(causes)}" if causes else None
 
 
-def shared_faults(captures: Sequence[CaptureReport]) -> list[tuple[str, str]]:
+def shared_faults(captures: Sequence[Analysis]) -> list[tuple[str, str]]:
     """Names, and their fault. A whole job is often profiled with the same wrong flags, which is said once."""
     having = defaultdict(list)
     for capture in captures:
@@ -142,10 +166,10 @@ def few(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
-def compare_ranks(captures: Sequence[CaptureReport]) -> list[ChainAcrossCaptures]:
+def compare_ranks(captures: Sequence[Analysis]) -> list[ChainAcrossCaptures]:
     """In microseconds, since a share hides a rank that is slower throughout."""
     groups = [group.captures for group in groups_of([each for each in captures if each.drawn])]
-    chains: dict[tuple[int, tuple[str, ...]], dict[str, UnitReport]] = defaultdict(dict)
+    chains: dict[tuple[int, tuple[str, ...]], dict[str, Unit]] = defaultdict(dict)
     ceilings: dict[tuple[int, tuple[str, ...]], dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for capture in captures:
         for unit in sorted(capture.units, key=step_share):
@@ -173,6 +197,6 @@ def _outliers(ceilings: dict[str, float], group: Sequence[str]) -> list[str]:
     return [name for name, high in own.items() if abs(high - usual) > _TOLERANCE * usual]
 
 
-def step_share(unit: UnitReport) -> float:
+def step_share(unit: Unit) -> float:
     """As the JSON rounds it, so that a last digit does not decide between equals."""
     return round(unit.step_pct[1], 4) if unit.step_pct else 0.0

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from pytest_fusionscope.analysis.results import Analysis
+from pytest_fusionscope.report.documents import document_text
 from pytest_fusionscope.report.escalation import escalation_note
-from pytest_fusionscope.report.fields import document_text
 from pytest_fusionscope.report.html import ranks_html, review_html, scope_html
-from pytest_fusionscope.report.model import CaptureReport
 from pytest_fusionscope.report.plan_markdown import groups_markdown, plan_markdown
 from pytest_fusionscope.report.ranks import compare_ranks, groups_of
 from pytest_fusionscope.report.review_markdown import review_markdown
@@ -15,7 +15,7 @@ from pytest_fusionscope.report.review_model import ComparisonReport
 from pytest_fusionscope.report.scope_markdown import scope_markdown
 
 
-def analysis_files(captures: Sequence[CaptureReport]) -> dict[str, str]:
+def analysis_files(captures: Sequence[Analysis]) -> dict[str, str]:
     """Several captures get a folder each, and one merged report above them."""
     if len(captures) == 1:
         return _capture_files(captures[0])
@@ -33,7 +33,7 @@ def analysis_files(captures: Sequence[CaptureReport]) -> dict[str, str]:
     }
 
 
-def _capture_files(capture: CaptureReport) -> dict[str, str]:
+def _capture_files(capture: Analysis) -> dict[str, str]:
     if not (capture.blocks or capture.plan):
         return {}
     table = {"fusion_scope.md": scope_markdown(capture)} if capture.blocks else {}

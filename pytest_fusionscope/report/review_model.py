@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
+from pytest_fusionscope.analysis.results import ShownKernel
+from pytest_fusionscope.base.fields import InJsonIfSet, NotInJson, Result
 from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.verdicts import Outcome, State, Verdict, WorkStatus
-from pytest_fusionscope.report.fields import InJsonIfSet, NotInJson, Report
-from pytest_fusionscope.report.model import KernelReport
-from pytest_fusionscope.report.plan_model import Range
+from pytest_fusionscope.benefit.models import Range
 
 
-class SideReport(Report, frozen=True, kw_only=True):
-    kernels: tuple[KernelReport, ...]
+class SideReport(Result, frozen=True, kw_only=True):
+    kernels: tuple[ShownKernel, ...]
     first_rows: tuple[int, ...]
     # Per site, by pipe; a pipe whose counters are unavailable is absent.
     busy_cycles: dict[str, float]
     hidden_share: float
 
 
-class ShapeReport(Report, frozen=True, kw_only=True):
+class ShapeReport(Result, frozen=True, kw_only=True):
     shape: str
     steps: int
     before_us: float
     after_us: float
 
 
-class ReviewReport(Report, frozen=True, kw_only=True):
+class ReviewReport(Result, frozen=True, kw_only=True):
     """Pairs are before and after."""
 
     replaced: tuple[str, ...]
@@ -67,12 +67,12 @@ class ReviewReport(Report, frozen=True, kw_only=True):
     after: NotInJson[SideReport | None]
 
 
-class SizesReport(Report, frozen=True, kw_only=True):
+class SizesReport(Result, frozen=True, kw_only=True):
     holds: bool
     message: str
 
 
-class ComparisonReport(Report, frozen=True, kw_only=True):
+class ComparisonReport(Result, frozen=True, kw_only=True):
     before: tuple[str, ...]
     after: tuple[str, ...]
     outcome: Outcome
@@ -106,7 +106,7 @@ class ComparisonReport(Report, frozen=True, kw_only=True):
         return self.sound and (bool(self.reviews) or self.leaks is not None)
 
 
-class CombinationReport(Report, frozen=True, kw_only=True):
+class CombinationReport(Result, frozen=True, kw_only=True):
     measured: bool
     singles_us: dict[str, float]
     residual_us: dict[str, float | None]

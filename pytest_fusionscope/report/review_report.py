@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any, TypeVar
+
+import msgspec
+
+from pytest_fusionscope.analysis.results import ShownKernel
+from pytest_fusionscope.base.fields import Result
 from pytest_fusionscope.base.verdicts import Outcome
-from pytest_fusionscope.report.analysis_report import kernel_report
-from pytest_fusionscope.report.fields import filled
 from pytest_fusionscope.report.review_model import (
     CombinationReport,
     ComparisonReport,
@@ -16,6 +20,14 @@ from pytest_fusionscope.report.review_text import UNAVAILABLE
 from pytest_fusionscope.review.combinations import Combination
 from pytest_fusionscope.review.results import Comparison, Review
 from pytest_fusionscope.review.sides import Side
+
+R = TypeVar("R", bound=Result)
+
+
+def filled(kind: type[R], source: object, /, **given: Any) -> R:
+    """Each required field that is not given comes from the attribute of `source` that has its name."""
+    names = (field.name for field in msgspec.structs.fields(kind) if field.required)
+    return kind(**{name: getattr(source, name) for name in names if name not in given}, **given)
 
 
 def comparison_report(comparison: Comparison) -> ComparisonReport:
@@ -61,7 +73,7 @@ def _side_report(side: Side) -> SideReport:
     return filled(
         SideReport,
         side,
-        kernels=tuple(map(kernel_report, side.kernels)),
+        kernels=tuple(map(ShownKernel.of, side.kernels)),
         busy_cycles={pipe: sample.centre for pipe, sample in side.busy_cycles.items()},
     )
 

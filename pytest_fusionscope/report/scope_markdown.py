@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from pytest_fusionscope.analysis.results import AnalysedBlock, Analysis, Unit
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.verdicts import State
 from pytest_fusionscope.base.vocabulary import RefusalCode
@@ -15,11 +16,6 @@ from pytest_fusionscope.gate.document import parse
 from pytest_fusionscope.gate.members import MAX_NAME_CHARACTERS, member_name
 from pytest_fusionscope.gate.scope_check import check
 from pytest_fusionscope.report.formatting import markdown_text, number, percent_span, span
-from pytest_fusionscope.report.model import (
-    BlockReport,
-    CaptureReport,
-    UnitReport,
-)
 
 # Keeps the file within the gate's budget. The JSON holds every unit.
 _MAX_ROWS = 300
@@ -27,7 +23,7 @@ _MAX_RIVALS = 4
 _MAX_CONDITIONS, _MAX_CONDITION = 6, 200
 
 
-def scope_markdown(capture: CaptureReport) -> str:
+def scope_markdown(capture: Analysis) -> str:
     blocks = _listed_blocks(capture)
     lines = ["# 融合范围与收益", "", "## 口径声明", "", *_declaration(capture, blocks), "", "## 汇总", ""]
     lines += _table(g.SUMMARY_COLUMNS, [_summary_row(capture, block) for block in blocks])
@@ -48,7 +44,7 @@ def scope_markdown(capture: CaptureReport) -> str:
     return text
 
 
-def _listed_blocks(capture: CaptureReport) -> list[BlockReport]:
+def _listed_blocks(capture: Analysis) -> list[AnalysedBlock]:
     heaviest_first = sorted(capture.blocks, key=lambda block: -block.total_us)
     chosen, rows = set(), 0
     for block in heaviest_first:
@@ -60,7 +56,7 @@ def _listed_blocks(capture: CaptureReport) -> list[BlockReport]:
     return [block for block in capture.blocks if block.name in chosen]
 
 
-def _declaration(capture: CaptureReport, blocks: Sequence[BlockReport]) -> Iterator[str]:
+def _declaration(capture: Analysis, blocks: Sequence[AnalysedBlock]) -> Iterator[str]:
     yield f"- 数据：{markdown_text(capture.file or capture.id)}"
     yield f"- 规则版本：{capture.rules_version}"
     yield f"- 收益模型：{capture.model or f'无（仅结构；{g.NOT_ESTIMATED} 表示未估算）'}"
@@ -89,7 +85,7 @@ def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     ]
 
 
-def _summary_row(capture: CaptureReport, block: BlockReport) -> list[str]:
+def _summary_row(capture: Analysis, block: AnalysedBlock) -> list[str]:
     total = "0%"
     if block.units:
         ends = [
@@ -111,7 +107,7 @@ def _member(op: str) -> str:
 
 
 def _unit_row(
-    serial: int, capture: CaptureReport, block: BlockReport, unit: UnitReport, several_blocks: bool
+    serial: int, capture: Analysis, block: AnalysedBlock, unit: Unit, several_blocks: bool
 ) -> list[str]:
     benefit = span(unit.benefit_pct, 2, "%") if unit.benefit_pct else g.NOT_ESTIMATED
     note = "；".join(
@@ -131,7 +127,7 @@ def _unit_row(
     ]
 
 
-def _note(capture: CaptureReport, block: BlockReport, unit: UnitReport) -> Iterator[str]:
+def _note(capture: Analysis, block: AnalysedBlock, unit: Unit) -> Iterator[str]:
     model = capture.model or ""
     yield f"规则 {unit.rule}" + ("，收益为增量" if unit.table == 2 else "")
     if unit.benefit_pct:

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from pytest_fusionscope.analysis.results import Analysis, Unit
 from pytest_fusionscope.base.vocabulary import ItemKind
-from pytest_fusionscope.report.model import CaptureReport, UnitReport
-from pytest_fusionscope.report.plan_model import Range
+from pytest_fusionscope.benefit.models import Range
 from pytest_fusionscope.report.plan_text import why_unsettled
 
 # Leaves room for the run-to-run movement of a fresh capture.
@@ -20,7 +20,7 @@ _LONGEST_CHAIN = 6
 
 
 def starter_tests(
-    captures: Sequence[CaptureReport], fused: Mapping[str, Mapping[str, int | None]], command: str
+    captures: Sequence[Analysis], fused: Mapping[str, Mapping[str, int | None]], command: str
 ) -> str:
     """`fused` gives each capture's fused operators, with their calls a step unless they run at every site."""
     lines = [
@@ -54,11 +54,11 @@ class _Test(NamedTuple):
     assertions: list[str]
 
 
-def claim_count(capture: CaptureReport) -> int:
+def claim_count(capture: Analysis) -> int:
     return len(list(_item_claims(capture))) + len(capture.units)
 
 
-def _item_claims(capture: CaptureReport) -> Iterator[_Test]:
+def _item_claims(capture: Analysis) -> Iterator[_Test]:
     """Claims on a capture that is not drawn would only skip."""
     for item in capture.plan if capture.drawn else ():
         call = (item.call or "").rsplit(".", 1)[-1]
@@ -76,7 +76,7 @@ def _item_claims(capture: CaptureReport) -> Iterator[_Test]:
             yield _Test(f"{item.kind}_{name.strip('_')}", "fusion_item", ([_literal(name)], []), assertions)
 
 
-def _unit_claims(capture: CaptureReport) -> Iterator[_Test]:
+def _unit_claims(capture: Analysis) -> Iterator[_Test]:
     for unit in capture.units:
         floor = _floor(unit.benefit_pct)
         arguments = [_literal(_selector(capture, unit))], [f"block={_literal(unit.block)}"]
@@ -96,7 +96,7 @@ def _guards(fused: Mapping[str, int | None]) -> Iterator[_Test]:
         )
 
 
-def _selector(capture: CaptureReport, unit: UnitReport) -> str:
+def _selector(capture: Analysis, unit: Unit) -> str:
     """The chain reads best. The unit's name serves where the chain would not single it out."""
     twins = sum((other.block, other.members) == (unit.block, unit.members) for other in capture.units)
     return unit.name if twins > 1 or "+" in "".join(unit.members) else unit.chain

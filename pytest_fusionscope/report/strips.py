@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
+from pytest_fusionscope.analysis.results import AnalysedBlock, ShownKernel, Unit
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.catalogue.operators import CUBE_FAMILIES, SOFT_ANCHORS, VECTOR_FAMILIES
-from pytest_fusionscope.report.model import BlockReport, KernelReport, UnitReport
+from pytest_fusionscope.dataflow.ring import Ring
 
 _STRIP_KERNELS = 48
 # An item shows this many of its blocks, and this many kernels before its first one.
@@ -34,23 +35,25 @@ def colour(family: OpFamily) -> str:
 
 @dataclass
 class Strip:
-    kernels: Sequence[KernelReport]
+    kernels: Sequence[ShownKernel]
     # A unit's number, the unit, and its members' columns.
-    brackets: list[tuple[int, UnitReport, list[int]]] = field(default_factory=list)
+    brackets: list[tuple[int, Unit, list[int]]] = field(default_factory=list)
 
 
 class ItemPlace(NamedTuple):
-    block: BlockReport
+    block: AnalysedBlock
     # The block position of the strip's first kernel.
     start: int
     strip: Strip
 
 
-def block_strips(block: BlockReport, numbers: Mapping[str, int]) -> list[Strip]:
+def block_strips(block: AnalysedBlock, numbers: Mapping[str, int]) -> list[Strip]:
     kernels = block.timeline
     strips = [Strip(kernels[at : at + _STRIP_KERNELS]) for at in range(0, len(kernels), _STRIP_KERNELS)]
+    ring = Ring(block.kernels, block.opening)
     for unit in block.units:
-        for piece in (piece for site in unit.places for piece in _pieces(site) if piece[-1] < len(kernels)):
+        pieces = (piece for site in unit.sites for piece in _pieces(ring.in_block(site)))
+        for piece in (piece for piece in pieces if piece[-1] < len(kernels)):
             columns = [position % _STRIP_KERNELS + 1 for position in piece]
             strips[piece[0] // _STRIP_KERNELS].brackets.append((numbers[unit.name], unit, columns))
     return strips
@@ -66,7 +69,7 @@ def _pieces(site: list[int]) -> list[list[int]]:
     return pieces
 
 
-def item_strips(blocks: Sequence[BlockReport]) -> dict[int, list[ItemPlace]]:
+def item_strips(blocks: Sequence[AnalysedBlock]) -> dict[int, list[ItemPlace]]:
     """By an item's rank: one strip from each of the blocks in which its kernels take most time."""
     found: dict[int, list[tuple[float, ItemPlace]]] = defaultdict(list)
     for block in blocks:

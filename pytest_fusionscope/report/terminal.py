@@ -6,14 +6,10 @@ import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from pytest_fusionscope.analysis.results import Analysis, Qualification, Unit
 from pytest_fusionscope.base.text import as_lines, printable
+from pytest_fusionscope.benefit.theory import TheorySummary
 from pytest_fusionscope.report.formatting import number, percent_span, span
-from pytest_fusionscope.report.model import (
-    CaptureReport,
-    QualificationReport,
-    TheoryReport,
-    UnitReport,
-)
 from pytest_fusionscope.report.operator_text import operator_lines
 from pytest_fusionscope.report.plan_text import terminal_lines
 from pytest_fusionscope.report.ranks import (
@@ -28,6 +24,7 @@ from pytest_fusionscope.report.ranks import (
 
 _MAX_UNITS, _MAX_UNITS_EACH, _MAX_DISAGREEMENTS = 20, 5, 8
 _MAX_ITEMS, _MAX_ITEMS_EACH = 15, 3
+_MAX_CAUSES = 3
 _MIN_WIDTH, _FIGURES_WIDTH = 100, 62
 
 
@@ -52,13 +49,13 @@ def table_text(
     return as_lines(line.rstrip() for line in output.getvalue().splitlines())
 
 
-def finding_lines(capture: QualificationReport) -> Iterator[str]:
+def finding_lines(capture: Qualification) -> Iterator[str]:
     for finding in capture.findings:
         column = f" column {finding.column!r}," if finding.column else ""
         yield f"{finding.severity}: {capture.file}: {finding.code}:{column} {finding.message}"
 
 
-def plan_lines(captures: Sequence[CaptureReport], width: int) -> Iterator[str]:
+def plan_lines(captures: Sequence[Analysis], width: int) -> Iterator[str]:
     several = len(captures) > 1
     for capture in captures:
         if capture.error:
@@ -88,7 +85,7 @@ def plan_lines(captures: Sequence[CaptureReport], width: int) -> Iterator[str]:
         yield from _disagreement_lines(captures)
 
 
-def _unit_lines(capture: CaptureReport, width: int, most: int) -> Iterator[str]:
+def _unit_lines(capture: Analysis, width: int, most: int) -> Iterator[str]:
     units = sorted(capture.units, key=step_share, reverse=True)
     shown = units[:most]
     rows = [
@@ -103,7 +100,7 @@ def _unit_lines(capture: CaptureReport, width: int, most: int) -> Iterator[str]:
         for unit in shown
     ]
     columns = ("block", "unit", "sites", "us a site", "of block", "of step")
-    yield table_text(columns, rows, width, figures=(2, 3, 4, 5)) if rows else "no unit is recommended"
+    yield table_text(columns, rows, width, figures=(2, 3, 4, 5)) if rows else _why_no_unit(capture)
     if len(units) > most:
         yield f"and {len(units) - most} smaller units, listed in the reports"
     used = {unit.block for unit in shown}
@@ -128,6 +125,17 @@ def _unit_lines(capture: CaptureReport, width: int, most: int) -> Iterator[str]:
         yield "refused: " + ", ".join(f"{count} {code}" for code, count in refused.most_common())
 
 
+def _why_no_unit(capture: Analysis) -> str:
+    """A plan may stand above it, and then the reader must not take this for a second opinion."""
+    if not capture.plan:
+        return "no unit is recommended"
+    refused = {refusal.item: refusal.code for refusal in capture.refusals if refusal.item}
+    causes = [f"item {rank} is {code} in its block" for rank, code in sorted(refused.items())[:_MAX_CAUSES]]
+    if len(refused) < len(capture.plan):
+        causes.append(f"the tables' rules do not cover {'its other items' if refused else 'its items'}")
+    return f"none, so follow the plan: {'; '.join(causes)}"
+
+
 def _chain_lines(parts: Sequence[str], width: int) -> str:
     """Break a long chain between its members, not inside one."""
     lines = [printable(parts[0])]
@@ -140,7 +148,7 @@ def _chain_lines(parts: Sequence[str], width: int) -> str:
     return "\n".join(lines)
 
 
-def _tags(unit: UnitReport) -> Iterator[str]:
+def _tags(unit: Unit) -> Iterator[str]:
     if unit.table == 2:
         yield "increment"
     if unit.cube_slack_us:
@@ -150,7 +158,7 @@ def _tags(unit: UnitReport) -> Iterator[str]:
     yield from dict.fromkeys(advice.action for advice in unit.advice)
 
 
-def _disagreement_lines(captures: Sequence[CaptureReport]) -> Iterator[str]:
+def _disagreement_lines(captures: Sequence[Analysis]) -> Iterator[str]:
     differing = [entry for entry in compare_ranks(captures) if entry.absent or entry.outliers]
     groups = groups_of(captures)
     yield from map(printable, group_sentences(groups))
@@ -165,13 +173,13 @@ def _disagreement_lines(captures: Sequence[CaptureReport]) -> Iterator[str]:
     yield from (f"  {disagreement(entry)}" for entry in differing[:_MAX_DISAGREEMENTS])
 
 
-def qualification_lines(capture: QualificationReport) -> Iterator[str]:
+def qualification_lines(capture: Qualification) -> Iterator[str]:
     verdict = "qualified" if capture.qualified else "not qualified"
     yield f"{capture.id}: {verdict}, {capture.rows} rows, {capture.compute_us:.3f} us of compute"
     yield from (f"  {line}" for line in finding_lines(capture))
 
 
-def theory_lines(summary: TheoryReport) -> Iterator[str]:
+def theory_lines(summary: TheorySummary) -> Iterator[str]:
     yield (
         f"{summary.id}: {number(summary.unanchored_pct, unit='%')} of the compute time is unanchored; "
         f"outside attention {number(summary.anchored_outside_attention_pct, unit='%')} is anchored"

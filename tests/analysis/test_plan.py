@@ -14,7 +14,7 @@ BOTH = f"{X};{X}"
 
 
 def items(kernels, *, gap_us=1.0, **settings):
-    return analysis_of(made([kernels] * 3, gap_us=gap_us), **settings).plan.items
+    return analysis_of(made([kernels] * 3, gap_us=gap_us), **settings).plan
 
 
 def removed(kernels):
@@ -34,7 +34,7 @@ def test_a_build_has_device_time_host_time_and_tensors():
 
 def test_without_counters_the_plan_is_rough_and_the_tables_stay_empty():
     analysis = analysis_of(made([[vec("Relu", 30, counters=False), vec("Neg", counters=False)]] * 3))
-    [item] = analysis.plan.items
+    [item] = analysis.plan
     assert (analysis.blocks, item.estimated_by) == ((), "durations")
     assert (item.likely_us, *item.saved_us) == approx((9.5, 9.5 * 0.625, 9.5 * 1.25))
 
@@ -62,13 +62,13 @@ def test_one_change_is_pooled_across_blocks_and_the_total_adds_up():
     def layer(shape):
         return [vec("Add", 10, f"{shape};{shape}", shape), vec("RmsNorm", 10, f"{shape};256", shape), WALL]
 
-    plan = analysis_of(made([layer(X) * 3 + layer("32,256") * 3 + [vec("Relu"), vec("Neg")]])).plan
-    assert [(item.kind, item.operator, len(item.row_matrix)) for item in plan.items] == [
+    analysis = analysis_of(made([layer(X) * 3 + layer("32,256") * 3 + [vec("Relu"), vec("Neg")]]))
+    assert [(item.kind, item.operator, len(item.row_matrix)) for item in analysis.plan] == [
         ("call", "AddRmsNorm", 6),
         ("build", None, 1),
     ]
-    assert plan.total.host_us == approx(7)
-    assert plan.total.likely_us == approx(plan.items[0].likely_us + 9.6)
+    assert analysis.total.host_us == approx(7)
+    assert analysis.total.likely_us == approx(analysis.plan[0].likely_us + 9.6)
 
 
 @pytest.mark.parametrize(("layers", "found"), [(3, True), (1, False)])

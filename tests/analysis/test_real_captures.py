@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from support import analysis_of, chains, load, unit
+from support import analysis_of, chains, load, unit, workings_of
 
 PEAKS = ("--peak-bw-gbps", 1600, "--peak-tflops", 350)
 
@@ -56,12 +56,12 @@ def test_llm_forward_block(llm):
     assert len(units["Add+RmsNorm"].rows) == 28 + 2 * 13
     assert units["Add+RmsNorm"].rows[:2] == [[32, 33], [37, 38]]
     assert units["MatMulV3+SwiGlu"].rows[0] == [34, 35]
-    [rival] = forward.rivals_of(units["Add+RmsNorm"])
+    [rival] = units["Add+RmsNorm"].rivals
     assert (rival.chain, rival.residual_us) == ("MatMulV3+Add", 0)
     [merge] = [refusal for refusal in forward.refusals if refusal.table == 2]
     assert (merge.code, merge.count) == ("below-share", 2)
-    assert {9, 10, 19} < set(merge.first_rows[0])
-    assert {11, 12, 27} < set(merge.first_rows[1])
+    assert {9, 10, 19} < set(merge.row_matrix[0])
+    assert {11, 12, 27} < set(merge.row_matrix[1])
     assert [each.action for each in forward.units if "Cos" in each.members] == ["hoist"]
 
 
@@ -78,10 +78,10 @@ def test_llm_units_respect_anchors_and_each_other(llm, captures):
             assert sum("MatMul" in op for op in each.members) <= 1
 
 
-def test_llm_cast_after_the_norm_gradient_is_credited_with_its_own_cost(llm):
+def test_llm_cast_after_the_norm_gradient_is_credited_with_its_own_cost(captures):
     from pytest_fusionscope.analysis.lookup import find_units
 
-    [pair] = find_units(llm.blocks, "RmsNormGrad+Cast")
+    [pair] = find_units(workings_of(load(captures / "llm-train-rank0")).blocks, "RmsNormGrad+Cast")
     assert 1.0 < pair.saved_us["L0+"][1] < 1.6
 
 

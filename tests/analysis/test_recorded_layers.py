@@ -4,7 +4,7 @@ import pytest
 
 from programs import SCALAR, t, written
 from recorded import analysed, half, record, titled, torch
-from support import plan
+from support import made, workings_of
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 X = (64, 256)
@@ -19,13 +19,17 @@ class Layer(torch.nn.Module):
         return self.body(x @ self.weight, self.setting)
 
 
-def layered(body, settings, write, **options):
+def layers_worked_out(body, settings, write, **options):
     """A layer for each setting. `write` launches what follows its MatMul."""
     model = torch.nn.Sequential(*(Layer(body, setting) for setting in settings))
     x = half(*X)
     record(lambda: model(x))
     kernels = written(lambda k: write(k, k.linear(t(*X), 256))).kernels * len(settings)
-    return plan(kernels, dataflow="fusion_dataflow.json", min_step_pct=0, **options)
+    return workings_of(made([kernels] * 3), dataflow="fusion_dataflow.json", min_step_pct=0, **options)
+
+
+def layered(body, settings, write, **options):
+    return layers_worked_out(body, settings, write, **options).analysis
 
 
 @pytest.mark.parametrize(
@@ -55,8 +59,8 @@ def test_a_link_is_recorded_only_if_every_layer_has_it(chained, evidence):
         sine = x.exp().sin()
         return (sine if is_chained else x).neg().tanh()
 
-    analysis = layered(body, chained, lambda k, x: k("Tanh", k("Neg", k("Sin", k("Exp", x)))))
-    [graph] = [block.view.graph for block in analysis.blocks]
+    workings = layers_worked_out(body, chained, lambda k, x: k("Tanh", k("Neg", k("Sin", k("Exp", x)))))
+    [graph] = [block.view.graph for block in workings.blocks]
     [negation] = [at for at, kernel in enumerate(graph.kernels) if kernel.op == "Neg"]
     assert [str(link.evidence) for link in graph.inputs[negation]] == [evidence]
 

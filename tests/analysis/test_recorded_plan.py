@@ -24,7 +24,7 @@ class Norm(torch.nn.Module):
 
 def test_an_item_names_its_module_function_file_and_line():
     model, x = torch.nn.Sequential(Norm()), half(*X)
-    [item] = analysed(lambda: model(x), lambda k: rms_norm(k, t(*X))).plan.items
+    [item] = analysed(lambda: model(x), lambda k: rms_norm(k, t(*X))).plan
     assert (item.operator, item.evidence, item.conditions) == ("RmsNorm", ("recorded",), ())
     assert (item.module, item.line) == ("Sequential.0", Norm.forward.__code__.co_firstlineno + 1)
     assert item.file.endswith("test_recorded_plan.py")
@@ -33,7 +33,7 @@ def test_an_item_names_its_module_function_file_and_line():
 
 def test_another_exponent_is_not_rms_norm():
     model, x = Norm(power=4), half(*X)
-    [item] = analysed(lambda: model(x), lambda k: rms_norm(k, t(*X))).plan.items
+    [item] = analysed(lambda: model(x), lambda k: rms_norm(k, t(*X))).plan
     assert item.kind == "build"
     assert "RmsNorm, but its exponents or constants are not RMSNorm's" in item.conditions
 
@@ -57,7 +57,7 @@ def test_the_constants_settle_an_rms_norm(inverse, kernels, fits):
             statistic = k(op, statistic, *[SCALAR] * (op != "Rsqrt"))
         k("Mul", y, statistic)
 
-    items = analysed(lambda: x * inverse(x * x), write).plan.items
+    items = analysed(lambda: x * inverse(x * x), write).plan
     assert ["RmsNorm" in (item.operator or "") for item in items] == [fits]
 
 
@@ -75,7 +75,7 @@ def test_a_variance_over_n_minus_one_is_not_layer_norm(divisor, fits):
         variance = k("RealDiv", k.reduce("ReduceSum", k("Pow", centred, SCALAR)), SCALAR)
         k("RealDiv", centred, k("Sqrt", k("Add", variance, SCALAR)))
 
-    assert ("LayerNormV3" in [item.operator for item in analysed(step, write).plan.items]) == fits
+    assert ("LayerNormV3" in [item.operator for item in analysed(step, write).plan]) == fits
 
 
 @pytest.mark.parametrize(("factor", "operator"), [(1.702, "FastGelu"), (2.0, None)])
@@ -113,7 +113,7 @@ def test_the_argument_settles_which_gelu_follows_a_matmul(form, argument):
         lambda: torch.nn.functional.gelu(x @ weight, approximate=form),
         lambda k: k("Gelu", k.linear(t(*X), 256)),
         chip="950",
-    ).plan.items
+    ).plan
     assert f'"{argument}"' in item.snippet
     assert not [text for text in item.conditions if " or " in text]
 
@@ -175,7 +175,7 @@ def test_two_inputs_of_one_shape_are_told_apart(gated, operators):
         k("Mul", k("Mul", k("Sigmoid", t(*X)), t(*X)), t(*X))
 
     analysis = analysed(lambda: gate.sigmoid() * (gate if gated else mask) * up, write)
-    assert [item.operator for item in analysis.plan.items] == operators
+    assert [item.operator for item in analysis.plan] == operators
 
 
 @pytest.mark.parametrize(("factor", "saved"), [(1.0, [(10, 10)]), (1.5, [])])
@@ -214,7 +214,7 @@ def test_a_conversion_that_is_changed_in_place_is_not_reused(changes, kernel):
         first, second = (k("Cast", y, dtype="FLOAT") for _ in range(2))
         k("Mul", k(kernel, second), first)
 
-    removed = [item.members for item in analysed(step, write).plan.items if item.kind == "remove"]
+    removed = [item.members for item in analysed(step, write).plan if item.kind == "remove"]
     assert removed == [("Cast",)] * (not changes)
 
 
@@ -231,7 +231,7 @@ def test_adding_to_zeros_is_removed_only_if_it_gives_the_other_operand(alpha, ch
         y = k("Exp", t(*X))
         k("Mul", k("Neg", k("Add", k("ZerosLike", t(*X)), y)), y)
 
-    removed = [item for item in analysed(step, write).plan.items if item.kind == "remove"]
+    removed = [item for item in analysed(step, write).plan if item.kind == "remove"]
     items = [item for item in removed if "Add" in item.members]
     assert [sum("x.clone()" in text for text in item.conditions) for item in items] == said
 
@@ -281,9 +281,7 @@ def test_an_intermediate_that_the_backward_pass_reads_keeps_its_store():
             if trains:
                 y.sum().backward()
 
-        [item] = analysed(
-            step, lambda k: k("Neg", k("Neg", k("Neg", k("Exp", t(*X))))), model="L0"
-        ).plan.items
+        [item] = analysed(step, lambda k: k("Neg", k("Neg", k("Neg", k("Exp", t(*X))))), model="L0").plan
         return item
 
     inference, training = priced(False), priced(True)

@@ -89,7 +89,7 @@ def test_the_noise_floor(swing, code):
 
 
 def test_noise_is_unknown_under_three_repeats():
-    assert analysis_of(made([PAIR] * 2)).blocks[0].view.noise_us is None
+    assert analysis_of(made([PAIR] * 2)).blocks[0].noise_us is None
 
 
 # X in fp16 is 32,768 bytes, so a kernel that reads and writes it takes 4 us at this bandwidth.

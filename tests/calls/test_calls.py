@@ -9,7 +9,7 @@ import pytest
 from calling import CASES, NEAR_MISSES, step_of  # isort: skip
 
 from pytest_fusionscope import analysis
-from pytest_fusionscope.analysis.offers import Change
+from pytest_fusionscope.analysis.proposals import Edit
 from pytest_fusionscope.backends.ascend.calls import COMPOSED, DECOMPOSED
 from pytest_fusionscope.catalogue.ready_made import ReadyMade
 
@@ -26,17 +26,13 @@ def last_name(call):
 
 def offered(case, found):
     """The snippets and the conditions. An alternative may lose its place in the plan to a rival."""
-    for item in found.plan.items:
+    for item in found.plan:
         is_named = case.offered in map(last_name, (item.call or "").split(", "))
         if item.kind != "build" and (is_named or item.title.startswith(case.offered)):
             return [each.snippet for each in item.site_snippets], item.conditions
     for each in (each for block in found.blocks for each in block.operators):
-        if (
-            each.fits
-            and each.ready_made.motif.is_alternative
-            and last_name(each.ready_made.call) == case.offered
-        ):
-            return list(each.snippets), each.conditions
+        if each.fits and each.is_alternative and last_name(each.call) == case.offered:
+            return [site.snippet for site in each.site_snippets], each.conditions
     return [], ()
 
 
@@ -47,8 +43,8 @@ def test_the_snippet_gives_the_results_of_the_code(name, tmp_path):
     found = observed.analysis(chip=case.chip)
     snippets, conditions = offered(case, found)
     operators = [each for block in found.blocks for each in block.operators]
-    assert snippets, [(each.ready_made.label, each.nearest_miss) for each in operators]
-    assert not case.pattern or case.pattern in [each.ready_made.motif.name for each in operators if each.fits]
+    assert snippets, [(each.kernel, each.nearest_miss) for each in operators]
+    assert not case.pattern or case.pattern in [each.pattern for each in operators if each.fits]
     assert case.asks in " ".join(conditions)
     for snippet in snippets:
         assert faults(snippet, observed) == [], snippet.text
@@ -91,7 +87,7 @@ def test_every_removal_is_run():
     modules = [
         import_module(each.name) for each in pkgutil.iter_modules(analysis.__path__, f"{analysis.__name__}.")
     ]
-    changes = {each for module in modules for each in vars(module).values() if isinstance(each, Change)}
+    changes = {each for module in modules for each in vars(module).values() if isinstance(each, Edit)}
     titles = {each.title for each in changes if each.kind == "remove"}
     assert len(titles) > 10
     assert [

@@ -51,8 +51,9 @@ def test_on_two_ranks(name, faults):
 
 
 def recognised(case, found):
+    """The sites of its call, and the near misses, which name no call."""
     operators = (each for block in found.blocks for each in block.operators)
-    return [each for each in operators if each.ready_made.call == f"torch_npu.{case.offered}"]
+    return [each for each in operators if each.call in (f"torch_npu.{case.offered}", None)]
 
 
 def assert_close(got, wanted, what):
@@ -97,8 +98,8 @@ def check_case(case, observed):
     for is_recorded in (True, False):
         found = recognised(case, observed.analysis(chip=case.chip, recorded=is_recorded))
         [fitting] = [each for each in found if each.fits]
-        [snippet] = fitting.snippets
-        assert fitting.ready_made.motif.name == case.pattern
+        [snippet] = [site.snippet for site in fitting.site_snippets]
+        assert fitting.pattern == case.pattern
         assert case.says in snippet.text, snippet.text
         assert ("what a collective carries" in " ".join(fitting.conditions)) != is_recorded
         if is_recorded:

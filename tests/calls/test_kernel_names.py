@@ -19,5 +19,5 @@ def test_the_next_norm_is_taken_to_read_the_sum_that_the_call_returns():
     k("DynamicQuant", normed, dtype="INT8", also=(t(64, dtype="FLOAT"),))
     k("AddRmsNorm", rows, total, t(128), also=(t(64, 1, dtype="FLOAT"), rows))
     [found] = [each for each in operators_in(k.kernels) if each.fits]
-    assert found.ready_made.kernel == "AddRmsNormDynamicQuant"
+    assert found.kernel == "AddRmsNormDynamicQuant"
     assert not [each for each in found.conditions if "does not return" in each]

@@ -74,7 +74,7 @@ def test_with_shapes_lost_or_damaged_a_call_is_still_code(name, tmp_path):
         for is_recorded in (True, False):
             for block in observed.analysis(chip="A2", recorded=is_recorded).blocks:
                 for found in block.operators:
-                    compile(found.snippets[0].text, name, "exec")
+                    compile(found.site_snippets[0].snippet.text, name, "exec")
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
@@ -86,4 +86,4 @@ def test_a_recording_that_does_not_name_its_tensors_still_gives_the_call(name, t
         view.pop("argument")
     observed.recording.write_text(json.dumps(recording | {"schema": 1}))
     operators = (each for block in observed.analysis(chip="A2").blocks for each in block.operators)
-    assert f"torch_npu.{CASES[name].offered}" in [each.ready_made.call for each in operators if each.fits]
+    assert f"torch_npu.{CASES[name].offered}" in [each.call for each in operators if each.fits]

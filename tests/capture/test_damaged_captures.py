@@ -78,7 +78,7 @@ def test_a_cut_step_is_left_out(steps, whole):
     analysis = analysis_of(made(steps))
     assert (analysis.step.count, analysis.step.compute_us) == (whole, pytest.approx(220))
     assert codes(analysis) == ["incomplete-steps"] * (len(steps) - whole)
-    assert analysis.capture.rows == sum(map(len, steps))
+    assert analysis.rows == sum(map(len, steps))
 
 
 UPDATED = [*STEP, vec("ApplyAdamW", 30)]
@@ -120,7 +120,7 @@ def only_steps(folder, kept, step=STEP):
 def test_no_idle_time_is_taken_across_missing_steps(tmp_path, kept, idle_us):
     analysis = analysis_of(only_steps(tmp_path, kept))
     assert (analysis.step.idle_us, analysis.step.period_us) == pytest.approx((idle_us, 220 + idle_us))
-    assert analysis.blocks[0].view.own_us == pytest.approx(3 * (220 + idle_us))
+    assert analysis.step.count * analysis.step.own_period_us == pytest.approx(3 * (220 + idle_us))
     assert codes(analysis) == ["steps-missing"] * (kept != (1, 2, 3))
 
 

@@ -5,14 +5,14 @@ import random
 import pytest
 
 from made_up import layer, write_capture
-from support import analysis_of, made, vec
+from support import analysis_of, made, vec, workings_of
 
 STEP = [vec("Cast"), *layer() * 6, *[vec("Relu", inputs="8", outputs="8")] * 5, vec("Tanh")]
 
 
 def shape_of(analysis):
     return [
-        (len(block.view.graph.kernels), block.count, [(u.chain, u.count, u.saved_us) for u in block.units])
+        (block.kernels, block.count, [(u.chain, u.count, u.saved_us) for u in block.units])
         for block in analysis.blocks
     ]
 
@@ -28,9 +28,9 @@ def test_random_losses_leave_the_blocks_as_they_were(seed):
     analysis = analysis_of(made(steps))
     whole = analysis_of(made([STEP] * 12))
     assert shape_of(analysis) == shape_of(whole)
-    assert whole.plan.items
-    assert {each.title: each.likely_us for each in analysis.plan.items} == pytest.approx(
-        {each.title: each.likely_us for each in whole.plan.items}
+    assert whole.plan
+    assert {each.title: each.likely_us for each in analysis.plan} == pytest.approx(
+        {each.title: each.likely_us for each in whole.plan}
     )
     [message] = warnings_of(analysis)
     assert message.startswith(f"{12 * len(STEP) - sum(map(len, steps))} kernels")
@@ -70,8 +70,8 @@ def test_reports_cite_recorded_rows_only(command, tmp_path):
     ],
 )
 def test_steps_that_really_differ_are_left_alone(steps):
-    analysis = analysis_of(made(steps))
-    assert (warnings_of(analysis), analysis.capture.rows) == ([], sum(map(len, steps)))
+    workings = workings_of(made(steps))
+    assert (warnings_of(workings.analysis), workings.capture.rows) == ([], sum(map(len, steps)))
 
 
 def test_steps_that_each_lost_one_kernel_are_mended():

@@ -12,8 +12,8 @@ from pytest_fusionscope.dataflow.recording.file import read_recording
 from pytest_fusionscope.dataflow.recording.launches import Recording
 
 from programs import SCALAR, t, written
-from recorded import analysed, half, record, torch
-from support import plan
+from recorded import half, record, torch, worked_out
+from support import made, workings_of
 
 nn = torch.nn
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -218,8 +218,8 @@ def test_a_file_that_the_first_release_wrote_still_opens(outside_data):
     assert (recording.schema, [each.token.kind for each in recording.launches].count("conv")) == (1, 5)
 
 
-def facts_by_op(analysis):
-    [graph] = [block.view.graph for block in analysis.blocks]
+def facts_by_op(workings):
+    [graph] = [block.view.graph for block in workings.blocks]
     return {graph.kernels[position].op: facts for position, facts in graph.facts.items()}
 
 
@@ -232,7 +232,7 @@ def test_a_kernels_slots_lead_to_its_operators_tensors_through_helpers():
         name = "aclnnAddmm_MatMulCommon_MatMulV2"
         k("Sin", k("MatMulV2", turned, t(256, 128), t(128), to=(64, 128), name=name))
 
-    facts = facts_by_op(analysed(lambda: torch.addmm(bias, x.exp().neg().t(), weight).sin(), write))
+    facts = facts_by_op(worked_out(lambda: torch.addmm(bias, x.exp().neg().t(), weight).sin(), write))
     product = facts["MatMulV2"]
     operator = product.recording.operators[product.index]
     arguments = {slot: operator.inputs[place].argument for slot, place in product.taken.items()}
@@ -253,5 +253,5 @@ def test_a_scalar_tensor_is_an_argument_unless_the_layers_differ_in_it(scales, a
         k("Sin", k("Mul", k("Exp", k.linear(t(*X), 256)), SCALAR))
 
     record(step)
-    facts = facts_by_op(plan(written(write).kernels * 4, dataflow=FILE))["Mul"]
+    facts = facts_by_op(workings_of(made([written(write).kernels * 4] * 3), dataflow=FILE))["Mul"]
     assert (facts.arguments, facts.varying) == (arguments, varying)

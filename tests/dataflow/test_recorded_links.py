@@ -10,15 +10,15 @@ from pytest_fusionscope.api import analyze, review
 
 from made_up import write_capture
 from programs import SCALAR, WALL, t, written
-from recorded import analysed, half, record, torch
+from recorded import analysed, half, record, torch, worked_out
 from support import plan
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 X = (64, 256)
 
 
-def links(analysis):
-    [graph] = [block.view.graph for block in analysis.blocks]
+def links(workings):
+    [graph] = [block.view.graph for block in workings.blocks]
     return {
         (graph.kernels[link.producer].op, graph.kernels[link.consumer].op, str(link.evidence))
         for inputs in graph.inputs
@@ -37,19 +37,21 @@ def four_kernels(k):
 
 
 def test_a_recorded_link_overrules_a_guessed_one():
-    assert ("Sin", "Neg", "shape") in links(analysed(None, four_kernels))
-    analysis = analysed(two_branches(), four_kernels)
-    assert links(analysis) == {("Exp", "Sin", "recorded"), ("Neg", "Tanh", "recorded")}
+    assert ("Sin", "Neg", "shape") in links(worked_out(None, four_kernels))
+    workings = worked_out(two_branches(), four_kernels)
+    analysis = workings.analysis
+    assert links(workings) == {("Exp", "Sin", "recorded"), ("Neg", "Tanh", "recorded")}
     assert analysis.aligned_pct == 80  # all but the wall
     assert ("code-overrules", "Sin+Neg") in {(each.code, each.chain) for each in analysis.refusals}
 
 
 def test_another_batch_size_warns_and_changes_nothing():
-    analysis = analysed(two_branches((32, 256)), four_kernels)
+    workings = worked_out(two_branches((32, 256)), four_kernels)
+    analysis = workings.analysis
     [finding] = [each for each in analysis.findings if each.code == "dataflow-mismatch"]
     assert "step.json matches 0% of the kernels" in finding.message
     assert "same batch size" in finding.message
-    assert (analysis.aligned_pct, links(analysis)) == (0, links(analysed(None, four_kernels)))
+    assert (analysis.aligned_pct, links(workings)) == (0, links(worked_out(None, four_kernels)))
 
 
 def test_a_model_with_the_same_activations_and_other_weights_does_not_fit():
@@ -71,7 +73,7 @@ def test_a_kernel_that_the_recording_lacks_is_not_linked_round():
     def write(k):
         k("Abs", k("Tanh", k("my_triton_kernel", k("Neg", k("Sin", k("Exp", t(*X)))))))
 
-    found = links(analysed(lambda: x.exp().sin().neg().tanh().abs(), write))
+    found = links(worked_out(lambda: x.exp().sin().neg().tanh().abs(), write))
     assert {
         ("Sin", "Neg", "recorded"),
         ("my_triton_kernel", "Tanh", "shape"),
@@ -105,7 +107,9 @@ def test_helpers_go_with_their_call():
         k("Neg", k("Mul", turned, other, name="aclnnMul_MulAiCore_Mul"))
 
     chain = [("Exp", "Transpose"), ("Transpose", "Mul"), ("Sin", "Mul"), ("Mul", "Neg")]
-    assert links(analysed(lambda: -(a.exp().t() * b.sin()), write)) == {(*pair, "recorded") for pair in chain}
+    assert links(worked_out(lambda: -(a.exp().t() * b.sin()), write)) == {
+        (*pair, "recorded") for pair in chain
+    }
 
 
 def test_a_run_that_fits_two_functions_with_other_dataflow_is_not_believed():
@@ -118,7 +122,7 @@ def test_a_run_that_fits_two_functions_with_other_dataflow_is_not_believed():
         chained()
         a.exp().sin(), b.neg().tanh()
 
-    found = links(analysed(step, four_kernels))
+    found = links(worked_out(step, four_kernels))
     assert {("Exp", "Sin", "recorded"), ("Sin", "Neg", "shape"), ("Neg", "Tanh", "recorded")} == found
 
 
@@ -137,7 +141,7 @@ def test_one_recorded_layer_serves_many(layers):
     record(lambda: model[0](x, weight))
     analysis = plan(written(layer_kernels).kernels * layers, dataflow="fusion_dataflow.json")
     assert analysis.aligned_pct == 100
-    assert {item.line for item in analysis.plan.items} == {Layer.forward.__code__.co_firstlineno + 1}
+    assert {item.line for item in analysis.plan} == {Layer.forward.__code__.co_firstlineno + 1}
 
 
 def test_part_of_a_layer_aligns():

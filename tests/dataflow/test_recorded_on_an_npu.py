@@ -13,15 +13,15 @@ from pytest_fusionscope.dataflow.recording.launches import Recording
 from pytest_fusionscope.dataflow.recording.tokens import kind_of
 
 from programs import t
-from recorded import analysed, half, record, torch
+from recorded import half, record, torch, worked_out
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 X = (64, 256)
 
 
-def recorded_links(analysis):
+def recorded_links(workings):
     """By position in the capture."""
-    [graph] = [block.view.graph for block in analysis.blocks]
+    [graph] = [block.view.graph for block in workings.blocks]
     links = (link for inputs in graph.inputs for link in inputs)
     return {(link.producer, link.consumer) for link in links if link.evidence == "recorded"}
 
@@ -44,7 +44,7 @@ def test_matmuls_derivative_is_a_kernel_for_each_gradient_the_weights_first(trai
         k("SigmoidGrad", k("MatMulV2", grad, t(256, 128), to=X), inner)
 
     with whole_matmuls():
-        links = recorded_links(analysed(step, write))
+        links = recorded_links(worked_out(step, write))
     assert "aten.matmul_backward.default" in Path("step.json").read_text()
     backward = {(0, 4), (3, 4), (3, 5), (5, 6), (0, 6)} if trains_weight else {(3, 4), (4, 5), (0, 5)}
     assert links == {(0, 1), (1, 2), (2, 3)} | backward
@@ -167,7 +167,7 @@ def test_a_training_step_of_vendor_calls_aligns_whole(npu):
         k("RmsNormGrad", grad, wide, rstd, t(128), also=[t(128, dtype="FLOAT")])
 
     chain = {(position, position + 1) for position in range(7)}
-    assert recorded_links(analysed(step, write)) >= chain | {(0, 6), (0, 7), (2, 4)}
+    assert recorded_links(worked_out(step, write)) >= chain | {(0, 6), (0, 7), (2, 4)}
 
 
 def test_an_inference_step_of_vendor_calls_aligns_whole(npu):
@@ -189,7 +189,7 @@ def test_an_inference_step_of_vendor_calls_aligns_whole(npu):
         y = k("QuantBatchMatmulV3", small, t(256, 256, dtype="INT8"), scales, to=X, dtype="FLOAT16")
         k("Sin", k("ScatterNdUpdate", t(512, 256), t(64, 1, dtype="INT32"), y, to=(512, 256)))
 
-    assert recorded_links(analysed(step, write)) == {(0, 1), (1, 2), (2, 3), (3, 4)}
+    assert recorded_links(worked_out(step, write)) == {(0, 1), (1, 2), (2, 3), (3, 4)}
 
 
 def false_links(step):
@@ -200,9 +200,9 @@ def false_links(step):
         simulate(step, "run")
     true = {tuple(pair) for pair in json.loads(Path("run/links.json").read_text())}
     workspace = Workspace({"dataflow": "step.json"})
-    analysis = workspace.analysis(*workspace.captures("run"))
-    assert analysis.aligned_pct == 100
-    return recorded_links(analysis) - true
+    workings = workspace.workings(*workspace.captures("run"))
+    assert workings.analysis.aligned_pct == 100
+    return recorded_links(workings) - true
 
 
 def heads_of(x):

@@ -55,7 +55,7 @@ def kernels_with(*between):
 
 
 def removals(analysis):
-    return [item.title for item in analysis.plan.items if item.kind == "remove"]
+    return [item.title for item in analysis.plan if item.kind == "remove"]
 
 
 @pytest.mark.parametrize("how", HANDS_OUT)

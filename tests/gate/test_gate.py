@@ -14,7 +14,6 @@ from pytest_fusionscope.gate.fixes import fixed
 from pytest_fusionscope.gate.members import members_of
 from pytest_fusionscope.gate.samples import MODEL
 from pytest_fusionscope.gate.scope_check import check
-from pytest_fusionscope.report.analysis_report import capture_report
 from pytest_fusionscope.report.scope_markdown import scope_markdown
 
 from made_up import write_capture
@@ -221,14 +220,14 @@ def test_the_script_imports_neither_pandas_nor_pytest():
 @given(st.lists(kernels(), min_size=1, max_size=20), st.booleans())
 def test_whatever_the_writer_emits_passes(gate, tmp_path, body, structure_only):
     write_capture(tmp_path / "run", [body] * 3)
-    text = scope_markdown(capture_report(plan(body, structure_only=structure_only)))
+    text = scope_markdown(plan(body, structure_only=structure_only))
     assert gate("--profile", "run", text=text) == (0, "", "")
 
 
 @given(st.text("ab_|<>`\\*[]&+ .-$算\u200b", min_size=1, max_size=12))
 def test_odd_kernel_names_stay_text(middle):
     name = f"{middle}matmul{middle}".strip()
-    text = scope_markdown(capture_report(plan([vec(name, mac=0.5), vec("Relu")])))
+    text = scope_markdown(plan([vec(name, mac=0.5), vec("Relu")]))
     [(_, _, cells)] = parse(text, "f.md").unit_rows()
     written = [member.name for member in members_of(cells["融合kernel明细"])]
     assert written == [name.replace("\u200b", "\\u200b").replace("\\|", "\\ |"), "Relu"]

@@ -221,14 +221,14 @@ def test_each_rank_is_read_once_by_the_worker_that_tests_it(run, pytester, worke
     pytester.makeconftest(
         """
         import os, re
-        from pytest_fusionscope.api import workspace
+        from pytest_fusionscope.api.workspace import Workspace
 
         def log(kind, name):
             with open("log", "a") as file:
                 file.write(f"{kind} {name} {os.getpid()}\\n")
 
-        real = workspace.load_source
-        workspace.load_source = lambda source, *rest: log("read", source.id) or real(source, *rest)
+        real = Workspace.read
+        Workspace.read = lambda self, source: log("read", source.id) or real(self, source)
 
         def pytest_runtest_setup(item):
             log("test", re.search("rank[0-9]", item.nodeid)[0])
@@ -251,7 +251,7 @@ def test_a_worker_that_dies_while_reading_does_not_hang_the_rest(run, pytester):
     pytester.makeconftest(
         """
         import os
-        from pytest_fusionscope.api import workspace
+        from pytest_fusionscope.api.workspace import Workspace
 
         if os.environ.get("PYTEST_XDIST_WORKER") == "gw1":
             workspace.load_source = lambda *arguments: os._exit(1)

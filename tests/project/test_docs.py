@@ -7,14 +7,14 @@ import runpy
 import msgspec
 import pytest
 
+from pytest_fusionscope.analysis.items import Item
+from pytest_fusionscope.analysis.results import Analysis
 from pytest_fusionscope.api.options import OPTIONS
 from pytest_fusionscope.base.settings import SETTING_NAMES
 from pytest_fusionscope.base.verdicts import CLOSING, Verdict, decide
 from pytest_fusionscope.base.vocabulary import Evidence, RefusalCode
 from pytest_fusionscope.gate.samples import MODEL
 from pytest_fusionscope.gate.scope_check import CODES
-from pytest_fusionscope.report.model import CaptureReport
-from pytest_fusionscope.report.plan_model import ItemReport
 from pytest_fusionscope.report.review_model import ComparisonReport, ReviewReport
 
 from support import PROJECT
@@ -22,7 +22,7 @@ from support import PROJECT
 PAGES = [*PROJECT.glob("README*.md"), *PROJECT.glob("docs/*.md")]
 JSON_FIELDS = [
     field.encode_name
-    for kind in (CaptureReport, ItemReport, ComparisonReport, ReviewReport)
+    for kind in (Analysis, Item, ComparisonReport, ReviewReport)
     for field in msgspec.structs.fields(kind)
     if "never in JSON" not in getattr(field.type, "__metadata__", ())
 ]

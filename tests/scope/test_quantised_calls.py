@@ -47,12 +47,12 @@ def test_a_quantiser_whose_name_does_not_say_that_it_divides_is_asked_about(outs
 def test_without_shapes_the_call_is_still_written(name):
     kernels = written(SPELLINGS[name], miss=False, name=name).kernels
     found = operators_in([kernel.but(inputs=None, outputs=None) for kernel in kernels])
-    named = [each for each in found if each.fits and each.ready_made.kernel == name.split()[0]]
+    named = [each for each in found if each.fits and each.kernel == name.split()[0]]
     # Only its int8 weight tells a dequantiser from the Cast and the Mul that end a norm.
     assert bool(named) != name.startswith("WeightQuant")
     for each in named:
         assert each.conditions
-        ast.parse(each.snippets[0].text)
+        ast.parse(each.snippet)
 
 
 def test_gate_and_up_from_quantised_matmuls_are_not_packed_for_linear():
@@ -60,5 +60,5 @@ def test_gate_and_up_from_quantised_matmuls_are_not_packed_for_linear():
     gate = k("Swish", k.linear(x, 256, "QuantBatchMatmulV3", t(256, dtype="FLOAT"), dtype="FLOAT16"))
     up = k.linear(x, 256, "QuantBatchMatmulV3", t(256, dtype="FLOAT"), dtype="FLOAT16")
     k("DynamicQuant", k("Mul", gate, up, to=X), dtype="INT8")
-    [found] = [each for each in operators_in(k.kernels) if each.ready_made.kernel == "SwiGluQuant"]
-    assert "torch.cat([gate, up], dim=-1)" in found.snippets[0].text
+    [found] = [each for each in operators_in(k.kernels) if each.kernel == "SwiGluQuant"]
+    assert "torch.cat([gate, up], dim=-1)" in found.snippet

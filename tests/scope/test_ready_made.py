@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_fusionscope.analysis.consistency import inconsistencies
 from pytest_fusionscope.backends.ascend.calls import COMPOSED, DECOMPOSED
 from pytest_fusionscope.catalogue.ready_made import ReadyMade
 
@@ -27,7 +26,7 @@ def kernels_of(name, miss=False):
 def named(name, miss=False, **settings):
     found = operators_in(kernels_of(name, miss), **settings)
     wanted = (name.split()[0], name.endswith("backward"))
-    return [each for each in found if (each.ready_made.kernel, each.is_backward) == wanted]
+    return [each for each in found if (each.kernel, each.is_backward) == wanted]
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -107,7 +106,7 @@ def test_the_nearest_miss_says_why(name, nearest):
 )
 def test_what_cannot_be_checked_is_a_condition(name, condition):
     [found] = named(name)
-    assert condition in " ".join((*found.conditions, found.snippets[0].text))
+    assert condition in " ".join((*found.conditions, found.snippet))
 
 
 def test_the_chip_settles_a_condition_either_way():
@@ -115,7 +114,7 @@ def test_the_chip_settles_a_condition_either_way():
     assert fits.fits
     assert not [text for text in fits.conditions if "950" in text]
     assert misses.nearest_miss == "FusedMatMul, but it is listed for Ascend 950 only, and the chip is A2"
-    assert [named("Gelu", chip=chip)[0].ready_made.call for chip in ("A2", "A3")] == [
+    assert [named("Gelu", chip=chip)[0].call for chip in ("A2", "A3")] == [
         "torch_npu.npu_gelu",
         "torch.nn.functional.gelu",
     ]
@@ -124,9 +123,9 @@ def test_the_chip_settles_a_condition_either_way():
 @pytest.mark.parametrize(("name", "lacks_one"), [("AddRmsNorm", True), ("AddLayerNorm", False)])
 def test_training_brings_a_backward_only_where_there_is_none(name, lacks_one):
     program = written(SPELLINGS[name], miss=False, name=name)
-    assert operators_in(program.kernels)[0].snippets[0].definitions == ()
+    assert operators_in(program.kernels)[0].site_snippets[0].snippet.definitions == ()
     program.trains()
-    assert ("autograd.Function" in operators_in(program.kernels)[0].snippets[0].text) == lacks_one
+    assert ("autograd.Function" in operators_in(program.kernels)[0].snippet) == lacks_one
 
 
 def test_an_operator_outside_table_1_is_not_offered_again_in_fragments():
@@ -136,11 +135,9 @@ def test_an_operator_outside_table_1_is_not_offered_again_in_fragments():
 
 
 def test_a_larger_operator_takes_the_place_of_the_one_inside_it():
-    assert [each.ready_made.kernel for each in operators_in(kernels_of("AddRmsNorm decomposed"))] == [
-        "AddRmsNorm"
-    ]
+    assert [each.kernel for each in operators_in(kernels_of("AddRmsNorm decomposed"))] == ["AddRmsNorm"]
     missed = operators_in(kernels_of("AddRmsNorm decomposed", miss=True))
-    assert [(each.ready_made.kernel, each.fits) for each in missed] == [
+    assert [(each.kernel, each.fits) for each in missed] == [
         ("AddRmsNorm", False),
         ("RmsNorm", True),
     ]
@@ -186,9 +183,7 @@ def test_any_order_that_respects_the_dataflow_gives_the_same_operators(rng):
     while ready := [at for at, reads in enumerate(k.reads) if at not in order and reads <= set(order)]:
         order.append(rng.choice(ready))
     found = operators_in([k.kernels[at] for at in order])
-    sites = {
-        (each.ready_made.kernel, tuple(sorted(order[row] for row in each.row_matrix[0]))) for each in found
-    }
+    sites = {(each.kernel, tuple(sorted(order[row] for row in each.row_matrix[0]))) for each in found}
     assert sites == expected
 
 
@@ -206,7 +201,7 @@ def test_damaged_programs_give_a_consistent_plan(names, rng):
 
     step = [damaged(kernel) for name in names for kernel in kernels_of(name) if rng.random() > 0.03]
     analysis = plan([vec("Abs"), *step] * rng.choice([1, 3]), structure_only=rng.random() < 0.5)
-    assert not list(inconsistencies(analysis))
+    assert not analysis.problems
     exclusive = (each for block in analysis.blocks for each in block.operators if each.exclusive)
     rows = [row for each in exclusive for row in each.row_matrix.ravel().tolist()]
     assert len(rows) == len(set(rows))

@@ -4,12 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_fusionscope.analysis.consistency import inconsistencies
 from pytest_fusionscope.analysis.lookup import find_units
 
 from made_up import capture_rows, collective, cube, write_rows
 from strategies import kernels
-from support import X, analysis_of, chains, load, made, plan, refused, unit, vec
+from support import X, analysis_of, chains, load, made, plan, refused, unit, vec, workings_of
 
 Y, ROW, TWO = "64,32", "64,1", f"{X};{X}"
 MATMUL = cube("MatMul", 50, f"{Y};32,256", X)
@@ -86,7 +85,7 @@ def test_a_refused_winner_frees_its_kernels():
 
 
 def test_an_add_on_the_weight_is_not_the_residual():
-    assert unit(plan([scalar("Add", "256"), NORM]), "Add+RmsNorm").ready_made.kernel == "GemmaRmsNorm"
+    assert unit(plan([scalar("Add", "256"), NORM]), "Add+RmsNorm").operator_name == "GemmaRmsNorm"
 
 
 def test_table_2_holds_a_merge_as_an_increment():
@@ -210,24 +209,24 @@ def test_a_table_is_hoisted_only_from_repeated_layers():
 
 
 def test_a_named_chain_is_priced_on_the_users_word():
-    analysis = plan(
-        [vec("Relu", inputs=None, outputs=None), vec("Neg", inputs=None, outputs=None), ATTENTION]
-    )
-    [declared] = find_units(analysis.blocks, "Relu+Neg")
-    assert (chains(analysis), declared.saved_us["L0+"], "declared" in declared.evidence) == (
+    step = [vec("Relu", inputs=None, outputs=None), vec("Neg", inputs=None, outputs=None), ATTENTION]
+    workings = workings_of(made([step] * 3))
+    [declared] = find_units(workings.blocks, "Relu+Neg")
+    assert (chains(workings.analysis), declared.saved_us["L0+"], "declared" in declared.evidence) == (
         [],
         (6, 12),
         True,
     )
-    assert find_units(analysis.blocks, "Neg+FlashAttentionScore")[0].code == "crosses-attention"
+    assert find_units(workings.blocks, "Neg+FlashAttentionScore")[0].code == "crosses-attention"
 
 
 @given(st.lists(kernels(), min_size=2, max_size=14), st.integers(1, 4), st.randoms(use_true_random=False))
 def test_invariants(tmp_path, body, repeats, rng):
     step = body * repeats
     rows = list(capture_rows([step, step]))
-    analysis = analysis_of(load(write_rows(tmp_path / "ordered.csv", rows)))
-    assert not list(inconsistencies(analysis))
+    workings = workings_of(load(write_rows(tmp_path / "ordered.csv", rows)))
+    analysis, graphs = workings.analysis, {block.name: block.view.graph for block in workings.blocks}
+    assert not analysis.problems
     listed = [row for each in analysis.units if each.table == 1 for site in each.rows for row in site]
     assert len(listed) == len(set(listed))
     for each in analysis.units:
@@ -242,7 +241,7 @@ def test_invariants(tmp_path, body, repeats, rng):
             assert site[0] // len(step) == site[-1] // len(step)
             assert "IncreFlashAttention" not in [row[4] for row in rows[site[0] : site[-1] + 1]]
         for site in each.sites:
-            assert_convex(each.view.graph, site)
+            assert_convex(graphs[each.block], site)
 
     order = rng.sample(range(len(rows)), len(rows))
     shuffled = analysis_of(load(write_rows(tmp_path / "shuffled.csv", [rows[at] for at in order])))

@@ -11,7 +11,7 @@ ATTENTION = "npu_fused_infer_attention_score"
 
 
 def calls(write):
-    items = plan([*written(write).kernels, WALL], chip="A2", min_step_pct=0).plan.items
+    items = plan([*written(write).kernels, WALL], chip="A2", min_step_pct=0).plan
     return {item.call.rsplit(".", 1)[-1]: item for item in items if item.call}
 
 
@@ -173,7 +173,7 @@ def test_a_gate_for_each_head_is_no_split_of_the_whole_row(heads):
         packed = k.linear(t(64, 128), 512).view(64, heads, 512 // heads)
         k("Mul", k("Swish", k.half(packed)), k.half(packed))
 
-    [item] = [item for item in plan([*written(write).kernels, WALL]).plan.items if item.operator == "SwiGlu"]
+    [item] = [item for item in plan([*written(write).kernels, WALL]).plan if item.operator == "SwiGlu"]
     assert any("alternate in groups" in text for text in item.conditions) == (heads > 1)
 
 
@@ -185,5 +185,5 @@ def test_axial_rope_is_called_for_each_group(groups):
         turned = k("ConcatD", k("Neg", k.half(grouped)), k.half(grouped), to=grouped.shape)
         k("Add", straight, k("Mul", turned.view(*x.shape), table))
 
-    [item] = [item for item in plan([*written(write).kernels, WALL]).plan.items if "RoPE" in item.title]
+    [item] = [item for item in plan([*written(write).kernels, WALL]).plan if "RoPE" in item.title]
     assert ("Each group of a head" in item.snippet) == (groups > 1)
