@@ -158,9 +158,10 @@ def launch_gaps_us(capture: Capture) -> np.ndarray:
     np.subtract(capture.table.start_ns[first + 1 :], gaps, out=gaps)
     same_step = (numbers[first + 1 :] == numbers[first:-1]) & capture.warm[first + 1 :]
     np.divide(gaps, 1000, out=idle[first + 1 :], where=same_step & (gaps > 0))
+    del gaps  # as large as a column of the capture
     if (stalls := idle > _LONGEST_LAUNCH_US).any():
         launches = idle[(idle > 0) & ~stalls]
-        idle[stalls] = np.median(launches) if len(launches) else 0.0
+        idle[stalls] = np.median(launches, overwrite_input=True) if len(launches) else 0.0
     return idle
 
 
@@ -179,7 +180,7 @@ def under_awaited_collectives(capture: Capture) -> Mask:
     if not len(awaited):
         return np.zeros(capture.rows, bool)
     covered = Cover(start[awaited], end[awaited]).overlap_ns(start, end)
-    return np.asarray((covered >= np.maximum(end - start, 1)) & ~capture.communication)
+    return np.asarray((covered > 0) & (covered >= end - start) & ~capture.communication)
 
 
 def top_kernels(capture: Capture, steps: int) -> list[TopKernel]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
@@ -40,7 +41,7 @@ def find_blocks(capture: Capture) -> list[Block]:
     tokens = signature.codes[rows]
     # A guess at where a step begins must not cut a chain in two.
     step = capture.steps.numbers[rows] if capture.steps.edges_known else np.zeros(len(rows), np.int8)
-    step_starts = np.flatnonzero(np.diff(step)) + 1
+    step_starts = (np.flatnonzero(np.diff(step)) + 1).tolist()
     free = np.ones(len(rows), bool)
     repeating = _tile(_layer_runs(tokens), tokens, step_starts, free)
     pools = _pool_shape_variants(
@@ -75,14 +76,14 @@ def _layer_runs(tokens: Integers) -> list[PeriodicStretch]:
     in_layer = np.zeros(len(tokens), bool)
     runs = []
     for run in find_runs(tokens, MAX_BLOCK_KERNELS):
-        if run.period > 1 and in_layer[run.start : run.end].mean() < 0.5:
+        if run.period > 1 and 2 * np.count_nonzero(in_layer[run.start : run.end]) < run.end - run.start:
             runs.append(run)
         if run.period >= _MIN_LAYER_KERNELS:
             in_layer[run.start : run.end] = True
     return runs
 
 
-def _tile(runs: list[PeriodicStretch], tokens: Integers, step_starts: Integers, free: Mask) -> list[_Pool]:
+def _tile(runs: list[PeriodicStretch], tokens: Integers, step_starts: list[int], free: Mask) -> list[_Pool]:
     """Lay whole repeats over the runs, greatest coverage first, and mark them taken in `free`."""
     families = defaultdict(list)
     rotations: dict[bytes, tuple[bytes, int]] = {}
@@ -134,17 +135,19 @@ def _least_rotation(window: Integers) -> tuple[bytes, int]:
     )
 
 
-def _stretches(free: Mask, start: int, end: int, step_starts: Integers) -> list[tuple[int, int]]:
+def _stretches(free: Mask, start: int, end: int, step_starts: list[int]) -> list[tuple[int, int]]:
     """The free stretches of a range that lie within one step."""
-    if not free[start:end].any():
+    free_kernels = np.count_nonzero(free[start:end])
+    if not free_kernels:
         return []
-    inside = step_starts[step_starts.searchsorted(start, "right") : step_starts.searchsorted(end)]
-    edges = (free[start + 1 : end] != free[start : end - 1]).nonzero()[0] + (start + 1)
-    cuts = sorted({start, end, *edges.tolist(), *inside.tolist()})
-    return [(low, high) for low, high in pairwise(cuts) if free[low]]
+    first, last = bisect_right(step_starts, start), bisect_left(step_starts, end)
+    cuts = {start, end, *step_starts[first:last]}
+    if free_kernels < end - start:
+        cuts.update((np.flatnonzero(free[start + 1 : end] != free[start : end - 1]) + start + 1).tolist())
+    return [(low, high) for low, high in pairwise(sorted(cuts)) if free[low]]
 
 
-def _remainders(tokens: Integers, step_starts: Integers, free: Mask) -> list[_Pool]:
+def _remainders(tokens: Integers, step_starts: list[int], free: Mask) -> list[_Pool]:
     equal = defaultdict(list)
     for start, end in _stretches(free, 0, len(tokens), step_starts):
         equal[end - start, tokens[start:end].tobytes()].append(start)

@@ -13,26 +13,35 @@ from pytest_fusionscope.capture.table import Integers, Labels, Mask
 _NEGLIGIBLE_OVERLAP = 0.05
 # Compute that resumes this soon after a collective, or within the collective's own duration, waited for it.
 _RESUME_NS = 50_000
+# A look-up takes six times its input in working memory, so a large capture is done in parts.
+_ROWS_AT_ONCE = 2**16
 
 
 class Cover:
     """The union of intervals, given in start order."""
 
     def __init__(self, start: Integers, end: Integers) -> None:
-        reach = np.maximum.accumulate(end)
+        # Each interval begins where the earlier ones end, at the earliest. `_before` sums their lengths.
+        self._before = np.zeros(len(start) + 1, np.int64)
+        lengths = np.maximum.accumulate(end, out=self._before[1:])
         self._start = start.copy()
-        np.maximum(start[1:], reach[:-1], out=self._start[1:])
-        self._length = np.subtract(reach, self._start, out=reach)
-        self._before = np.cumsum(self._length)
-        self._before -= self._length
-        self.total_ns = int(self._length.sum())
+        np.maximum(start[1:], lengths[:-1], out=self._start[1:])
+        np.subtract(lengths, self._start, out=lengths)
+        np.cumsum(lengths, out=lengths)
+        self.total_ns = int(self._before[-1])
 
     def _until(self, time: Integers) -> Integers:
         index = np.maximum(np.searchsorted(self._start, time, "right") - 1, 0)
-        return np.asarray(self._before[index] + np.clip(time - self._start[index], 0, self._length[index]))
+        before = self._before[index]
+        return np.asarray(np.clip(before + (time - self._start[index]), before, self._before[index + 1]))
 
     def overlap_ns(self, start: Integers, end: Integers) -> Integers:
-        return self._until(end) - self._until(start) if self.total_ns else np.zeros_like(start)
+        overlap = np.zeros_like(start)
+        if self.total_ns:
+            for low in range(0, len(start), _ROWS_AT_ONCE):
+                part = slice(low, low + _ROWS_AT_ONCE)
+                overlap[part] = self._until(end[part]) - self._until(start[part])
+        return overlap
 
 
 def uncovered_ns(start: Integers, end: Integers, layers: Sequence[Integers]) -> Integers:
@@ -110,7 +119,7 @@ def blocking_collectives(
     start: Integers, end: Integers, compute: Integers, collectives: Integers
 ) -> tuple[Integers, Integers]:
     """Rule 2b. Returns the collectives that compute waits for, and where in `compute` it resumes."""
-    if not len(compute):
+    if not len(compute) or not len(collectives):
         return collectives[:0], collectives[:0]
     begin, finish = start[collectives], end[collectives]
     exposed = Cover(start[compute], end[compute]).overlap_ns(begin, finish) <= _NEGLIGIBLE_OVERLAP * (
