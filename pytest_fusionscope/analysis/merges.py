@@ -34,6 +34,14 @@ class _Piece(NamedTuple):
 _Merge = tuple[_Piece, _Piece]
 
 
+class _Judged(NamedTuple):
+    """Merges that one kernel would serve. Most give way to a larger, so no unit is written yet."""
+
+    increment_pct: float
+    merges: dict[Members, _Merge]
+    refusal: Refusal | None
+
+
 def later_rounds(view: BlockView, first: FirstRound, names: Names) -> tuple[list[Unit], list[Refusal]]:
     """Table 2, and the merges that were turned down."""
     graph = view.graph
@@ -68,20 +76,22 @@ def later_rounds(view: BlockView, first: FirstRound, names: Names) -> tuple[list
         for link in graph.inputs[position]
         if link.firm and link.producer in piece
     ]
-    while merges := _judged_merges(view, [(piece[a], piece[b]) for a, b in linked], seen, refusals):
+    while proposed := _judged_merges(view, [(piece[a], piece[b]) for a, b in linked], seen, refusals):
         changed: set[int] = set()
-        for unit, group in sorted(merges, key=lambda judged: -(judged[0].benefit_pct or (0, 0))[1]):
-            kernels = {member for site in unit.sites for member in site}
+        for _, merges, refusal in sorted(proposed, key=lambda judged: -judged.increment_pct):
+            kernels = {member for site in merges for member in site}
             if not changed.isdisjoint(kernels):
                 continue  # priced against pieces that have just grown; the next round prices it again
-            seen.update(unit.sites)
-            if isinstance(unit, Refusal):
-                refusals.append(unit)
+            seen.update(merges)
+            if refusal:
+                refusals.append(refusal)
                 continue
-            units.append(unit := names.given(unit))
+            sites = [view.patterns.named(site, Rule.MERGE) for site in merges]
+            unit = names.given(_tally(view, sites, merges).unit())
+            units.append(replace(unit, parts=_parts(view, merges[unit.sites[0]])))
             changed |= kernels
-            for merge in group:
-                piece |= dict.fromkeys(_members(merge), _Piece(_members(merge), unit.name))
+            for site in merges:
+                piece |= dict.fromkeys(site, _Piece(site, unit.name))
     return units, refusals
 
 
@@ -90,16 +100,15 @@ def _members(merge: _Merge) -> Members:
 
 
 def _parts(view: BlockView, merge: _Merge) -> tuple[str, ...]:
-    listed = [(each.members[0], each.name) for each in merge if each.name]
-    loose = [
-        (member, view.graph.kernels[member].op) for each in merge if not each.name for member in each.members
-    ]
-    return tuple(name for _, name in sorted(listed + loose))
+    parts = []
+    for members, name in merge:
+        parts += [(members[0], name)] if name else [(at, view.graph.kernels[at].op) for at in members]
+    return tuple([name for _, name in sorted(parts)])
 
 
 def _judged_merges(
     view: BlockView, linked: list[_Merge], seen: set[Members], refusals: list[Refusal]
-) -> list[tuple[Unit | Refusal, list[_Merge]]]:
+) -> list[_Judged]:
     """New linked pairs of pieces, grouped by what they would be. A group's sites are disjoint."""
     graph = view.graph
     groups: dict[tuple[tuple[str, ...], ...], dict[Members, _Merge]] = defaultdict(dict)
@@ -115,19 +124,22 @@ def _judged_merges(
             groups[key][members] = merge
             held[key].update(members)
     unprofitable, judged = [], []
-    for group in groups.values():
-        brief = too_brief(view, list(group))
-        ruled_out = (
-            [] if brief else [o for site in group if (o := site_objection(view, Candidate(site, Rule.MERGE)))]
-        )
-        unpriced += brief
-        unprofitable += [(Candidate(objection.members, Rule.MERGE), objection) for objection in ruled_out]
-        for objection in (*brief, *ruled_out):
-            seen.add(objection.members)
-            del group[objection.members]
-        if group:
-            judged.append((_merged_unit(view, group), list(group.values())))
-            view.forget(group)
+    for merges in groups.values():
+        if brief := too_brief(view, list(merges)):
+            unpriced += brief
+            seen.update(merges)
+            continue
+        sites = []
+        for site in [Candidate(members, Rule.MERGE) for members in merges]:
+            if objection := site_objection(view, site):
+                unprofitable.append((site, objection))
+                seen.add(site.members)
+                del merges[site.members]
+            else:
+                sites.append(site)
+        if sites:
+            judged.append(_judged(view, sites, merges))
+            view.forget(merges)
     refusals += refusals_from(view, unpriced, table=2)
     # Their figures would be the whole merge's, where table 2 speaks of increments.
     refusals += [
@@ -136,7 +148,16 @@ def _judged_merges(
     return judged
 
 
-def _merged_unit(view: BlockView, group: dict[Members, _Merge]) -> Unit | Refusal:
-    sites = [view.patterns.named(members, Rule.MERGE) for members in group]
-    listed = [[Candidate(p.members, Rule.MERGE) for p in merge if p.name] for merge in group.values()]
-    return replace(Tally(view, sites, 2, listed).judged(), parts=_parts(view, next(iter(group.values()))))
+def _judged(view: BlockView, sites: list[Candidate], merges: dict[Members, _Merge]) -> _Judged:
+    """A refusal takes its name and its pattern from its first site, so the others need not be looked up."""
+    first = sites[0].members
+    tally = _tally(view, [view.patterns.named(first, Rule.MERGE), *sites[1:]], merges)
+    if grounds := tally.grounds():
+        refusal = replace(tally.refusal(*grounds), parts=_parts(view, merges[first]))
+        return _Judged(refusal.benefit_pct[1] if refusal.benefit_pct else 0.0, merges, refusal)
+    return _Judged(tally.ceiling_pct, merges, None)
+
+
+def _tally(view: BlockView, sites: list[Candidate], merges: dict[Members, _Merge]) -> Tally:
+    listed = [[Candidate(p.members, Rule.MERGE) for p in merge if p.name] for merge in merges.values()]
+    return Tally(view, sites, 2, listed)

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from statistics import fmean
 
 import numpy as np
@@ -30,7 +31,11 @@ _SITES_FOR_HAZARDS = 256
 def grouped(view: BlockView, candidates: Iterable[Candidate]) -> list[list[Candidate]]:
     """Sites that one fused kernel would serve, in block order."""
     graph, groups = view.graph, defaultdict(list)
-    for candidate in sorted(candidates, key=lambda candidate: graph.ring.in_block(candidate.members)):
+    if graph.opening:
+        candidates = sorted(candidates, key=lambda candidate: graph.ring.in_block(candidate.members))
+    else:
+        candidates = sorted(candidates, key=attrgetter("members"))
+    for candidate in candidates:
         kind = id(candidate.pattern), candidate.whole, candidate.ready_made
         groups[graph.ops(candidate.members), kind].append(candidate)
     return list(groups.values())
@@ -91,14 +96,17 @@ class Tally:
         first = self._candidates[0]
         return unit_name((first.pattern.name,) if first.pattern and first.rejoined else self._ops)
 
+    @property
+    def ceiling_pct(self) -> float:
+        return self._benefit_pct[1] if self._benefit_pct else 0.0
+
     def grounds(self) -> Grounds | None:
         """Why it is too small to be listed, if it is."""
         view = self._view
         if not view.priced:
             return None
         figure = "increment" if self._table == 2 else "ceiling"
-        ceiling_pct = self._benefit_pct[1] if self._benefit_pct else 0.0
-        grounds = against_size(figure, ceiling_pct, view.compute_us, view.noise_us, view.settings)
+        grounds = against_size(figure, self.ceiling_pct, view.compute_us, view.noise_us, view.settings)
         if grounds and view.model.from_theory and (unanchored_pct := self._unanchored_pct()):
             reason = (
                 f"unanchored: {unanchored_pct:.0f}% of its time has no theory, "

@@ -8,7 +8,6 @@ from pytest_fusionscope.capture.kernels import Pipes
 
 BUSY_PIPE = 0.5
 _SATURATED_VEC, _IDLE_LOAD = 0.8, 0.1
-VECTOR_SATURATED = "vector-saturated"
 
 
 def memory_bound(pipes: Pipes) -> float:
@@ -16,12 +15,17 @@ def memory_bound(pipes: Pipes) -> float:
     return pipes.load / busiest if busiest else math.inf
 
 
+def is_vector_saturated(pipes: Pipes) -> bool:
+    core_us = pipes.core or 1
+    return pipes.vec / core_us >= _SATURATED_VEC and pipes.load / core_us <= _IDLE_LOAD
+
+
 def classify(pipes: Pipes) -> str:
     vec, mac, load, store = (time_us / (pipes.core or 1) for time_us in pipes[1:])
     if max(vec, mac, load, store) < BUSY_PIPE:
         return "overhead-bound"
-    if vec >= _SATURATED_VEC and load <= _IDLE_LOAD:
-        return VECTOR_SATURATED
+    if is_vector_saturated(pipes):
+        return "vector-saturated"
     if memory_bound(pipes) > 1 or store > max(vec, mac, load):
         return "mte-saturated"
     return "cube-bound" if mac >= vec else "vector-bound"

@@ -66,14 +66,12 @@ def _with_relieved_cubes_us(site: Site) -> float | None:
     ceiling, internal = _above_the_fused_floor_us(site), site.internal_us
     if ceiling is None or internal is None:
         return None
-    cubes = [
-        (k.duration_us, load, store)
-        for k, load, store in zip(site.kernels, *internal, strict=True)
-        if k.is_cube
-    ]
-    relief = min(sum(store for _, _, store in cubes), _CUBE_RELIEF * ceiling)
-    kept = sum(max(0.0, time - load - store) for time, load, store in cubes)
-    return min(ceiling + relief, site.duration_us - kept)
+    stores_us = kept_us = 0.0
+    for kernel, load, store in zip(site.kernels, *internal, strict=True):
+        if kernel.is_cube:
+            stores_us += store
+            kept_us += max(0.0, kernel.duration_us - load - store)
+    return min(ceiling + min(stores_us, _CUBE_RELIEF * ceiling), site.duration_us - kept_us)
 
 
 def _hidden_behind_cubes_us(site: Site) -> float | None:
@@ -107,8 +105,7 @@ def _rough_ceiling_us(site: Site) -> float:
 
 
 def _above_theory_us(site: Site) -> float | None:
-    known = [slack for slack in site.slack_us if slack is not None]
-    if not known or site.peaks is None:
+    if site.peaks is None or not (known := [slack for slack in site.slack_us if slack is not None]):
         return None
     overhead_us = site.launch_us if site.peaks.fixed_overhead_us is None else site.peaks.fixed_overhead_us
     return max(0.0, sum(known) - overhead_us)

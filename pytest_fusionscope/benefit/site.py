@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,14 +40,24 @@ class Site:
     internal_us: tuple[list[float], list[float]] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
-        self.duration_us = sum([kernel.duration_us for kernel in self.kernels])
-        outside_us = [k.duration_us - k.pipes.core for k in self.kernels if k.pipes]
-        self.launch_us = max(0.0, min(outside_us, default=0.0))
-        known = [kernel.pipes for kernel in self.kernels if kernel.pipes]
-        if len(known) == len(self.kernels):
-            self.pipes = Pipes(*map(sum, zip(*known, strict=True)))
-            shares = list(zip(known, self.traffic, strict=True))
-            self.internal_us = [p.load * s.load for p, s in shares], [p.store * s.store for p, s in shares]
+        # One plain pass, since a capture that does not repeat has a site for every other kernel.
+        duration_us = core = vec = mac = load = store = 0.0
+        outside_us, loads, stores = [], [], []
+        for kernel, traffic in zip(self.kernels, self.traffic, strict=True):
+            duration_us += kernel.duration_us
+            if pipes := kernel.pipes:
+                core += pipes.core
+                vec += pipes.vec
+                mac += pipes.mac
+                load += pipes.load
+                store += pipes.store
+                outside_us.append(kernel.duration_us - pipes.core)
+                loads.append(pipes.load * traffic.load)
+                stores.append(pipes.store * traffic.store)
+        self.duration_us = duration_us
+        self.launch_us = max(0.0, min(outside_us)) if outside_us else 0.0
+        if len(loads) == len(self.kernels):
+            self.pipes, self.internal_us = Pipes(core, vec, mac, load, store), (loads, stores)
 
     @property
     def external_bytes(self) -> float | None:
@@ -76,9 +86,12 @@ def measure_site(
     graph: Graph, members: Members, settings: Settings, peaks: Peaks | None, *, declared: bool = False
 ) -> Site:
     kernels = [graph.kernels[member] for member in members]
-    links = graph.links_within(members) + (bridging_links(graph, members) if declared else [])
+    links = graph.links_within(members)
+    if declared:
+        links += bridging_links(graph, members)
     traffic = [_traffic(graph, member, members, links) for member in members]
-    return Site(kernels, traffic, peaks, [_slack_us(k, peaks, settings) if peaks else None for k in kernels])
+    slack_us = [_slack_us(kernel, peaks, settings) for kernel in kernels] if peaks else [None] * len(kernels)
+    return Site(kernels, traffic, peaks, slack_us)
 
 
 def _slack_us(kernel: Kernel, peaks: Peaks, settings: Settings) -> float | None:
@@ -91,23 +104,35 @@ def _slack_us(kernel: Kernel, peaks: Peaks, settings: Settings) -> float | None:
 
 
 def _traffic(graph: Graph, member: int, members: Members, links: Sequence[Link]) -> Traffic:
-    fed = {link.input_slot for link in links if link.consumer == member}
-    passed_on = {link.output_slot for link in links if link.producer == member}
-    # A result that something outside reads must still be written.
-    needed = graph.needed_outside(member, members)
-    if graph.keeps_store(member) or None in needed:
-        passed_on = set()
+    fed, passed_on, needed = set(), set(), set()
+    for link in links:
+        if link.consumer == member:
+            fed.add(link.input_slot)
+        if link.producer == member:
+            passed_on.add(link.output_slot)
+    if passed_on:
+        # A result that something outside reads must still be written.
+        needed = graph.needed_outside(member, members)
+        if None in needed or graph.keeps_store(member):
+            passed_on.clear()
     touched = touched_bytes(graph.kernels[member])
     if touched is None:
         return Traffic(float(bool(fed)), float(bool(passed_on - needed)), None)
     read, written = touched
-    loaded, stored = _bytes_in(fed, read, set()), _bytes_in(passed_on, written, needed)
+    loaded = _bytes_in(fed, read) if fed else 0.0
+    stored = _bytes_in(passed_on, written, needed) if passed_on else 0.0
+    all_read, all_written = sum(read), sum(written)
     return Traffic(
-        loaded / (sum(read) or 1), stored / (sum(written) or 1), sum(read) - loaded + sum(written) - stored
+        loaded / (all_read or 1), stored / (all_written or 1), all_read - loaded + all_written - stored
     )
 
 
-def _bytes_in(slots: set[int | None], sizes: list[float], excluded: set[int | None]) -> float:
+def _bytes_in(slots: set[int | None], sizes: list[float], excluded: Container[int | None] = ()) -> float:
     """A link that names no slot stands for the largest."""
-    named = {sizes.index(max(sizes)) if slot is None else slot for slot in slots}
-    return sum(sizes[slot] for slot in named - excluded)
+    if None in slots:
+        slots = slots | {sizes.index(max(sizes))}
+    total = 0.0
+    for slot in slots:
+        if slot is not None and slot not in excluded:
+            total += sizes[slot]
+    return total

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.vocabulary import RefusalCode
-from pytest_fusionscope.benefit.classes import VECTOR_SATURATED, classify
+from pytest_fusionscope.benefit.classes import is_vector_saturated
 from pytest_fusionscope.benefit.models import BenefitModel
 from pytest_fusionscope.benefit.pricing import Price
 from pytest_fusionscope.capture.kernels import Pipes
@@ -16,7 +16,7 @@ CANNOT_PAY = (RefusalCode.VECTOR_SATURATED, RefusalCode.AT_BANDWIDTH_FLOOR)
 
 def is_saturated(pipes: Pipes, duration_us: float) -> bool:
     """Work that is mostly launches gains by fusing, however busy the vector unit is while it runs."""
-    return classify(pipes) == VECTOR_SATURATED and pipes.core >= duration_us / 2
+    return is_vector_saturated(pipes) and pipes.core >= duration_us / 2
 
 
 def against_site(price: Price, model: BenefitModel, settings: Settings) -> Grounds | None:
