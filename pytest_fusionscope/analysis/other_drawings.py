@@ -26,7 +26,7 @@ from pytest_fusionscope.scope.flow import SPAN
 _CHOICES, _CHOICES_IN_A_PAIR, _MOST_STEPS = 3, 16, 500
 
 
-class Row(NamedTuple):
+class ListedRow(NamedTuple):
     line: int
     view: BlockView
     ops: tuple[str, ...]
@@ -36,10 +36,10 @@ class Row(NamedTuple):
     is_merge: bool
 
 
-def unrefuted_lines(rows: Sequence[Row]) -> Iterator[int]:
+def unrefuted_lines(rows: Sequence[ListedRow]) -> Iterator[int]:
     sites = {row: _possible_sites(row) for row in rows}
 
-    def kernels(row: Row, site: Members) -> set[tuple[BlockView, int]]:
+    def kernels(row: ListedRow, site: Members) -> set[tuple[BlockView, int]]:
         return {(row.view, member) for member in row.view.graph.ring.folded(site)}
 
     wanted = Counter(
@@ -81,7 +81,7 @@ def _is_beyond_doubt(view: BlockView, site: Members) -> bool:
     return is_linked and not any(kernel.is_vector for kernel in neighbours[graph.kernels[site[0]].is_cube :])
 
 
-def _possible_sites(row: Row) -> list[Members]:
+def _possible_sites(row: ListedRow) -> list[Members]:
     view, graph, sites = row.view, row.view.unrolled, []
     choices = _CHOICES_IN_A_PAIR if len(row.ops) == 2 else _CHOICES
     wanted = [op.lower() for op in row.ops]

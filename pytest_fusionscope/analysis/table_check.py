@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.analysis.lookup import find_in_block, kernels_of, nearest
-from pytest_fusionscope.analysis.other_drawings import Row, unrefuted_lines
+from pytest_fusionscope.analysis.other_drawings import ListedRow, unrefuted_lines
 from pytest_fusionscope.analysis.pipeline import Workings, work_out
 from pytest_fusionscope.analysis.results import BlockPlan, Located
 from pytest_fusionscope.base.errors import FusionscopeError
@@ -47,11 +47,11 @@ def against_profile(
         yield from (finding for finding in findings if finding.line not in standing)
 
 
-def _rows(document: Document, workings: Workings) -> Iterator[Row]:
+def _rows(document: Document, workings: Workings) -> Iterator[ListedRow]:
     """The rows that are well formed, and say which block they are in."""
     spelled = {member_name(op): op for op in workings.capture.op.values}
     blocks, views = block_names(document), {plan.name: plan.view for plan in workings.blocks}
-    listed: dict[str, Row] = {}
+    listed: dict[str, ListedRow] = {}
     for table, line, cells in document.unit_rows():
         names = [member.name for member in members_of(cells[g.DETAIL])]
         view, count = views.get(block_of(cells[g.NOTE].text, blocks) or ""), cells[g.COUNT].text
@@ -64,7 +64,7 @@ def _rows(document: Document, workings: Workings) -> Iterator[Row]:
         claimed_pct = max(0.0, ends[1].value - ends[1].rounding) if is_estimated else 0.0
         inside = [parents[name] for name in names if name in parents]
         claimed_pct += sum(each.claimed_pct / each.sites * min(each.sites, int(count)) for each in inside)
-        row = listed[cells[g.NAME].text] = Row(line, view, ops, int(count), claimed_pct, table > 1)
+        row = listed[cells[g.NAME].text] = ListedRow(line, view, ops, int(count), claimed_pct, table > 1)
         yield row
 
 

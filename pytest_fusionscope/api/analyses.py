@@ -123,7 +123,7 @@ def analyze_in_parallel(workspace: Workspace, path: Path, jobs: int | None) -> A
     sources = workspace.sources(path)
     if (count := process_count(sources, jobs)) == 1:
         return analyze_in(workspace, path)
-    by_run = in_processes(_analyses_of_a_run, workspace.settings, sources, count)
+    by_run = in_processes(_analyses_of_a_run, workspace, sources, count)
     return AnalysisResult([analysis for analyses in by_run for analysis in analyses])
 
 

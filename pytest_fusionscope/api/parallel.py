@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import signal
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 import msgspec
@@ -38,21 +39,45 @@ def process_count(sources: Sequence[Source], jobs: int | None) -> int:
 
 
 def in_processes(
-    work: Callable[[Workspace, Source], T], settings: Settings, sources: Sequence[Source], count: int
+    work: Callable[[Workspace, Source], T], workspace: Workspace, sources: Sequence[Source], count: int
 ) -> list[T]:
-    """Results in the order of `sources`. Each process loads the extensions for itself."""
+    """Results in the order of `sources`. This process is one of the `count`, and works while others start."""
     import multiprocessing
+    from concurrent.futures import ThreadPoolExecutor
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
-    # Forking is unsafe once the CSV reader's threads have run.
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(count, context, _start_a_worker) as pool:
+    # Each process has one run to begin with, and takes another whenever it is free.
+    waiting = deque(range(count, len(sources)))
+    results: dict[int, T] = {}
+
+    def work_from(index: int, do: Callable[[Source], T]) -> None:
         try:
-            return list(pool.map(partial(_work_on, work, settings), sources))
+            while True:
+                results[index] = do(sources[index])
+                try:
+                    index = waiting.popleft()
+                except IndexError:
+                    return
+        finally:
+            waiting.clear()  # after a fault, the others stop too
+
+    # Forking is unsafe once the CSV reader's threads have run.
+    pool = ProcessPoolExecutor(count - 1, multiprocessing.get_context("spawn"), _start_a_worker)
+
+    def elsewhere(source: Source) -> T:
+        return pool.submit(_work_on, work, workspace.settings, source).result()
+
+    with pool, ThreadPoolExecutor(count - 1) as threads:
+        others = [threads.submit(work_from, index, elsewhere) for index in range(1, count)]
+        work_from(0, partial(work, workspace))
+        try:
+            for other in others:
+                other.result()
         except BrokenProcessPool as error:
             raise FusionscopeError(
                 "a worker process died, perhaps for lack of memory; give fewer --jobs"
             ) from error
+    return [results[index] for index in range(len(sources))]
 
 
 def _start_a_worker() -> None:
@@ -60,5 +85,11 @@ def _start_a_worker() -> None:
     reuse_large_blocks()
 
 
+@cache
+def _workspace(settings: Settings) -> Workspace:
+    """Each worker loads the extensions and reads the recording once."""
+    return Workspace(msgspec.structs.asdict(settings))
+
+
 def _work_on(work: Callable[[Workspace, Source], T], settings: Settings, source: Source) -> T:
-    return work(Workspace(msgspec.structs.asdict(settings)), source)
+    return work(_workspace(settings), source)

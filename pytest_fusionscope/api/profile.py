@@ -20,7 +20,7 @@ from pytest_fusionscope.api.workspace import Capture, Workspace
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.capture.sources import matching_ids, walk
 
-__all__ = ["Analysis", "Profile", "Reading", "from_wire", "to_wire"]
+__all__ = ["Analysis", "Profile", "CaptureReading", "from_wire", "to_wire"]
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ def from_wire(data: bytes, kind: type[T]) -> T:
     return msgspec.msgpack.decode(data, type=kind, dec_hook=lambda _, rows: np.array(rows, np.int64))
 
 
-class Reading(msgspec.Struct, frozen=True):
+class CaptureReading(msgspec.Struct, frozen=True):
     """One capture's analysis, which workers exchange in place of the capture."""
 
     # Its run's place in `Profile.sources`.
@@ -42,7 +42,7 @@ class Reading(msgspec.Struct, frozen=True):
     report: Analysis
     readable: bool = True
 
-    def brief(self) -> Reading:
+    def brief(self) -> CaptureReading:
         """Enough to collect tests from."""
         blocks = tuple(
             replace(
@@ -59,7 +59,9 @@ class Reading(msgspec.Struct, frozen=True):
 class Profile:
     """Public: `len`, iteration, indexing by position or id, and `ids`."""
 
-    def __init__(self, path: Path, workspace: Workspace, survey: Callable[[Profile], list[Reading]]) -> None:
+    def __init__(
+        self, path: Path, workspace: Workspace, survey: Callable[[Profile], list[CaptureReading]]
+    ) -> None:
         """`survey` reads every run, or under xdist its own share, and learns of the rest."""
         _ = workspace.configuration  # a bad setting is the caller's error, not each capture's
         self.path = path
@@ -72,7 +74,7 @@ class Profile:
         self._reviews: dict[object, ReviewResult] = {}
 
     @cached_property
-    def readings(self) -> dict[str, Reading]:
+    def readings(self) -> dict[str, CaptureReading]:
         return {reading.report.id: reading for reading in self._survey(self)}
 
     @property
@@ -101,18 +103,18 @@ class Profile:
             self._worked_out[capture.id] = self.workspace.workings(capture)
         return self._worked_out[capture.id]
 
-    def read(self, index: int) -> Iterator[Reading]:
+    def read(self, index: int) -> Iterator[CaptureReading]:
         """Analyse one run. A fault becomes that capture's error, and the others are still read."""
         try:
             captures = self._loaded(index)
         except FusionscopeError as error:
-            yield Reading(index, Analysis(id=self.sources[index].id, error=str(error)), readable=False)
+            yield CaptureReading(index, Analysis(id=self.sources[index].id, error=str(error)), readable=False)
             return
         for capture in captures:
             try:
-                yield Reading(index, self._workings(capture).analysis.portable())
+                yield CaptureReading(index, self._workings(capture).analysis.portable())
             except FusionscopeError as error:
-                yield Reading(index, Analysis(id=capture.id, error=str(error)))
+                yield CaptureReading(index, Analysis(id=capture.id, error=str(error)))
 
     def scope(self, capture_id: str) -> Scope:
         return Scope(self._workings(self[capture_id]))

@@ -11,7 +11,7 @@ import pytest
 
 from pytest_fusionscope.api.analyses import AnalysisResult
 from pytest_fusionscope.api.chains import Refusal, Unit
-from pytest_fusionscope.api.profile import Analysis, Profile, Reading
+from pytest_fusionscope.api.profile import Analysis, CaptureReading, Profile
 from pytest_fusionscope.api.scope_files import check_scope_file, ignored_codes
 from pytest_fusionscope.base.text import as_lines, printable
 from pytest_fusionscope.plugin.failures import as_failure
@@ -20,7 +20,7 @@ Properties = dict[str, object]
 ROOT_ID = "fusionscope"
 
 
-class Check(pytest.Item):
+class BuiltinCheck(pytest.Item):
     def __init__(
         self, *, check: Callable[[], None], source: int | None, properties: Properties, **kwargs: Any
     ) -> None:
@@ -47,7 +47,7 @@ class BuiltinChecks(pytest.Collector):
         super().__init__(**kwargs)
         self._profile = profile
 
-    def collect(self) -> Iterator[Check]:
+    def collect(self) -> Iterator[BuiltinCheck]:
         profile, settings = self._profile, self._profile.workspace.settings
         for reading in profile.readings.values():
             capture = reading.report
@@ -63,11 +63,15 @@ class BuiltinChecks(pytest.Collector):
                 printable(path.relative_to(profile.path).as_posix()),
                 partial(_well_formed, path, settings.ignore),
             )
-            yield Check.from_parent(self, name=name, check=check, source=None, properties={})
+            yield BuiltinCheck.from_parent(self, name=name, check=check, source=None, properties={})
 
-    def _item(self, reading: Reading, name: str, check: Callable[[], None], properties: Properties) -> Check:
+    def _item(
+        self, reading: CaptureReading, name: str, check: Callable[[], None], properties: Properties
+    ) -> BuiltinCheck:
         name = f"{printable(reading.report.id)}::{name}"
-        return Check.from_parent(self, name=name, check=check, source=reading.source, properties=properties)
+        return BuiltinCheck.from_parent(
+            self, name=name, check=check, source=reading.source, properties=properties
+        )
 
 
 def unit_properties(unit: Unit | Refusal, model: str | None) -> Properties:

@@ -16,7 +16,7 @@ from typing import Any
 
 import pytest
 
-from pytest_fusionscope.api.profile import Reading, from_wire, to_wire
+from pytest_fusionscope.api.profile import CaptureReading, from_wire, to_wire
 
 _INPUT_KEY = "fusionscope"
 
@@ -25,16 +25,16 @@ _INPUT_KEY = "fusionscope"
 class Gathered:
     """What the closing summary and the written reports are made from. Workers send theirs on."""
 
-    by_id: dict[str, Reading] = field(default_factory=dict)
+    by_id: dict[str, CaptureReading] = field(default_factory=dict)
     stale_records: set[str] = field(default_factory=set)
     # For each test of a capture, the index of the worker that read it.
     owners: dict[str, int] = field(default_factory=dict)
 
-    def add(self, readings: Iterable[Reading]) -> None:
+    def add(self, readings: Iterable[CaptureReading]) -> None:
         self.by_id |= {reading.report.id: reading for reading in readings}
 
     @property
-    def readings(self) -> list[Reading]:
+    def readings(self) -> list[CaptureReading]:
         return sorted(self.by_id.values(), key=lambda reading: reading.source)
 
 
@@ -52,12 +52,12 @@ class Worker:
     def owns(self, source: int) -> bool:
         return source % self.count == self.index
 
-    def share(self, readings: Iterable[Reading]) -> None:
+    def share(self, readings: Iterable[CaptureReading]) -> None:
         self.channel.send(to_wire(Gathered({reading.report.id: reading for reading in readings})))
 
-    def exchange(self, readings: Iterable[Reading]) -> list[Reading]:
+    def exchange(self, readings: Iterable[CaptureReading]) -> list[CaptureReading]:
         self.share(readings)
-        return from_wire(self.channel.receive(), list[Reading])
+        return from_wire(self.channel.receive(), list[CaptureReading])
 
     def announce(self, sources: Mapping[str, int], stale: list[str]) -> None:
         owners = {nodeid: source % self.count for nodeid, source in sources.items()}

@@ -13,12 +13,12 @@ import pytest
 from pytest_fusionscope.api.analyses import AnalysisResult
 from pytest_fusionscope.api.chains import Scope
 from pytest_fusionscope.api.options import PYTEST_PREFIX, given_settings
-from pytest_fusionscope.api.profile import Profile, Reading
+from pytest_fusionscope.api.profile import CaptureReading, Profile
 from pytest_fusionscope.api.workspace import Workspace, is_extension
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.text import as_lines, printable
 from pytest_fusionscope.plugin import markers, record_files
-from pytest_fusionscope.plugin.builtin import ROOT_ID, BuiltinChecks, Check
+from pytest_fusionscope.plugin.builtin import ROOT_ID, BuiltinCheck, BuiltinChecks
 from pytest_fusionscope.plugin.distribution import Controller, Gathered, Worker
 
 
@@ -90,7 +90,7 @@ class FusionSession:
                 "move them to the top conftest.py"
             )
 
-    def _survey(self, profile: Profile) -> list[Reading]:
+    def _survey(self, profile: Profile) -> list[CaptureReading]:
         everything = range(len(profile.sources))
         if not self._worker:
             self._found.add(self._read(profile, everything))
@@ -102,7 +102,7 @@ class FusionSession:
             self._worker.share(late)
         return sorted([*readings, *late], key=lambda reading: reading.source)
 
-    def _read(self, profile: Profile, indices: Iterable[int]) -> list[Reading]:
+    def _read(self, profile: Profile, indices: Iterable[int]) -> list[CaptureReading]:
         capturing = self._config.pluginmanager.getplugin("capturemanager")
         with capturing.global_and_fixture_disabled() if capturing else nullcontext():
             return [reading for index in indices for reading in profile.read(index)]
@@ -121,7 +121,7 @@ class FusionSession:
             BuiltinChecks.from_parent(session, name=ROOT_ID, nodeid=ROOT_ID, profile=self.profile)
         )
         yield
-        selected = {item.name for item in items if isinstance(item, Check)}
+        selected = {item.name for item in items if isinstance(item, BuiltinCheck)}
         self._checked = {name for name in self.profile.ids if f"{printable(name)}::qualified" in selected}
         if self._worker:
             self._worker.announce(
@@ -133,7 +133,7 @@ class FusionSession:
 
     def _source_of(self, item: pytest.Item) -> int | None:
         """The run that a test reads first."""
-        if isinstance(item, Check):
+        if isinstance(item, BuiltinCheck):
             return item.source
         ids = []
         with suppress(FusionscopeError):

@@ -56,3 +56,17 @@ def test_jobs_change_no_result(command, tmp_path):
     assert spread == alone
     assert sorted(each["model"] or "error" for each in spread.json["captures"]) == ["L0", "L0", "L0", "error"]
     assert "--jobs must be 1 or more" in command("analyze", "job", "--jobs", 0).err
+
+
+def test_a_worker_that_dies_is_an_error_that_names_the_remedy(command, tmp_path):
+    shutil.copytree(DEMO, tmp_path / "job")
+    (tmp_path / "pyproject.toml").write_text("[tool.fusionscope]\nextensions = ['dies.py']")
+    (tmp_path / "dies.py").write_text(
+        "import multiprocessing, os\n"
+        "def fusionscope_patterns():\n"
+        "    if multiprocessing.parent_process():\n"
+        "        os._exit(9)\n"
+    )
+    assert command("analyze", "job", "--jobs", 1).status == 0
+    result = command("analyze", "job", "--jobs", 2)
+    assert (result.status, "give fewer --jobs" in result.err) == (2, True)
