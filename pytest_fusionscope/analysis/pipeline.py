@@ -16,6 +16,7 @@ from pytest_fusionscope.analysis.block_writing import analysed_blocks
 from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.analysis.consistency import inconsistencies
 from pytest_fusionscope.analysis.first_round import Names
+from pytest_fusionscope.analysis.loops import loop_proposals
 from pytest_fusionscope.analysis.phases import block_labels, by_block, passes
 from pytest_fusionscope.analysis.plan import plan_of
 from pytest_fusionscope.analysis.recordings import part_of
@@ -94,6 +95,8 @@ def work_out(capture: Capture, configuration: Configuration, progress: Progress 
     linker, names = Linker(evidenced.clues), Names()
     step, labels = _step_and_labels(capture, blocks) if blocks else (None, [])
     own_us = step.count * step.own_period_us if step else 0.0
+    # Before the tables, so that the search's large arrays do not stand beside theirs.
+    loops = list(loop_proposals(capture, evidenced.clues.explainer)) if step else []
     waits, tables = peer_waits(capture), []
     for block, part in zip(blocks, parts, strict=True):
         graph, overruled = linker.block(
@@ -113,7 +116,7 @@ def work_out(capture: Capture, configuration: Configuration, progress: Progress 
         unanchored_pct=capture_theory(capture, peaks).unanchored_pct if peaks and drawn else None,
     )
     if step:
-        plan, total = plan_of(capture, tables, step, settings, evidenced.clues.explainer)
+        plan, total = plan_of(capture, tables, step, settings, loops)
         heaviest = tuple(top_kernels(capture, step.count))
         analysis = replace(analysis, step=step, top_kernels=heaviest, plan=plan, total=total)
     if not drawn:

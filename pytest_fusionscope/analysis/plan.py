@@ -17,7 +17,7 @@ from pytest_fusionscope.analysis.cacheable import TABLE, is_built_in_each_layer,
 from pytest_fusionscope.analysis.fusions import calls
 from pytest_fusionscope.analysis.item_writing import StepCosts, item_of
 from pytest_fusionscope.analysis.items import Item, Total
-from pytest_fusionscope.analysis.loops import SUM_OF_NORMS, loop_proposals
+from pytest_fusionscope.analysis.loops import SUM_OF_NORMS
 from pytest_fusionscope.analysis.proposals import Edit, Proposal
 from pytest_fusionscope.analysis.removals import removals
 from pytest_fusionscope.analysis.step_account import StepAccount
@@ -27,7 +27,6 @@ from pytest_fusionscope.base.vocabulary import ItemKind
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Integers, Mask
 from pytest_fusionscope.dataflow.graph import Members
-from pytest_fusionscope.dataflow.recording.explaining import Explainer
 from pytest_fusionscope.scope.matching import Candidate
 
 _ROUNDING = 1e-9
@@ -41,7 +40,7 @@ def plan_of(
     blocks: Sequence[Tables],
     step: StepAccount,
     settings: Settings,
-    explainer: Explainer | None,
+    loops: Sequence[Proposal],
 ) -> tuple[tuple[Item, ...], Total]:
     """Removing beats calling, and calling beats building, since each is less work and saves no less."""
     costs = StepCosts(capture, step)
@@ -57,7 +56,6 @@ def plan_of(
         held = np.flatnonzero(taken[view.block.rows].mean(axis=0) > _MOST)
         return set(map(view.graph.ring.in_line, held.tolist()))
 
-    loops = list(loop_proposals(capture, explainer))
     take(loop for loop in loops if loop.edit.kind is ItemKind.REMOVE or loop.edit is SUM_OF_NORMS)
     take(removal for block in blocks for removal in removals(block.view))
     recorded = [block.view for block in blocks if block.view.graph.facts]

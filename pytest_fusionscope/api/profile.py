@@ -20,7 +20,7 @@ from pytest_fusionscope.api.workspace import Capture, Workspace
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.capture.sources import matching_ids, walk
 
-__all__ = ["Analysis", "Profile", "CaptureReading", "from_wire", "to_wire"]
+__all__ = ["Analysis", "CaptureReading", "Profile", "from_wire", "to_wire"]
 
 T = TypeVar("T")
 

@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from pytest_fusionscope import FusionscopeError
+from pytest_fusionscope.analysis.consistency import inconsistencies
 from pytest_fusionscope.api import analyze
 
 from made_up import Kernel, cube, write_capture
 from strategies import kernels
-from support import X, analysis_of, made, plan, unit, vec
+from support import X, analysis_of, made, plan, unit, vec, workings_of
 
 PAIR = [vec("Relu"), vec("Neg")]
 NORM = vec("RmsNorm", 10, f"{X};256")
@@ -159,3 +160,13 @@ def test_one_step_and_five_give_one_plan_and_one_table(outside_data):
         [analysis] = analyze(folder / name).captures
         assert [item.members for item in analysis.plan] == [("GroupedMatmul", "SwiGlu")]
         assert [(listed.chain, listed.item) for listed in analysis.units] == [("GroupedMatmul+SwiGlu", 1)]
+
+
+def test_a_kernel_that_is_held_twice_is_reported():
+    workings = workings_of(made([[WALL, *PAIR]] * 3))
+    capture, [block], items = workings.capture, workings.blocks, workings.analysis.plan
+    assert list(inconsistencies(capture, [block], items)) == []
+    assert list(inconsistencies(capture, [block, block], items * 2)) == [
+        "data row 1 is in two units of table 1",
+        "data row 1 is in two items of the plan",
+    ]
