@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -26,8 +27,12 @@ R = TypeVar("R", bound=Result)
 
 def filled(kind: type[R], source: object, /, **given: Any) -> R:
     """Each required field that is not given comes from the attribute of `source` that has its name."""
-    names = (field.name for field in msgspec.structs.fields(kind) if field.required)
-    return kind(**{name: getattr(source, name) for name in names if name not in given}, **given)
+    return kind(**{name: getattr(source, name) for name in _required(kind) if name not in given}, **given)
+
+
+@cache
+def _required(kind: type) -> list[str]:
+    return [field.name for field in msgspec.structs.fields(kind) if field.required]
 
 
 def comparison_report(comparison: Comparison) -> ComparisonReport:

@@ -130,10 +130,10 @@ def _why_no_unit(capture: Analysis) -> str:
     if not capture.plan:
         return "no unit is recommended"
     refused = {refusal.item: refusal.code for refusal in capture.refusals if refusal.item}
-    causes = [f"item {rank} is {code} in its block" for rank, code in sorted(refused.items())[:_MAX_CAUSES]]
+    causes = [f"item {rank}: {code}" for rank, code in sorted(refused.items())[:_MAX_CAUSES]]
     if len(refused) < len(capture.plan):
-        causes.append(f"the tables' rules do not cover {'its other items' if refused else 'its items'}")
-    return f"none, so follow the plan: {'; '.join(causes)}"
+        causes.append("the others: outside the rules" if refused else "its items are outside the rules")
+    return f"none, as they are stricter than the plan, and judge each block alone ({'; '.join(causes)})"
 
 
 def _chain_lines(parts: Sequence[str], width: int) -> str:

@@ -86,7 +86,7 @@ def test_what_only_the_plan_lists_is_explained_in_its_refusal():
     refusal = unit(plan(step), "Relu+Neg")
     assert (refusal.code, refusal.item) == ("below-share", 1)
     assert refusal.reason.endswith("in item 1, since it judges by the share of the whole step")
-    assert "none, so follow the plan: item 1 is below-share in its block" in text_of(step)
+    assert "stricter than the plan, and judge each block alone (item 1: below-share)" in text_of(step)
 
 
 def test_what_neither_lists_is_plainly_refused():
@@ -100,7 +100,8 @@ def test_what_neither_lists_is_plainly_refused():
 def test_a_plan_of_items_outside_the_rules_stands_above_no_denial():
     text = text_of([cube("MatMulV2", 20, f"{X};256,{n}", f"64,{n}") for n in (128, 64, 32)] + [WALL])
     assert "call: Pack the weights" in text
-    assert "none, so follow the plan: the tables' rules do not cover its items" in text
+    assert "(its items are outside the rules)" in text
+    assert "no unit is recommended" not in text
 
 
 def test_the_plan_builds_the_rival_that_the_table_prefers():
