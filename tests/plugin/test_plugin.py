@@ -254,7 +254,7 @@ def test_a_worker_that_dies_while_reading_does_not_hang_the_rest(run, pytester):
         from pytest_fusionscope.api.workspace import Workspace
 
         if os.environ.get("PYTEST_XDIST_WORKER") == "gw1":
-            workspace.load_source = lambda *arguments: os._exit(1)
+            Workspace.read = lambda *arguments: os._exit(1)
         """
     )
     run(f"--fusion-profile={DEMO}", "-n", "2").assert_outcomes(passed=BUILT_IN_OF_ALL)
