@@ -6,10 +6,13 @@ BIN := .venv/bin
 # Other people's captures and cases, which the project does not hold.
 SHARED := $(or $(FUSIONSCOPE_DATA),../shared)
 
-.PHONY: demo docs test test-lowest test-released wheel lint lint-vendor hooks benchmark mutate
+.PHONY: demo demo-live docs test test-lowest test-released wheel lint lint-vendor hooks benchmark mutate
 
 demo: .venv/.product
 	$(BIN)/pytest fixtures/test_demo_claims.py --fusion-profile=fixtures/demo --fusion-out=build/demo -v
+
+demo-live: .venv/.tests
+	$(BIN)/python examples/live.py build/live
 
 CHROMIUM := chromium --headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
 	--disable-component-update --disable-sync --hide-scrollbars $(if $(filter 0,$(shell id -u)),--no-sandbox)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -32,8 +32,10 @@ class Observed:
     def __post_init__(self):
         self.operators = read_recording(self.recording).operators
 
-    def analysis(self, *, recorded=True, **settings):
+    def analysis(self, *, recorded=True, backend=None, **settings):
+        """`backend` plans for another device than the one that ran the step."""
         [capture] = load_all(self.capture)
+        capture = replace(capture, backend=backend or capture.backend)
         settings = Settings(
             **{"min_step_pct": 0} | settings, dataflow=str(self.recording) if recorded else None
         )
@@ -64,7 +66,8 @@ class _FirstSight(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def observe(step, folder: Path) -> Observed:
+def observe(step, folder: Path, *, traced=False) -> Observed:
+    """With `traced`, the capture is a real trace of one more step, on this CPU."""
     first_sight, tensors, memory = _FirstSight(), {}, {}
     view_of, write = Storages.view_of, Storages.write
 
@@ -82,6 +85,14 @@ def observe(step, folder: Path) -> Observed:
 
     recording = folder / "step.json"
     folder.mkdir(parents=True, exist_ok=True)
+    capture = folder / ("step.pt.trace.json" if traced else "capture")
+    if traced:
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            step()
+        profiler.export_chrome_trace(str(capture))
     with patch.multiple(Storages, view_of=viewing, write=writing), first_sight, record_dataflow(recording):
-        simulate(step, folder / "capture")
-    return Observed(folder / "capture", recording, memory)
+        if traced:
+            step()
+        else:
+            simulate(step, capture)
+    return Observed(capture, recording, memory)

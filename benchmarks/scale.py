@@ -8,9 +8,17 @@ from pathlib import Path
 
 from large_captures import growing_kv, no_repeats, repeated
 from large_databases import repeated_database
+from large_traces import repeated_trace
 from measure import compare, script
 
 ROWS, MILLION, RANKS = 100_000, 1_000_000, 8
+TRACE_BYTES = 200 * 10**6
+# Its nearest answers to ours: where the step's time goes, and the heaviest kernels.
+HTA = """import sys
+from hta.trace_analysis import TraceAnalysis
+analysis = TraceAnalysis(trace_dir=sys.argv[1])
+analysis.get_temporal_breakdown(visualize=False)
+analysis.get_gpu_kernel_breakdown(visualize=False)"""
 # The most CPU time that each may take, as a ratio of `analyze` on a clean capture of as many rows.
 TARGETS = {"dropped": 2.5, "names": 4, "shuffled": 8, "review of experts": 8, "database": 5}
 
@@ -80,6 +88,15 @@ def large(args):
     compare(f"{MILLION:,} clean rows", commands, args.scratch, args.runs, {"analyze": 1.3})
 
 
+def trace(args):
+    folder = built(repeated_trace, args.trace, args.scratch / "trace", TRACE_BYTES)
+    load = f"import json; json.load(open({str(next(folder.glob('*.json')))!r}))"
+    commands = {"json.load": [sys.executable, "-c", load], "analyze": analyze(folder)}
+    if args.hta_python:
+        commands["HolisticTraceAnalysis"] = [args.hta_python, "-c", HTA, folder]
+    compare(f"a trace of {TRACE_BYTES // 10**6} MB", commands, args.scratch, args.runs, {"analyze": 1})
+
+
 def growth(args):
     """Ten times the rows. It takes some minutes, so each is run once."""
     for kind in ("clean", *TARGETS, "growing length", "one step, no repeats"):
@@ -102,16 +119,18 @@ def jobs(args):
 
 
 def main():
-    cases = {case.__name__: case for case in (irregular, large, jobs, growth, huge)}
+    cases = {case.__name__: case for case in (irregular, large, trace, jobs, growth, huge)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--capture", type=Path, help="a kernel_details.csv whose last step is repeated")
     parser.add_argument("--database", type=Path, help="an ascend_pytorch_profiler*.db to repeat")
     parser.add_argument("--msprof-analyze", metavar="PROGRAM", help="install it in an environment of its own")
+    parser.add_argument("--trace", type=Path, help="a torch.profiler trace of one step, to repeat")
+    parser.add_argument("--hta-python", metavar="PROGRAM", help="a Python that has HolisticTraceAnalysis")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=cases, default=["irregular", "large", "jobs"])
+    parser.add_argument("--only", nargs="+", choices=cases, default=["irregular", "large", "trace", "jobs"])
     parser.add_argument("--keep", type=Path, metavar="DIR", help="build the captures here, and reuse them")
     args = parser.parse_args()
-    for given in filter(None, (args.capture, args.database)):
+    for given in filter(None, (args.capture, args.database, args.trace)):
         if not given.is_file():
             parser.error(f"{given}: no such file")
     with tempfile.TemporaryDirectory() as scratch:

@@ -27,7 +27,7 @@ _INFERRED = (
 
 def build_at(view: BlockView, candidate: Candidate) -> Proposal:
     site = candidate.members
-    edit, snippet = _writing(view.graph.ops(site))
+    edit, snippet = _writing(view.graph.ops(site), view.capture.backend.own_kernel)
     outline = partial(_outline, view, candidate)
     return fusion_at(view, edit, snippet, site, view.estimate(site), outline, candidate=candidate)
 
@@ -76,7 +76,7 @@ def _outline(view: BlockView, candidate: Candidate) -> Outline:
 
 
 @lru_cache(maxsize=4096)
-def _writing(ops: tuple[str, ...]) -> tuple[Edit, Snippet]:
+def _writing(ops: tuple[str, ...], own_kernel: str) -> tuple[Edit, Snippet]:
     names = [re.sub(r"(?<=[a-z])(V\d)?D?$", "", op) for op in ops]
     shown = (
         names if len(names) <= _OPERATORS_IN_A_TITLE else [*names[:2], f"{len(names) - 4} more", *names[-2:]]
@@ -84,5 +84,5 @@ def _writing(ops: tuple[str, ...]) -> tuple[Edit, Snippet]:
     function = re.sub(r"\W+", "_", "_".join(dict.fromkeys(names)), flags=re.ASCII).lower()[:40].strip("_")
     return (
         Edit(ItemKind.BUILD, f"Write one kernel for {' + '.join(shown)}"),
-        Snippet(f"outputs = fused_{function}(*inputs)  # your Triton or Ascend C kernel"),
+        Snippet(f"outputs = fused_{function}(*inputs)  # {own_kernel}"),
     )

@@ -181,7 +181,7 @@ def _holding(graph: Graph, parts: list[Members], words: set[str]) -> list[Member
 def is_built_in_each_layer(capture: Capture, starts: Integers) -> bool:
     """Tables a whole model apart are for other positions, and tables with no Cube between are two tables."""
     starts = np.sort(starts)
-    follows = capture.step_numbers[starts[1:]] == capture.step_numbers[starts[:-1]]
+    follows = capture.steps.numbers[starts[1:]] == capture.steps.numbers[starts[:-1]]
     forward = capture.op.where(not is_backward(op) for op in capture.op.values)
     attentions, cubes = (
         np.diff(np.searchsorted(np.flatnonzero(in_families(capture.family, *families) & forward), starts))[

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_fusionscope.analysis.recordings import Recordings
@@ -10,8 +10,9 @@ from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.peaks import PEAKS_NEEDED, Peaks, load_peaks
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.vocabulary import Chip
-from pytest_fusionscope.benefit.models import RULES_VERSION, BenefitModel, models_for
+from pytest_fusionscope.benefit.models import DURATIONS, RULES_VERSION, BenefitModel, models_for
 from pytest_fusionscope.capture.chips import chip_named
+from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.catalogue.extensions import Catalogue
 from pytest_fusionscope.dataflow.link_source import Clues
 from pytest_fusionscope.dataflow.source_trace import trace_source
@@ -46,3 +47,10 @@ class Configuration:
             Recordings(clues, settings.dataflow),
             None if chip is None else chip_named(chip),
         )
+
+    def for_capture(self, capture: Capture) -> Configuration:
+        """A backend that never has pipe counters is priced from durations, unless the model needs none."""
+        if capture.backend.has_counters or self.model.from_theory or self.model is DURATIONS:
+            return self
+        settings = self.settings.overridden(model=DURATIONS.name)
+        return replace(self, settings=settings, model=DURATIONS, models=(*self.models, DURATIONS))

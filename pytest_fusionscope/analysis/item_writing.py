@@ -73,7 +73,7 @@ class StepCosts:
             return pool
         starts = np.sort(np.concatenate([proposal.positions[:, 0] for proposal in pool]))
         kinds = np.stack(
-            (self.capture.step_numbers[starts], self.capture.table.text("input_shapes").codes[starts])
+            (self.capture.steps.numbers[starts], self.capture.table.text("input_shapes").codes[starts])
         )
         staying = starts[np.unique(kinds, axis=1, return_index=True)[1]]
         return [

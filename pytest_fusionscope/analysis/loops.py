@@ -40,6 +40,8 @@ _SYNC = removal("Take the host sync out of the loop")
 
 
 def loop_proposals(capture: Capture, explainer: Explainer | None) -> Iterator[Proposal]:
+    if capture.backend.is_the_host:  # there a _foreach call loops over its tensors too
+        return
     stems = [stem(op) for op in capture.op.values]
     if _SYNCS.isdisjoint(stems) and not capture.trains:
         return
@@ -52,7 +54,7 @@ def loop_proposals(capture: Capture, explainer: Explainer | None) -> Iterator[Pr
     )
     kept = np.flatnonzero(small[rows])
     codes = capture.op.codes[rows[kept]]
-    breaks = np.flatnonzero((np.diff(kept) > 1) | (np.diff(capture.step_numbers[rows[kept]]) != 0)) + 1
+    breaks = np.flatnonzero((np.diff(kept) > 1) | (np.diff(capture.steps.numbers[rows[kept]]) != 0)) + 1
     tokens = np.insert(codes, breaks, len(stems) + np.arange(len(breaks)))
     positions = np.insert(rows[kept], breaks, -1)
     # One loop of the code runs in every step, and all those runs make one proposal.

@@ -37,7 +37,7 @@ def passes(capture: Capture) -> Labels | None:
     updates = op.where(bool(_UPDATES.search(stem(name))) for name in op.values)[rows]
     heavy = capture.in_families(*CUBE_FAMILIES)[rows] | backward
     codes = np.zeros(len(rows), np.int8)
-    starts = np.flatnonzero(np.diff(capture.step_numbers[rows], prepend=-1))
+    starts = np.flatnonzero(np.diff(capture.steps.numbers[rows], prepend=-1))
     for low, high in zip(starts.tolist(), [*starts[1:].tolist(), len(rows)], strict=True):
         sure = low + np.flatnonzero(backward[low:high] | forward[low:high])
         if not len(sure):

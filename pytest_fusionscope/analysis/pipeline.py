@@ -34,7 +34,6 @@ from pytest_fusionscope.benefit.models import RULES_VERSION
 from pytest_fusionscope.benefit.theory import capture_theory
 from pytest_fusionscope.capture.blocks import Block, find_blocks
 from pytest_fusionscope.capture.chips import reported_chip
-from pytest_fusionscope.capture.cut_steps import with_whole_steps
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import ORDER_LOST
 from pytest_fusionscope.dataflow.graph import Graph
@@ -69,6 +68,7 @@ class Workings:
 
 @collector_paused()
 def work_out(capture: Capture, configuration: Configuration, progress: Progress = silent) -> Workings:
+    configuration = configuration.for_capture(capture)
     settings, catalogue, peaks = configuration.settings, configuration.catalogue, configuration.peaks
     run = Run.of(capture, catalogue, configuration.chip)
     chip = reported_chip(run.chips)
@@ -85,8 +85,8 @@ def work_out(capture: Capture, configuration: Configuration, progress: Progress 
     if not drawn and any(finding.code == ORDER_LOST for finding in capture.findings):
         return Workings(_with_operators(analysis, capture), capture)
     capture.require_order()
-    capture = with_whole_steps(capture)
-    findings = [*capture.findings, *_stream_findings(capture, settings)]
+    capture = capture.mended()
+    findings = [*capture.findings, *capture.steps.findings, *_stream_findings(capture, settings)]
     blocks = find_blocks(capture)
     origins = _origins(capture, blocks, findings, progress) if settings.stacks else {}
     parts = [part_of(capture, block) for block in blocks]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from pytest_fusionscope.base.errors import FusionscopeError
@@ -15,7 +16,7 @@ from pytest_fusionscope.capture.kernels import median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.dataflow.link_source import Clues
 from pytest_fusionscope.dataflow.recording.explaining import Explainer, Part
-from pytest_fusionscope.dataflow.recording.file import DEFAULT_NAME, read_recording
+from pytest_fusionscope.dataflow.recording.file import DEFAULT_NAME, RecordingFile, read_recording
 from pytest_fusionscope.dataflow.recording.launches import Recording
 
 
@@ -25,6 +26,11 @@ class Evidenced:
     # None without a recording that can be read.
     aligned_pct: float | None = None
     findings: tuple[Finding, ...] = ()
+
+
+class _NamedFile(NamedTuple):
+    name: str
+    file: RecordingFile
 
 
 class Recordings:
@@ -42,11 +48,10 @@ class Recordings:
 
     def _evidenced(self, capture: Capture, parts: Sequence[Part] | None) -> Evidenced:
         beside = (folder / DEFAULT_NAME for folder in (capture.files[0].parent, capture.root))
-        recording = self._named or next(
-            (_read(path, FusionscopeError) for path in beside if path.exists()), None
-        )
-        if not isinstance(recording, Recording):
-            return Evidenced(self._clues, None, (recording,) if recording else ())
+        found = self._named or next((_read(path, FusionscopeError) for path in beside if path.exists()), None)
+        if not isinstance(found, _NamedFile):
+            return Evidenced(self._clues, None, (found,) if found else ())
+        recording = Recording(*found, runs_as_recorded=capture.backend.runs_as_recorded)
         explainer = Explainer(recording, trains=capture.trains)
         blocks = parts or [part_of(capture, block) for block in find_blocks(capture)]
         beside_the_blocks = int((capture.warm & ~capture.communication & ~capture.on_critical_stream).sum())
@@ -60,9 +65,9 @@ def part_of(capture: Capture, block: Block) -> Part:
     return Part(median_kernels(capture, block.rows), bool(block.continues.any()), len(block.rows))
 
 
-def _read(path: Path, forgiven: type[FusionscopeError]) -> Recording | Finding:
+def _read(path: Path, forgiven: type[FusionscopeError]) -> _NamedFile | Finding:
     try:
-        return Recording(path.name, read_recording(path))
+        return _NamedFile(path.name, read_recording(path))
     except forgiven as error:
         reason = str(error).replace(str(path), path.name)  # reports hold no machine's path
         return warning("dataflow-unreadable", f"{reason}. Until then, links are inferred from shapes")

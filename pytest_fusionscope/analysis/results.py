@@ -254,6 +254,7 @@ class Qualification(Result, frozen=True, kw_only=True):
 
     id: str
     error: InJsonIfSet[str | None] = None
+    backend: str | None = None
     file: str | None = None
     rows: int | None = None
     compute_us: float | None = None
@@ -266,6 +267,7 @@ class Qualification(Result, frozen=True, kw_only=True):
 def qualification_of(capture: Capture, settings: Settings) -> Qualification:
     return Qualification(
         id=capture.id,
+        backend=capture.backend.name,
         file=capture.file_label,
         rows=capture.rows,
         compute_us=capture.compute_us,

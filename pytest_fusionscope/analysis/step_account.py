@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pytest_fusionscope.base.collected import collected_beside
 from pytest_fusionscope.base.vocabulary import Bound, OpFamily
 from pytest_fusionscope.benefit.classes import BUSY_PIPE
 from pytest_fusionscope.capture.model import Capture
@@ -59,6 +60,8 @@ class StepAccount(Phase):
     # The part of `communication_us` that mostly waits for peers.
     peer_wait_us: float
     phases: tuple[Phase, ...]
+    # The median of steps that `collect` ran without the profiler. None for a capture that it did not make.
+    unprofiled_us: float | None = None
 
     @property
     def own_period_us(self) -> float:
@@ -128,9 +131,18 @@ def account(capture: Capture, phase: Labels) -> StepAccount:
     totals = [
         sum(getattr(each, name) for each in phases) for name in ("compute_us", "communication_us", "idle_us")
     ]
-    numbered = capture.steps.numbered
+    collected = collected_beside(capture.files[0])
     return StepAccount(
-        "step", sum(totals), totals[0], totals[1], totals[2], count, numbered, wait_us, tuple(phases)
+        "step",
+        sum(totals),
+        totals[0],
+        totals[1],
+        totals[2],
+        count,
+        capture.steps.numbered,
+        wait_us,
+        tuple(phases),
+        float(np.median(collected.unprofiled_us)) if collected and collected.unprofiled_us else None,
     )
 
 

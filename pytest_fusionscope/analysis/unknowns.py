@@ -11,7 +11,11 @@ from pytest_fusionscope.capture.model import Capture
 
 def unknown_operators(capture: Capture) -> tuple[UnknownOperator, ...]:
     """The longest first."""
-    unknown, total_us = capture.in_families(OpFamily.UNKNOWN), capture.compute_us
+    unknown = capture.in_families(OpFamily.UNKNOWN)
+    if not unknown.any():
+        return ()
+    unknown &= capture.warm
+    total_us = capture.duration_us[capture.warm & ~capture.communication].sum()
     times_us = np.bincount(capture.op.codes[unknown], capture.duration_us[unknown])
     codes = sorted(np.unique(capture.op.codes[unknown]).tolist(), key=lambda code: -times_us[code])
     return tuple(

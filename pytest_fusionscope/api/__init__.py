@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pytest_fusionscope.api.analyses import analyze
     from pytest_fusionscope.api.captures import load
+    from pytest_fusionscope.api.collecting import collect
     from pytest_fusionscope.api.combinations import combine
     from pytest_fusionscope.api.recordings import record_dataflow
     from pytest_fusionscope.api.reviews import review
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 else:
     _MODULES = {
         "analyze": "analyses",
+        "collect": "collecting",
         "combine": "combinations",
         "install_stand_ins": "stand_ins",
         "load": "captures",
@@ -33,4 +35,4 @@ else:
         return __all__
 
 
-__all__ = ["analyze", "combine", "install_stand_ins", "load", "record_dataflow", "review"]
+__all__ = ["analyze", "collect", "combine", "install_stand_ins", "load", "record_dataflow", "review"]

@@ -11,6 +11,7 @@ import pluggy
 
 from pytest_fusionscope.api import hookspecs
 from pytest_fusionscope.backends.ascend import backend as ascend
+from pytest_fusionscope.backends.pytorch import backend as pytorch
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.backend import Backend
@@ -63,6 +64,7 @@ def load_extensions(extensions: Iterable[object] = ()) -> tuple[Catalogue, list[
     manager = _Manager("fusionscope")
     manager.add_hookspecs(hookspecs)
     manager.register(ascend)
+    manager.register(pytorch)
     try:
         manager.load_setuptools_entrypoints("fusionscope")
         for plugin in extensions:

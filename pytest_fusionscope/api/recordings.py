@@ -20,11 +20,11 @@ def record_dataflow(path: str | os.PathLike[str] = DEFAULT_NAME) -> AbstractCont
         raise FusionscopeError(f"{path!r} is not a path; name the file to write, such as {DEFAULT_NAME}")
     if (target := Path(path).expanduser().absolute()).is_dir():
         raise FusionscopeError(f"{path} is a folder; name the file to write, such as {DEFAULT_NAME}")
-    return _recording(target, sys._getframe(1))
+    return recording_to(target, sys._getframe(1))
 
 
 @contextmanager
-def _recording(path: Path, caller: FrameType) -> Iterator[None]:
+def recording_to(path: Path, caller: FrameType, *, may_be_empty: bool = False) -> Iterator[None]:
     try:
         from pytest_fusionscope.dataflow.recording.mode import Recorder
     except ImportError as error:
@@ -36,6 +36,8 @@ def _recording(path: Path, caller: FrameType) -> Iterator[None]:
     with recorder.running():
         yield
     recording = recorder.result()
+    if not recording.operators and may_be_empty:  # as when a step only replays a graph
+        return
     if not recording.operators:
         raise FusionscopeError(
             f"no torch operator ran inside record_dataflow, so {path.name} was not written; "

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
+
+_FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)")
+# torch itself and its extensions for devices, Python's library, and code that has no file.
+_NOT_THE_MODEL = re.compile(
+    r"(^|[/\\])torch(_[a-z]pu)?[/\\]|[/\\]lib[/\\]python3\.\d+[/\\](?!(site|dist)-packages)|^<"
+)
 
 
 class Frame(NamedTuple):
@@ -35,6 +41,21 @@ class Place(NamedTuple):
     module: str | None = None
     file: str | None = None
     line: int | None = None
+
+
+def is_model_file(file: str) -> bool:
+    return not _NOT_THE_MODEL.search(file)
+
+
+def model_frames(stack: Iterable[str]) -> tuple[Frame, ...]:
+    """Of a profiler's `file(line): function` texts, which come innermost first. Here it is last."""
+    parsed = (_FRAME.fullmatch(text.strip()) for text in stack)
+    frames = [
+        Frame(match[3], match[1].rsplit("site-packages/", 1)[-1], int(match[2]))
+        for match in parsed
+        if match and is_model_file(match[1])
+    ]
+    return tuple(reversed(frames))
 
 
 def shared_function(origins: Sequence[Origin | None]) -> str | None:

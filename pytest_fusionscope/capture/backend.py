@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from pytest_fusionscope.base.origins import Origin
 from pytest_fusionscope.base.progress import Progress
 from pytest_fusionscope.base.vocabulary import Chip
-from pytest_fusionscope.capture.counters import Counters
+from pytest_fusionscope.capture.counters import Counters, no_counters
 from pytest_fusionscope.capture.sources import Source
-from pytest_fusionscope.capture.table import Integers
+from pytest_fusionscope.capture.table import Integers, rows_as_text
 from pytest_fusionscope.catalogue.extension_types import CaptureReader
 from pytest_fusionscope.catalogue.extensions import Catalogue
 from pytest_fusionscope.catalogue.ready_made import Entries
@@ -38,6 +38,16 @@ class Launch(NamedTuple):
 class Backend(ABC):
     """A profiler's files and a vendor's operators. The hook `fusionscope_backends` returns it."""
 
+    # As reports give it.
+    name: str
+    # Without pipe counters, its captures are priced from durations, and are not at fault for that.
+    has_counters = False
+    # Each operator of a recording is one kernel. Otherwise the device splits some and joins others.
+    runs_as_recorded = False
+    # Its kernels run on the host, so that nothing is launched and nothing is waited for.
+    is_the_host = False
+    # What an item to build asks for.
+    own_kernel = "your own kernel"
     # Its patterns and ready-made operators, in the order in which they are looked for. Each of the first
     # is one operator written out, and counts as that operator in the second.
     decomposed: Entries = ()
@@ -65,19 +75,19 @@ class Backend(ABC):
     def read(self, source: Source, catalogue: Catalogue, progress: Progress) -> list[Capture]:
         """One capture for each device."""
 
-    @abstractmethod
     def saved_rows(self, source: Source, captures: Sequence[Capture]) -> Iterator[list[str]]:
         """A header, and then the run's rows as text, in the order of its files."""
+        return rows_as_text([capture.table for capture in captures], lambda column: column)
 
     @abstractmethod
     def launch(self, name: str, op: str) -> Launch: ...
 
-    @abstractmethod
-    def counters(self, capture: Capture, rows: Integers) -> Counters: ...
+    def counters(self, capture: Capture, rows: Integers) -> Counters:
+        return no_counters(capture.duration_us[rows])
 
-    @abstractmethod
     def chips(self, capture: Capture) -> tuple[Chip, ...]:
         """Those that it may have run on, the likeliest first. Empty where nothing says."""
+        return ()
 
     @abstractmethod
     def origins(self, capture: Capture, rows: Iterable[int], progress: Progress) -> dict[int, Origin]:

@@ -43,7 +43,7 @@ def find_blocks(capture: Capture) -> list[Block]:
     step = capture.steps.numbers[rows] if capture.steps.edges_known else np.zeros(len(rows), np.int8)
     step_starts = (np.flatnonzero(np.diff(step)) + 1).tolist()
     free = np.ones(len(rows), bool)
-    repeating = _tile(_layer_runs(tokens), tokens, step_starts, free)
+    repeating = _tile(_layer_runs(tokens), tokens, step_starts, free, may_be_cut=not capture.steps.numbered)
     pools = _pool_shape_variants(
         [*repeating, *_remainders(tokens, step_starts, free)], capture.op.codes[rows]
     )
@@ -83,7 +83,9 @@ def _layer_runs(tokens: Integers) -> list[PeriodicStretch]:
     return runs
 
 
-def _tile(runs: list[PeriodicStretch], tokens: Integers, step_starts: list[int], free: Mask) -> list[_Pool]:
+def _tile(
+    runs: list[PeriodicStretch], tokens: Integers, step_starts: list[int], free: Mask, *, may_be_cut: bool
+) -> list[_Pool]:
     """Lay whole repeats over the runs, greatest coverage first, and mark them taken in `free`."""
     families = defaultdict(list)
     rotations: dict[bytes, tuple[bytes, int]] = {}
@@ -119,10 +121,10 @@ def _tile(runs: list[PeriodicStretch], tokens: Integers, step_starts: list[int],
         if len(starts) < MIN_REPEATS:
             continue
         free[starts[:, None] + np.arange(period)] = False
-        # What is left of a repeat at either end of the capture was cut off by the profiler.
-        if family[0][0].start == 0 and starts[0] < period:
+        # Without step ids, what is left of a repeat at either end of the capture was cut off by the profiler.
+        if may_be_cut and family[0][0].start == 0 and starts[0] < period:
             free[: starts[0]] = False
-        if family[-1][0].end == len(tokens) and len(tokens) - starts[-1] < 2 * period:
+        if may_be_cut and family[-1][0].end == len(tokens) and len(tokens) - starts[-1] < 2 * period:
             free[starts[-1] :] = False
         pools.append((period, starts))
     return pools

@@ -37,3 +37,8 @@ class Counters:
         cycles = self.vec_cycles if pipe == "vec" else self.cycles
         # A pipe that was active on a core with no cycles was not counted.
         return np.where((ratio > 0) & ~(cycles > 0), np.nan, np.where(ratio == 0, 0.0, ratio * cycles))
+
+
+def no_counters(duration_us: Floats) -> Counters:
+    unknown = np.full(duration_us.shape, np.nan)
+    return Counters(np.zeros(duration_us.shape, bool), duration_us, *[unknown] * 9)

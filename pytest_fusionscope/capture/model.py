@@ -152,10 +152,6 @@ class Capture:
         """The rows of the steps that count."""
         return self.steps.numbers >= 0
 
-    @property
-    def step_numbers(self) -> Integers:
-        return self.steps.numbers
-
     @cached_property
     def busiest_stream(self) -> CriticalStream:
         """Of all that follows the warm-up, so that it is known before the steps are."""

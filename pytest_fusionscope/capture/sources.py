@@ -50,7 +50,7 @@ def _find_sources(path: Path, backends: Sequence[Backend], readers: Sequence[Cap
     files = list(walk(path))
     sources = [source for backend in backends for source in backend.sources_in(path, files, readers)]
     if not sources:
-        reasons = "; or ".join(backend.why_no_source(path, files) for backend in backends)
+        reasons = "; ".join(backend.why_no_source(path, files) for backend in reversed(backends))
         raise FusionscopeError(f"{path}: no capture found; {reasons}")
     return sorted(sources, key=lambda source: natural_key(source.id))
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -88,6 +90,20 @@ class KernelTable:
             self.rounded_start_row,
             self.database_chip,
         )
+
+
+def rows_as_text(tables: Sequence[KernelTable], title: Callable[[str], str]) -> Iterator[list[str]]:
+    """A header, and then the rows of one file's tables in the order of that file. Starts are in us."""
+    yield [title(column) for column in ("start", *tables[0].texts, *tables[0].numbers)]
+    places = [(table, index) for table in tables for index in range(len(table))]
+    for place in np.argsort(np.concatenate([table.row for table in tables])).tolist():
+        table, index = places[place]
+        numbers = (float(values[index]) for values in table.numbers.values())
+        yield [
+            str(Decimal(int(table.start_ns[index])).scaleb(-3)),
+            *(labels[index] or "N/A" for labels in table.texts.values()),
+            *("N/A" if math.isnan(value) else f"{value:.15g}" for value in numbers),
+        ]
 
 
 def group_rows(*columns: Labels) -> tuple[Integers, Integers]:

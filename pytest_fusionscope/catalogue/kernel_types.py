@@ -142,6 +142,7 @@ LISTED = {
     ],
     OpFamily.LAYOUT: [
         Entry("Reverse", kind="flip"),
+        Entry("Copy", counts_as="TensorMove", calls="contiguous clone tocopy"),
         *_each("TransData Transpose TensorMove Identity DepthToSpace SpaceToDepth"),
     ],
     OpFamily.SLICE: _each("Slice StridedSlice AsStrided Split SplitV SplitVD Unpack"),
@@ -229,5 +230,4 @@ UNLISTED = (
     Entry("RopeGrad", "RotaryMulGrad RotaryPositionEmbeddingGrad"),
     *_each("QuantPerChannel QuantPerTensor", group="static_quant"),
     Entry("ApplyTopKTopP", kind="topktopp"),
-    Entry("Copy", calls="contiguous clone tocopy"),
 )

@@ -133,7 +133,7 @@ class ReadyMade:
         except MisfitError as error:
             misses.append(str(error))
         except UnrecordedError:
-            misses.append("its call depends on shapes that the capture lacks: collect again at Level1")
+            misses.append("its call depends on shapes that the capture lacks: collect again with shapes")
         said = tuple(filter(None, (*draft.conditions, *unchecked, *conditions)))
         return Fit(tuple(misses), said, snippet, tuple(filter(None, unchecked)), frozenset(draft.kept_casts))
 

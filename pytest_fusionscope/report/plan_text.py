@@ -41,16 +41,28 @@ def split(phase: Phase, unit: TimeUnit = _US) -> str:
 
 
 def step_sentences(step: StepAccount, unit: TimeUnit = _US) -> Iterator[str]:
-    if step.numbered:
+    if step.numbered or step.count > 1:
         mean = f" (the mean of {step.count:,} steps)" * (step.count > 1)
         yield f"A step takes {split(step, unit)}{mean}."
     else:
         yield f"The capture has no step ids, so all of it counts as one step of {split(step, unit)}."
+    yield from filter(None, [profiling_cost(step, unit)])
     if step.peer_wait_us:
         yield (
             f"{unit.time(step.peer_wait_us)} of the communication waits for peers, "
             "and is left out wherever a saving is a share of the step."
         )
+
+
+def profiling_cost(step: StepAccount, unit: TimeUnit) -> str | None:
+    if step.unprofiled_us is None:
+        return None
+    caused_us = min(step.period_us - step.unprofiled_us, step.idle_us)
+    without = f"Without the profiler a step took {unit.time(step.unprofiled_us)}"
+    if caused_us <= 0:
+        return f"{without}, so profiling added nothing that could be measured."
+    caused, idle = unit.time(caused_us), unit.time(step.idle_us)
+    return f"{without}, so profiling may have caused {caused} of the {idle} of idle time."
 
 
 def plan_heading(capture: Analysis) -> str:

@@ -123,4 +123,4 @@ def _doubts(flow: Flow, laid: Laid, agreed: Agreement, links: list[Link]) -> Ite
         yield f"confirm that {name(one)} and {name(other)} read one tensor, which the capture does not show"
     kernels = flow.graph.kernels
     if any(link.evidence is Evidence.ORDER and kernels[link.consumer].inputs is None for link in links):
-        yield "confirm that each kernel reads the one before, or collect again with shapes (Level1)"
+        yield "confirm that each kernel reads the one before, or collect again with shapes"

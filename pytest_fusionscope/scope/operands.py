@@ -92,7 +92,9 @@ def in_full(
 ) -> Operands:
     """With all that a call is written from. `outer` and `last` take in the copies round the match."""
     binder = _Binder(flow, laid, outer)
-    bound = {name: binder.value(operand) for name, operand in laid.inputs[::-1] if name}
+    # Of several reads of one value, only some may show the Cast before it.
+    reads = sorted(laid.inputs, key=lambda read: outer.get(read[1], read[1]) == read[1])
+    bound = {name: binder.value(operand) for name, operand in reversed(reads) if name}
     bound |= {name: binder.operator(node) for name, node in laid.named}
     bound |= {name: binder.returned(node) for name, node in laid.named if name in motif.returns}
     bound["result"] = binder.converted(laid.nodes[0], last)

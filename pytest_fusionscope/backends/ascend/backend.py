@@ -10,8 +10,8 @@ from pytest_fusionscope.backends.ascend.calls.attention_layouts import attention
 from pytest_fusionscope.backends.ascend.calls.releases import release
 from pytest_fusionscope.backends.ascend.chips import detect_chips
 from pytest_fusionscope.backends.ascend.counters import counters_at
-from pytest_fusionscope.backends.ascend.files import discovery
-from pytest_fusionscope.backends.ascend.files.saved_rows import csv_rows, rebuilt_rows
+from pytest_fusionscope.backends.ascend.files import columns, discovery
+from pytest_fusionscope.backends.ascend.files.saved_rows import csv_rows
 from pytest_fusionscope.backends.ascend.files.stacks import read_origins
 from pytest_fusionscope.backends.ascend.kernel_names import launch_of
 from pytest_fusionscope.backends.ascend.loading import is_database, load_source
@@ -23,7 +23,7 @@ from pytest_fusionscope.capture.counters import Counters
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.sources import Source
-from pytest_fusionscope.capture.table import Integers
+from pytest_fusionscope.capture.table import Integers, rows_as_text
 from pytest_fusionscope.catalogue.extension_types import CaptureReader
 from pytest_fusionscope.catalogue.extensions import Catalogue
 from pytest_fusionscope.catalogue.recorded import Recorded
@@ -33,6 +33,9 @@ _PLAIN_FORMATS = ("ND", "NCHW", "NHWC", "NCL", "NCDHW")
 
 
 class Ascend(Backend):
+    name = "ascend"
+    has_counters = True
+    own_kernel = "your Triton or Ascend C kernel"
     decomposed, composed = DECOMPOSED, COMPOSED
     foreach_since = release("6.0.0")
 
@@ -54,7 +57,7 @@ class Ascend(Backend):
 
     def saved_rows(self, source: Source, captures: Sequence[Capture]) -> Iterator[list[str]]:
         if source.reader or is_database(source.files[0]):
-            return rebuilt_rows(captures)
+            return rows_as_text([capture.table for capture in captures], columns.title)
         return csv_rows(source.files)
 
     def launch(self, name: str, op: str) -> Launch:

@@ -10,7 +10,7 @@ from pytest_fusionscope.catalogue.operands import (
     floating,
 )
 from pytest_fusionscope.catalogue.ready_made import Motif
-from pytest_fusionscope.catalogue.snippets import Draft, literal
+from pytest_fusionscope.catalogue.snippets import Draft, called, literal
 from pytest_fusionscope.catalogue.structure import (
     ANY,
     Value,
@@ -95,3 +95,13 @@ GELU_NEEDS = (
         "its constants are not GELU's",
     ),
 )
+
+
+def gelu_call(function: str, m: Operands, s: Draft, **keywords: str) -> str:
+    dtype = "FLOAT" if m["result"].dtype == "FLOAT" else m["x"].dtype
+    s.give("y", m["result"], dtype)
+    return f"y = {'2 * ' * m.has('doubled')}{called(function, s.take('x', m['x'], dtype), **keywords)}"
+
+
+def write_torch_gelu(m: Operands, s: Draft) -> str:
+    return gelu_call("torch.nn.functional.gelu", m, s, approximate='"tanh"' if m.has("tanh") else '"none"')

@@ -4,8 +4,15 @@ from __future__ import annotations
 
 import math
 
+from pytest_fusionscope.catalogue.motifs.norm_arguments import (
+    epsilon,
+    norm_bias,
+    norm_weight,
+    written_out,
+)
 from pytest_fusionscope.catalogue.motifs.rms_norm import (
     OVER_THE_LAST_AXIS,
+    computing_dtype,
     is_weight,
     mean,
     over_root,
@@ -18,6 +25,7 @@ from pytest_fusionscope.catalogue.operands import (
     floating,
 )
 from pytest_fusionscope.catalogue.ready_made import LAYOUTS, Motif
+from pytest_fusionscope.catalogue.snippets import Draft
 from pytest_fusionscope.catalogue.structure import (
     Value,
     add,
@@ -101,3 +109,11 @@ LAYER_NORM_NEEDS = (
         "its exponents or constants are not LayerNorm's",
     ),
 )
+
+
+def write_layer_norm(m: Operands, s: Draft) -> str:
+    norm, dtype = written_out(m), computing_dtype(m)
+    x = s.take("x", m["x"], dtype)
+    weight, bias = norm_weight(norm, s, dtype, like=None), norm_bias(norm, s, dtype, like=None)
+    s.give("y", m["result"], dtype)
+    return f"y = torch.nn.functional.layer_norm({x}, x.shape[-1:], {weight}, {bias}, {epsilon(norm, s)})"

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.dataflow.recording.launches import Recording
-from pytest_fusionscope.dataflow.recording.tokens import COPIES, Token, kernel_tokens
+from pytest_fusionscope.dataflow.recording.tokens import COPIES, Token, by_input, kernel_tokens
 
 # A stretch starts from so many kernels in a row that fit. Without sizes, names alone fit more easily.
 _ANCHOR, _ANCHOR_BY_NAME = 3, 5
@@ -50,6 +50,10 @@ class Aligner:
             )
             for launch in recording.launches
         )
+        for launch, letter in zip(recording.launches, self.text, strict=True):
+            for slot in launch.inputs[:1]:
+                first = recording.operators[launch.operator].inputs[slot]
+                self._letters.setdefault(by_input(launch.token.kind, first.elements), letter)
         self._anchors = {self.text[at : at + self._anchor] for at in range(len(self.text))}
         self._lines = [recording.lines[launch.operator] for launch in recording.launches]
 

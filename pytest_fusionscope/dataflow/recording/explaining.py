@@ -102,7 +102,7 @@ class Explainer:
         if aligned and max(of_capture, of_recording) >= _LEAST_FIT:
             message = (
                 f"the capture has no shapes, so {recording.name} was aligned by operator names alone, and "
-                "another model's recording might fit too. Collect at Level1 to have the sizes checked"
+                "another model's recording might fit too. Collect with shapes to have the sizes checked"
             )
             doubts = self._differences() if has_sizes else [warning("dataflow-by-name", message)]
             return Fit(100 * share, tuple(doubts))

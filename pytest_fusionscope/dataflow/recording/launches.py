@@ -42,7 +42,9 @@ class Launch(NamedTuple):
 
 
 class Recording:
-    def __init__(self, name: str, file: RecordingFile) -> None:
+    def __init__(self, name: str, file: RecordingFile, *, runs_as_recorded: bool = False) -> None:
+        """With `runs_as_recorded`, each operator is one kernel. Otherwise they run as on an NPU."""
+        self._runs_as_recorded = runs_as_recorded
         self.name, self.operators, self._places = name, file.operators, file.places
         self.schema = file.schema
         self.launches = [launch for index in range(len(file.operators)) for launch in self._launches(index)]
@@ -74,7 +76,7 @@ class Recording:
 
     def is_contiguous_on_the_device(self, view: View) -> bool:
         """A CPU gives a new result the strides of its operands, where an NPU lays it out in order."""
-        if view.is_contiguous:
+        if view.is_contiguous or self._runs_as_recorded:
             return True
         if len(view.writers) != 1 or view.partial:
             return False
@@ -125,7 +127,11 @@ class Recording:
 
         if not made or name in _NO_KERNEL or operator.name.startswith(("c10d.", "_c10d")):
             return
-        if parts := _SEVERAL_KERNELS.get(name):
+        if name in ("addmm", "baddbmm"):
+            yield launch("matmul", (1, 2, 0), made)
+        elif self._runs_as_recorded and kind_of(name) != "copy":
+            yield launch(kind_of(name), taken, made)
+        elif parts := _SEVERAL_KERNELS.get(name):
             yield from (launch(kind, inputs, (slot,)) for kind, inputs, slot in parts if slot in made)
         elif name == "npu_gather_backward":  # it takes the gradient and the index
             yield launch("zeros", (), made)
@@ -133,17 +139,15 @@ class Recording:
         elif name in ("slice_backward", "select_backward") and taken:
             yield launch("zeros", (), made)
             yield launch("viewcopy", taken, made, operator.inputs[0])._replace(continues=True)
-        elif name in ("addmm", "baddbmm"):
-            yield launch("matmul", (1, 2, 0), made)
         elif (kind := kind_of(name)) == "copy" and taken:
             result = outputs[made[0]]
             assert result
-            if name == "copy" and not result.is_contiguous:
+            if self._runs_as_recorded:
+                yield launch(_copy_kind(operator, result), taken[-1:], made)
+            elif name == "copy" and not result.is_contiguous:
                 yield launch("viewcopy", taken, made)
             elif not self._only_mends_strides(operator, result):
-                yield launch(
-                    "copy" if operator.inputs[-1].dtype == result.dtype else "cast", taken[-1:], made
-                )
+                yield launch(_copy_kind(operator, result), taken[-1:], made)
         elif kind == "mul" and any(map(self._is_dropout_mask, operator.inputs)):
             yield launch("dropout", taken, made)
         elif not (kind == "bernoulli" or self._scales_a_mask(operator)):
@@ -162,6 +166,10 @@ class Recording:
     def _scales_a_mask(self, operator: Operator) -> bool:
         writers = (self.operators[writer] for view in operator.inputs for writer, _ in view.writers)
         return operator.name.startswith("aten.div_.") and any(w.short_name == "bernoulli" for w in writers)
+
+
+def _copy_kind(operator: Operator, result: View) -> str:
+    return "copy" if operator.inputs[-1].dtype == result.dtype else "cast"
 
 
 def any_layer(path: str) -> str:

@@ -15,9 +15,10 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+import pytest_fusionscope
 from pytest_fusionscope.dataflow.recording.file import Place
 
-_TORCH, _OURS = (os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
+_TORCH, _OURS = (os.path.dirname(path) + os.sep for path in (torch.__file__, pytest_fusionscope.__file__))
 _INSTALLED = ("site-packages", "dist-packages")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # The frames outside these belong to whoever called backward().

@@ -42,6 +42,11 @@ class Token(NamedTuple):
     tensors: int = 0
 
 
+def by_input(kind: str, elements: int | None) -> Token:
+    """For a kernel whose result the capture does not show: by the size of its first input."""
+    return Token(kind, "", elements)
+
+
 def dtype_of(view: View) -> str:
     """As a capture spells it."""
     return capture_name(view.dtype)
@@ -50,7 +55,7 @@ def dtype_of(view: View) -> str:
 @lru_cache(maxsize=2**14)
 def kind_of(name: str) -> str:
     """`native_layer_norm_backward`, `LayerNormBackward` and `LayerNormGradV3` are one kind."""
-    bare = re.sub(r"^(_*native_|_*npu_)", "", name)
+    bare = re.sub(r"^(\w+::|_*(native|cudnn|miopen|mkldnn)_|_*npu_)", "", name)
     plain = re.sub("backward|backprop", "grad", stem(bare).replace("_", ""))
     plain = re.sub(r"(?<=.)(tensor|scalar)+$", "", plain)
     # Versions and forms of one operator: npu_mla_prolog_v3_functional, MlaPrologV3WeightNz, GeGluV3Backward.
@@ -63,7 +68,11 @@ def kind_of(name: str) -> str:
 
 
 def is_helper(kernel: Kernel) -> bool:
-    return not kernel.words.isdisjoint(_HELPER_WORDS) or "genbitmask" in stem(kernel.op)
+    return (
+        kernel.launch.is_inserted
+        or not kernel.words.isdisjoint(_HELPER_WORDS)
+        or "genbitmask" in stem(kernel.op)
+    )
 
 
 def kernel_tokens(kernels: Sequence[Kernel], known: Container[Token]) -> Iterator[tuple[int, Token]]:
@@ -99,6 +108,7 @@ def _readings(kernels: Sequence[Kernel], position: int, kind: str) -> Iterator[T
     kernel = kernels[position]
     if not kernel.outputs:
         yield Token(kind)
+        yield from (by_input(kind, tensor.elements) for tensor in (kernel.inputs or ())[:1])
         return
     operands = [tensor for _, tensor in data_inputs(kernel)]
     if kind == "viewcopy":  # its result is the whole allocation that it writes into

@@ -2,12 +2,6 @@
 
 from __future__ import annotations
 
-from pytest_fusionscope.backends.ascend.calls.norm_arguments import (
-    epsilon,
-    norm_bias,
-    norm_weight,
-    require_one_axis,
-)
 from pytest_fusionscope.backends.ascend.calls.releases import release
 from pytest_fusionscope.base.tensors import torch_name
 from pytest_fusionscope.catalogue.motifs.add_norm import (
@@ -17,6 +11,12 @@ from pytest_fusionscope.catalogue.motifs.add_norm import (
     keeps_its_rows,
 )
 from pytest_fusionscope.catalogue.motifs.layer_norm import VARIANCE
+from pytest_fusionscope.catalogue.motifs.norm_arguments import (
+    epsilon,
+    norm_bias,
+    norm_weight,
+    require_one_axis,
+)
 from pytest_fusionscope.catalogue.operands import (
     HALVES,
     Need,

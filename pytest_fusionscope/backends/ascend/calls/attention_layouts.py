@@ -6,15 +6,14 @@ import math
 from dataclasses import replace
 
 from pytest_fusionscope.backends.ascend.calls.attention_calls import (
-    CAUSAL,
     INFERENCE,
     TRAINING,
-    Attention,
     suits_inference,
     write_attention,
 )
 from pytest_fusionscope.backends.ascend.calls.releases import release
 from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.catalogue.motifs.attention_form import CAUSAL, Attention
 from pytest_fusionscope.catalogue.motifs.masks import holds_a_mask
 from pytest_fusionscope.catalogue.recorded import Recorded
 from pytest_fusionscope.catalogue.snippets import Draft, called

@@ -8,7 +8,13 @@ from functools import partial
 
 from pytest_fusionscope.backends.ascend.calls.releases import release
 from pytest_fusionscope.base.vocabulary import Chip
-from pytest_fusionscope.catalogue.motifs.gelu import GELU, GELU_BACKWARD, GELU_NEEDS
+from pytest_fusionscope.catalogue.motifs.gelu import (
+    GELU,
+    GELU_BACKWARD,
+    GELU_NEEDS,
+    gelu_call,
+    write_torch_gelu,
+)
 from pytest_fusionscope.catalogue.operands import (
     Need,
     Operands,
@@ -16,21 +22,11 @@ from pytest_fusionscope.catalogue.operands import (
     floating,
 )
 from pytest_fusionscope.catalogue.ready_made import ReadyMade, chips
-from pytest_fusionscope.catalogue.snippets import Draft, called
-
-
-def _calling(function: str, m: Operands, s: Draft, **keywords: str) -> str:
-    dtype = "FLOAT" if m["result"].dtype == "FLOAT" else m["x"].dtype
-    s.give("y", m["result"], dtype)
-    return f"y = {'2 * ' * m.has('doubled')}{called(function, s.take('x', m['x'], dtype), **keywords)}"
+from pytest_fusionscope.catalogue.snippets import Draft
 
 
 def _npu_gelu(m: Operands, s: Draft) -> str:
-    return _calling("torch_npu.npu_gelu", m, s, approximate='"tanh"' if m.has("tanh") else '"none"')
-
-
-def _torch_gelu(m: Operands, s: Draft) -> str:
-    return _calling("torch.nn.functional.gelu", m, s, approximate='"tanh"' if m.has("tanh") else '"none"')
+    return gelu_call("torch_npu.npu_gelu", m, s, approximate='"tanh"' if m.has("tanh") else '"none"')
 
 
 _NPU_GELU = ReadyMade(
@@ -58,7 +54,7 @@ _TORCH_GELU = replace(
     ),
     call="torch.nn.functional.gelu",
     chips=tuple(Chip),
-    write=_torch_gelu,
+    write=write_torch_gelu,
     since=None,
 )
 
@@ -80,7 +76,7 @@ ENTRIES = (
         "torch_npu.npu_fast_gelu",
         chips("A3 A2 310P 910A"),
         backward=True,
-        write=partial(_calling, "torch_npu.npu_fast_gelu"),
+        write=partial(gelu_call, "torch_npu.npu_fast_gelu"),
         variant=lambda m: m.has("fastgelu"),
         since=release("6.0.0"),
     ),

@@ -10,7 +10,6 @@ from pytest_fusionscope.backends.ascend.calls.cache_writes import (
     slots_of,
     writes_of,
 )
-from pytest_fusionscope.backends.ascend.calls.norm_arguments import epsilon, norm_weight, require_one_axis
 from pytest_fusionscope.backends.ascend.calls.releases import release
 from pytest_fusionscope.backends.ascend.calls.rope_fusions import around, serving
 from pytest_fusionscope.backends.ascend.calls.rotations import (
@@ -23,6 +22,7 @@ from pytest_fusionscope.backends.ascend.calls.rotations import (
     with_its_swap,
 )
 from pytest_fusionscope.base.tensors import torch_name
+from pytest_fusionscope.catalogue.motifs.norm_arguments import epsilon, norm_weight, require_one_axis
 from pytest_fusionscope.catalogue.motifs.tracing import (
     column,
     holds,

@@ -15,11 +15,11 @@ from pytest_fusionscope.backends.ascend.calls.latent_attention import (
     latents_of,
     rope_of,
 )
-from pytest_fusionscope.backends.ascend.calls.norm_arguments import epsilon, norm_weight, require_one_axis
 from pytest_fusionscope.backends.ascend.calls.releases import release
 from pytest_fusionscope.backends.ascend.calls.rope_fusions import around, serving
 from pytest_fusionscope.backends.ascend.calls.rotations import Rotation, token_tables
 from pytest_fusionscope.catalogue.motifs.linear import Projection, projection_of
+from pytest_fusionscope.catalogue.motifs.norm_arguments import epsilon, norm_weight, require_one_axis
 from pytest_fusionscope.catalogue.motifs.tracing import (
     call_of,
     column,

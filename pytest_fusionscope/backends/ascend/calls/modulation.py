@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from pytest_fusionscope.backends.ascend.calls.norm_arguments import epsilon, require_one_axis
 from pytest_fusionscope.backends.ascend.calls.releases import release
 from pytest_fusionscope.catalogue.motifs.gated_units import IS_SILU, silu
+from pytest_fusionscope.catalogue.motifs.norm_arguments import epsilon, require_one_axis
 from pytest_fusionscope.catalogue.operands import (
     Need,
     Operands,

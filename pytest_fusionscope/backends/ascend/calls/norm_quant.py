@@ -6,7 +6,6 @@ from functools import partial
 
 from pytest_fusionscope.backends.ascend.calls.add_norm import RESIDUAL_NEEDS, addends
 from pytest_fusionscope.backends.ascend.calls.modulation import ADA_LAYER_NORM, MODULATION_NEEDS
-from pytest_fusionscope.backends.ascend.calls.norm_arguments import epsilon, norm_weight, require_one_axis
 from pytest_fusionscope.backends.ascend.calls.quant_tables import Table, dtype_of
 from pytest_fusionscope.backends.ascend.calls.quantiser import (
     dynamic_quantiser,
@@ -24,6 +23,7 @@ from pytest_fusionscope.backends.ascend.calls.quantiser import (
 )
 from pytest_fusionscope.backends.ascend.calls.releases import release
 from pytest_fusionscope.catalogue.motifs.add_norm import ADD_LAYER_NORM, ADD_RMS_NORM, keeps_its_rows
+from pytest_fusionscope.catalogue.motifs.norm_arguments import epsilon, norm_weight, require_one_axis
 from pytest_fusionscope.catalogue.operands import (
     HALVES,
     Need,

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from pytest_fusionscope.backends.ascend.calls.epilogues import MATMUL_ADD, MATMUL_GELU, adds_a_bias
+from pytest_fusionscope.backends.ascend.calls.epilogues import MATMUL_GELU
 from pytest_fusionscope.backends.ascend.calls.quant_tables import Table, dtype_of, recorded_call, table
 from pytest_fusionscope.backends.ascend.calls.releases import release
 from pytest_fusionscope.base.vocabulary import Chip
 from pytest_fusionscope.catalogue.motifs.gelu import gelu_form
+from pytest_fusionscope.catalogue.motifs.matmul_add import MATMUL_ADD, adds_a_bias
 from pytest_fusionscope.catalogue.operands import (
     INFERENCE_ONLY,
     Bound,

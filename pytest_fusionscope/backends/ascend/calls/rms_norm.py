@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pytest_fusionscope.backends.ascend.calls.norm_arguments import epsilon, norm_weight, written_out
 from pytest_fusionscope.backends.ascend.calls.releases import release
 from pytest_fusionscope.base.vocabulary import Chip
+from pytest_fusionscope.catalogue.motifs.norm_arguments import epsilon, norm_weight, written_out
 from pytest_fusionscope.catalogue.motifs.rms_norm import (
     OVER_THE_LAST_AXIS,
     RMS_NORM,

@@ -17,7 +17,6 @@ from pytest_fusionscope.backends.ascend.calls.cache_writes import (
 )
 from pytest_fusionscope.backends.ascend.calls.latent_attention import KV_NORM_ROPE_CACHE
 from pytest_fusionscope.backends.ascend.calls.latent_prologue import MLA_PROLOGUE
-from pytest_fusionscope.backends.ascend.calls.norm_arguments import epsilon, norm_weight, require_one_axis
 from pytest_fusionscope.backends.ascend.calls.releases import release
 from pytest_fusionscope.backends.ascend.calls.rope_fusions import around, serving
 from pytest_fusionscope.backends.ascend.calls.rope_look_up import ROPE_WITH_LOOK_UP
@@ -28,6 +27,7 @@ from pytest_fusionscope.backends.ascend.calls.rotations import (
     token_tables,
 )
 from pytest_fusionscope.base.tensors import torch_name
+from pytest_fusionscope.catalogue.motifs.norm_arguments import epsilon, norm_weight, require_one_axis
 from pytest_fusionscope.catalogue.motifs.tracing import (
     call_of,
     column,

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from pytest_fusionscope.backends.ascend.calls.epilogues import adds_a_bias
 from pytest_fusionscope.backends.ascend.calls.quant_tables import Table, dtype_of, recorded_call, table
 from pytest_fusionscope.backends.ascend.calls.releases import release
 from pytest_fusionscope.catalogue.motifs.linear import projection_of
+from pytest_fusionscope.catalogue.motifs.matmul_add import adds_a_bias
 from pytest_fusionscope.catalogue.operands import Bound, Need, Operands, half_precision, no_bf16_on_310p
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade, chips
 from pytest_fusionscope.catalogue.recorded import RecordedTensor

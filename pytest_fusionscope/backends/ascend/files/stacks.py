@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 import json
-import re
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pytest_fusionscope.backends.ascend.files.host_events import HostEvents, Moment, from_database, from_trace
-from pytest_fusionscope.base.origins import Frame, Origin
+from pytest_fusionscope.base.origins import Origin, is_model_file, model_frames
 from pytest_fusionscope.base.progress import Progress
 from pytest_fusionscope.capture.model import Capture
-
-_FRAME = re.compile(r"(.*)\((\d+)\): (.*)")
-_NOT_THE_MODEL = re.compile(
-    r"(^|[/\\])(torch|torch_npu)[/\\]|[/\\]lib[/\\]python3\.\d+[/\\](?!(site|dist)-packages)|^<"
-)
 
 
 def read_origins(capture: Capture, rows: Iterable[int], progress: Progress) -> dict[int, Origin]:
@@ -65,13 +59,8 @@ def _enclosing(
 def _origin(events: HostEvents, launch: Moment) -> Origin:
     backward = None if events.stacks.get(launch) else _enclosing(events.backward, launch)
     moment = backward[2] if backward else launch
-    parsed = [_FRAME.fullmatch(text.strip()) for text in events.stacks.get(moment, ())]
-    frames = [Frame(match[3], match[1], int(match[2])) for match in parsed if match]
-    own = tuple(
-        frame._replace(file=frame.file.rsplit("site-packages/", 1)[-1])
-        for frame in reversed(frames)
-        if not _NOT_THE_MODEL.search(frame.file)
-    )
+    stack = [text.strip() for text in events.stacks.get(moment, ()) if "): " in text]
+    own = model_frames(stack)
     module = _enclosing(events.modules, moment)
-    direct = own and not backward and not _NOT_THE_MODEL.search(frames[0].file)
+    direct = own and not backward and is_model_file(stack[0])
     return Origin(own, module[2] if module else None, (own[:-1], own[-1][:2], module) if direct else None)

@@ -77,7 +77,7 @@ def _parameter(
         place += not norm.words.isdisjoint({"addrmsnorm", "addlayernorm"})
         source = norm.read(place) if norm.inputs is None or place < len(norm.inputs) else None
         if source and "rmsnorm" not in norm.words and "addrmsnorm" not in norm.words:
-            # torch_npu fills in a weight and a bias where the model has none.
+            # A framework may fill in a weight and a bias where the model has none.
             s.condition("if the norm has no weight pass ones, and if it has no bias pass zeros")
     if source is None:
         return None, None

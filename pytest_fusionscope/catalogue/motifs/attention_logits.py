@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from pytest_fusionscope.backends.ascend.calls.attention_calls import Attention
+from pytest_fusionscope.catalogue.motifs.attention_form import Attention
 from pytest_fusionscope.catalogue.motifs.masks import HIDING, holds_a_mask
 from pytest_fusionscope.catalogue.operands import Bound, Operands
 from pytest_fusionscope.catalogue.snippets import Draft, held_as
@@ -190,13 +190,15 @@ _MEANINGS = {
 }
 
 
-def described(m: Operands, s: Draft) -> Attention:
+def described(m: Operands, s: Draft, *, adds_masks: bool) -> Attention:
     _check_steps(m, s)
     a = Attention(scale=_scale(m, s), is_safe=m.has("safe"))
     found, counts = terms(m), dict[str, int]()
     for term in found:
         name = "bias" if term.kind == "bias" else "mask"
         counts[name] = counts.get(name, 0) + 1
+        if adds_masks and term.kind == "hiding":
+            term = term._replace(kind="bias")
         _add_term(a, term, name if counts[name] == 1 else f"{name}_{counts[name]}", m, s)
     axes = leading_axes(m)
     a.is_shared_by_batch = bool(axes and axes[0] > 1) and all(_has_no_batch(term, m) for term in found)
