@@ -140,7 +140,8 @@ def test_a_grouped_product_is_added_into_its_first_argument_though_a_copy_is_ret
     ],
 )
 def test_an_operator_and_its_kernels_are_of_one_kind(names):
-    assert len(set(map(kind_of, names.split()))) == 1
+    # The backend gives a call without its prefix.
+    assert len({kind_of(name.removeprefix("aclnn")) for name in names.split()}) == 1
 
 
 def test_operators_that_compute_other_things_are_of_other_kinds():
