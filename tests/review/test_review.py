@@ -13,7 +13,7 @@ from pytest_fusionscope.review.records import record_of
 
 from made_up import collective, cube, layer, write_capture
 from review_kernels import ADD, CONTROLS, GELU, MATMUL, NORM, add_norm, fused_matmul, only, slower
-from support import configuration, made, plan, review, vec
+from support import configuration, made, review, vec, workings_of
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_sites_left_unfused_do_not_shrink_the_busy_ratio():
 def test_a_candidate_that_cannot_pay_joins_no_combination():
     saturated = [vec(op, 10, "9", "9", vec=0.9, load=0.05) for op in ("Relu", "Neg")]
     with pytest.raises(FusionscopeError, match=r"Relu\+Neg has no price.*no traffic"):
-        predict(plan([*saturated, ADD, NORM]).blocks, ["Relu+Neg", "Add+RmsNorm"])
+        predict(workings_of(made([[*saturated, ADD, NORM]] * 3)).blocks, ["Relu+Neg", "Add+RmsNorm"])
 
 
 def test_a_misspelt_chain_is_an_error():
