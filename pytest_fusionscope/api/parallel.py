@@ -19,8 +19,8 @@ from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.capture.sources import Source
 
 T = TypeVar("T")
-# A process takes half a second to start, in which this one reads about this much.
-_WORTH_A_PROCESS_BYTES = 32 * 2**20
+# A process takes 0.7 s to start, in which this one analyses about this much of a regular capture.
+_WORTH_A_PROCESS_BYTES = 64 * 2**20
 # Each holds a whole capture in memory.
 _MOST_BY_DEFAULT = 8
 
