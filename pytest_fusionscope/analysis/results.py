@@ -349,27 +349,3 @@ class Located(NamedTuple):
 
     view: BlockView
     group: Unit | Refusal
-
-    # review/combinations.py reads these, and calls this class `Proposal`.
-    @property
-    def sites(self) -> tuple[Members, ...]:
-        return self.group.sites
-
-    @property
-    def saved_us(self) -> dict[str, Range]:
-        return self.group.saved_us
-
-    @property
-    def code(self) -> RefusalCode | None:
-        return self.group.code
-
-    @property
-    def reason(self) -> str:
-        return self.group.reason
-
-    @property
-    def row_matrix(self) -> np.ndarray:
-        return self.group.row_matrix
-
-
-Proposal = Located

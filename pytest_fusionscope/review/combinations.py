@@ -8,7 +8,7 @@ from itertools import combinations, permutations
 
 from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.analysis.lookup import find_in_block, kernels_of, nearest
-from pytest_fusionscope.analysis.results import BlockPlan, Proposal
+from pytest_fusionscope.analysis.results import BlockPlan, Located
 from pytest_fusionscope.analysis.rivals import residual_us
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
@@ -63,7 +63,7 @@ def predict(blocks: Sequence[BlockPlan], chains: Sequence[str]) -> Combination:
         )
         raise FusionscopeError(f"no block holds all of {', '.join(chains)}{hints}")
     plan, units = max(complete, key=lambda pair: pair[0].count * pair[0].compute_us)
-    for chain, unit in zip(chains, units, strict=True):
+    for chain, (_, unit) in zip(chains, units, strict=True):
         if plan.view.settings.model not in unit.saved_us or unit.code in CANNOT_PAY:
             raise FusionscopeError(
                 f"{chain} has no price: {unit.reason or 'the capture gives no benefit estimates'}"
@@ -71,7 +71,8 @@ def predict(blocks: Sequence[BlockPlan], chains: Sequence[str]) -> Combination:
     by_chain = dict(zip(chains, units, strict=True))
     shared = {
         (one, other): sorted(
-            set(by_chain[one].row_matrix.ravel().tolist()) & set(by_chain[other].row_matrix.ravel().tolist())
+            set(by_chain[one].group.row_matrix.ravel().tolist())
+            & set(by_chain[other].group.row_matrix.ravel().tolist())
         )
         for one, other in combinations(chains, 2)
         if kernels_of(by_chain[one]) & kernels_of(by_chain[other])
@@ -93,11 +94,11 @@ def predict(blocks: Sequence[BlockPlan], chains: Sequence[str]) -> Combination:
     )
 
 
-def _given(unit: Proposal, others: Sequence[Proposal]) -> float:
+def _given(unit: Located, others: Sequence[Located]) -> float:
     """The unit's ceiling in the block, once `others` hold their kernels."""
     lost = set().union(*map(kernels_of, others))
     total = 0.0
-    for site in unit.sites:
+    for site in unit.group.sites:
         candidate = Candidate(site, Rule.DECLARED)
         if lost.isdisjoint(unit.view.graph.ring.folded(site)):
             total += unit.view.ceiling_us(candidate) or 0.0
