@@ -1,20 +1,28 @@
 """Make each of the plan's calls in a public model on this CPU, and put its saving beside its estimate.
 
 A change is timed without the profiler, in steps that alternate with unchanged ones, so that both meet the
-same load on the machine.
+same load on the machine. glibc is told to keep the memory that is freed. Otherwise the faults of new pages
+move a step by more than most changes do.
 """
 
 import argparse
+import ctypes
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
-
-import torch
+from statistics import quantiles
 
 from pytest_fusionscope.api import analyze, collect
 
 from live_models import MODELS
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory():
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(M_MMAP_MAX, 0)
+    mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def milliseconds(step):
@@ -24,24 +32,27 @@ def milliseconds(step):
 
 
 def saved_ms(unchanged, changed, pairs):
+    """The three quartiles."""
     for _ in range(3):  # compiled code is built here
         changed()
-    return median(milliseconds(unchanged) - milliseconds(changed) for _ in range(pairs))
+    return quantiles([milliseconds(unchanged) - milliseconds(changed) for _ in range(pairs)])
 
 
 def measure(name, folder, pairs):
     unchanged = MODELS[name]()
-    [capture] = analyze(collect(unchanged.step, folder)).captures
+    [capture] = analyze(collect(unchanged.step, folder, steps=9, warmup=20)).captures
     print(f"\n{name}: a step of {capture.step.period_us / 1000:.0f} ms, {capture.aligned_pct:.1f}% aligned")
+    for finding in capture.findings:
+        print(f"  {finding.code}")
     for rank, item in enumerate(capture.plan, 1):
-        if item.operator in unchanged.edits:
+        if unchanged.edits.pop(item.operator, None):
             changed = MODELS[name]()
             changed.edits[item.operator]()
-            saved = saved_ms(unchanged.step, changed.step, pairs)
+            lower, saved, upper = saved_ms(unchanged.step, changed.step, pairs)
             low, high = (end / 1000 for end in item.saved_us)
             print(
                 f"  {rank}. {item.operator:26} estimated {low:6.1f} to {high:6.1f} ms, likely "
-                f"{item.likely_us / 1000:6.1f}; measured {saved:6.1f}, "
+                f"{item.likely_us / 1000:6.1f}; measured {saved:6.1f} ({lower:.1f} to {upper:.1f}), "
                 f"{'inside' if low <= saved <= high else 'OUTSIDE'}",
                 flush=True,
             )
@@ -50,10 +61,9 @@ def measure(name, folder, pairs):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--pairs", type=int, default=15)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--pairs", type=int, default=25)
     args = parser.parse_args()
-    torch.set_num_threads(args.threads)
+    keep_freed_memory()
     for model in args.models:
         with tempfile.TemporaryDirectory() as scratch:
             measure(model, Path(scratch), args.pairs)

@@ -34,7 +34,7 @@ def _inference(model, tokens):
 
 
 def _modules(model, name):
-    return [module for module in model.modules() if type(module).__name__ == name]
+    return [module for module in model.modules() if type(module).__name__.endswith(name)]
 
 
 def _fused_attention(model):
@@ -56,18 +56,18 @@ def gpt2(batch=BATCH, length=LENGTH):
     return Live(_inference(model, torch.randint(VOCABULARY, (batch, length))), edits)
 
 
-def llama(batch=BATCH, length=LENGTH):
+def llama(kind="llama", batch=BATCH, length=LENGTH, **other_sizes):
     sizes = {"num_hidden_layers": 3, "hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
-    model = _model(transformers.AutoModel, "llama", **sizes)
+    model = _model(transformers.AutoModel, kind, **sizes | other_sizes)
 
     def compiled_norms():
         rms_norm = torch.compile(functional.rms_norm)
-        for norm in _modules(model, "LlamaRMSNorm"):
+        for norm in _modules(model, "RMSNorm"):
             norm.forward = lambda x, norm=norm: rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
 
     def compiled_swiglu():
         swiglu = torch.compile(lambda gate, up: functional.silu(gate) * up)
-        for mlp in _modules(model, "LlamaMLP"):
+        for mlp in _modules(model, "MLP"):
             mlp.forward = lambda x, mlp=mlp: mlp.down_proj(swiglu(mlp.gate_proj(x), mlp.up_proj(x)))
 
     edits = {
@@ -78,10 +78,10 @@ def llama(batch=BATCH, length=LENGTH):
     return Live(_inference(model, torch.randint(VOCABULARY, (batch, length))), edits)
 
 
-def bert_training(batch=2, length=256):
+def bert_training(kind="bert", batch=2, length=256):
     sizes = {"num_hidden_layers": 3, "hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12}
     no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-    model = _model(transformers.AutoModelForMaskedLM, "bert", hidden_act="gelu_new", **sizes, **no_dropout)
+    model = _model(transformers.AutoModelForMaskedLM, kind, hidden_act="gelu_new", **sizes, **no_dropout)
     tokens = torch.randint(VOCABULARY, (batch, length))
     optimisers = [torch.optim.AdamW(model.parameters(), lr=1e-5)]
 
@@ -98,4 +98,14 @@ def bert_training(batch=2, length=256):
     return Live(step, edits)
 
 
-MODELS = {"gpt2": gpt2, "llama": llama, "bert, training": bert_training}
+MODELS = {
+    "gpt2": gpt2,
+    "llama": llama,
+    "bert, training": bert_training,
+    # These were not looked at while the model for a CPU was written.
+    "mistral": partial(
+        llama, "mistral", 3, 640, hidden_size=320, num_attention_heads=10, num_key_value_heads=10
+    ),
+    "gpt2, one long row": partial(gpt2, 1, 1024),
+    "electra, training": partial(bert_training, "electra", 3, 320),
+}

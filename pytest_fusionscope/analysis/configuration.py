@@ -10,7 +10,13 @@ from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.peaks import PEAKS_NEEDED, Peaks, load_peaks
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.vocabulary import Chip
-from pytest_fusionscope.benefit.models import DURATIONS, RULES_VERSION, BenefitModel, models_for
+from pytest_fusionscope.benefit.models import (
+    DURATIONS,
+    DURATIONS_ON_A_CPU,
+    RULES_VERSION,
+    BenefitModel,
+    models_for,
+)
 from pytest_fusionscope.capture.chips import chip_named
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.catalogue.extensions import Catalogue
@@ -50,7 +56,10 @@ class Configuration:
 
     def for_capture(self, capture: Capture) -> Configuration:
         """A backend that never has pipe counters is priced from durations, unless the model needs none."""
-        if capture.backend.has_counters or self.model.from_theory or self.model is DURATIONS:
+        if capture.backend.has_counters or self.model.from_theory:
             return self
-        settings = self.settings.overridden(model=DURATIONS.name)
-        return replace(self, settings=settings, model=DURATIONS, models=(*self.models, DURATIONS))
+        model = DURATIONS_ON_A_CPU if capture.backend.is_the_host else DURATIONS
+        others = (other for other in self.models if other.name != model.name)
+        return replace(
+            self, settings=self.settings.overridden(model=model.name), model=model, models=(*others, model)
+        )

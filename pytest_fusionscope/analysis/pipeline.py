@@ -43,6 +43,8 @@ from pytest_fusionscope.scope.opening import best_opening
 from pytest_fusionscope.scope.run import Run
 
 _MAX_OPERATORS = 500
+# Less than this is what moves between runs on a shared machine.
+_SLOWER_WHEN_PROFILED = 1.25
 
 
 @contextmanager
@@ -109,6 +111,7 @@ def work_out(capture: Capture, configuration: Configuration, progress: Progress 
         view = BlockView(capture, block, patterns, configuration, own_us, waits)
         tables.append(tables_of(view, names, overruled))
     findings += linker.findings()
+    findings += _profiling_findings(step)
     analysis = replace(
         _with_operators(analysis, capture),
         findings=tuple(findings),
@@ -158,6 +161,15 @@ def _origins(
     except FusionscopeError as error:
         findings.append(warning("stacks-unreadable", f"{error}, so units name no function"))
         return {}
+
+
+def _profiling_findings(step: StepAccount | None) -> Iterator[Finding]:
+    if step and step.unprofiled_us and step.compute_us > _SLOWER_WHEN_PROFILED * step.unprofiled_us:
+        yield warning(
+            "slower-when-profiled",
+            f"the kernels took {step.compute_us / step.unprofiled_us:.1f} times as long as a whole step did "
+            "without the profiler, so the estimates may be far too high; collect again on a quiet machine",
+        )
 
 
 def _stream_findings(capture: Capture, settings: Settings) -> Iterator[Finding]:

@@ -50,7 +50,7 @@ def collect(
         device = device or profiling.device_in_use()
         run, new = profiling.synchronised(step, device), Path(scratch, "new")
         new.mkdir()
-        unprofiled_us = [profiling.time_us(run) for _ in range(steps)]
+        unprofiled_us, system_share = profiling.timed(run, steps)
         profiling.profile(run, steps, device, new)
         # Some profilers make a folder for each run, and a recording is looked for in there.
         home = next((entry for entry in new.iterdir() if entry.is_dir()), new)
@@ -61,7 +61,7 @@ def collect(
                 "the step ran no torch operator on this thread, so there is nothing to analyse"
             )
         written = sorted(entry.name for entry in new.iterdir())
-        note = Collected(collected.COLLECTED_SCHEMA, device, unprofiled_us, written)
+        note = Collected(collected.COLLECTED_SCHEMA, device, unprofiled_us, round(system_share, 3), written)
         (new / collected.NAME).write_bytes(msgspec.json.format(msgspec.json.encode(note)) + b"\n")
         for entry in earlier:
             entry.rename(Path(scratch, f"old {entry.name}"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,8 @@ from pytest_fusionscope.base.errors import FusionscopeError
 
 Step = Callable[[], object]
 DEVICES = ("npu", "cuda", "cpu")
+# The clock of CPU time ticks every 10 ms, so a shorter time than this gives no share.
+_LEAST_CPU_S = 0.2
 _TRACE = "step.pt.trace.json"
 
 
@@ -50,10 +53,16 @@ def synchronised(step: Step, device: str) -> Step:
     return run
 
 
-def time_us(step: Step) -> float:
-    start = time.perf_counter_ns()
-    step()
-    return (time.perf_counter_ns() - start) / 1000
+def timed(step: Step, steps: int) -> tuple[list[float], float]:
+    """Each step's time in us, and the operating system's share of their CPU time."""
+    times_us, before = [], os.times()
+    for _ in range(steps):
+        start = time.perf_counter_ns()
+        step()
+        times_us.append((time.perf_counter_ns() - start) / 1000)
+    after = os.times()
+    user_s, system_s = after.user - before.user, after.system - before.system
+    return times_us, system_s / max(user_s + system_s, _LEAST_CPU_S)
 
 
 def profile(step: Step, steps: int, device: str, folder: Path) -> None:

@@ -19,6 +19,8 @@ class Collected(msgspec.Struct):
     device: str
     # The time of each of some steps that ran without the profiler.
     unprofiled_us: list[float]
+    # Of their CPU time, the share that the operating system took.
+    system_share: float
     # The files and folders that were written beside this note.
     written: list[str]
 

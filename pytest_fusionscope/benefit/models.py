@@ -104,6 +104,20 @@ def _rough_ceiling_us(site: Site) -> float:
     return min(_ROUGH_HEADROOM * _from_durations_us(site), site.duration_us - launch_us)
 
 
+def _passes_over_memory_us(site: Site) -> float:
+    """A CPU has one kind of core, so nothing hides behind a MatMul. The slowest other member stays too."""
+    times_us = [kernel.duration_us for kernel in site.kernels if not kernel.is_cube]
+    return sum(times_us) - max(times_us, default=0.0)
+
+
+def _ceiling_on_a_cpu_us(site: Site) -> float:
+    """At best that member loses half its time. After a MatMul it may lose all, and the MatMul its stores."""
+    times_us = [kernel.duration_us for kernel in site.kernels if not kernel.is_cube]
+    if len(times_us) == len(site.kernels):
+        return sum(times_us) - max(times_us) / 2
+    return sum(times_us) + min(sum(times_us) / 2, (site.duration_us - sum(times_us)) / 3)
+
+
 def _above_theory_us(site: Site) -> float | None:
     if site.peaks is None or not (known := [slack for slack in site.slack_us if slack is not None]):
         return None
@@ -118,6 +132,13 @@ BENEFIT_MODELS = [
 ]
 # It needs no counters, so the plan falls back on it. Its top is an estimate, and no bound.
 DURATIONS = BenefitModel("durations", _rough_ceiling_us, expected_us=lambda site, _: _from_durations_us(site))
+# Its range is wide, since much of a CPU's time is the faults of new pages, which differ from run to run.
+DURATIONS_ON_A_CPU = BenefitModel(
+    DURATIONS.name,
+    _ceiling_on_a_cpu_us,
+    low_end=0.15,
+    expected_us=lambda site, _: _USUAL_SHARE * _passes_over_memory_us(site),
+)
 
 
 def model_names() -> list[str]:

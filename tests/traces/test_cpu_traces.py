@@ -1,12 +1,14 @@
 """Real traces of this CPU, against what torch itself says of the same step."""
 
+import json
+
 import pytest
 
 torch = pytest.importorskip("torch")
 
 from torch.nn import functional  # noqa: E402
 
-from pytest_fusionscope.api import load  # noqa: E402
+from pytest_fusionscope.api import analyze, load  # noqa: E402
 from pytest_fusionscope.backends.pytorch.aten import COMPOSITES, NO_WORK  # noqa: E402
 from pytest_fusionscope.base.tensors import capture_name  # noqa: E402
 from pytest_fusionscope.dataflow.recording.mode import _is_composite  # noqa: E402
@@ -114,3 +116,40 @@ def test_nested_operators_count_once_and_compiled_code_counts_too(tmp_path):
         ("CompiledRegion", 20, False),
         ("AllReduce", 70, True),
     ]
+
+
+def chain_on_a_cpu(folder, **note):
+    trace = MadeUpTrace()
+    shapes = {"Input Dims": [[64, 256]], "Input type": ["float"]}
+    for place, (name, duration_us) in enumerate((("exp", 40), ("sin", 20), ("neg", 10))):
+        trace.event("cpu_op", f"aten::{name}", 100 * place, duration_us, args=shapes)
+    trace.write(folder / "step.pt.trace.json")
+    note = {"schema": 1, "device": "cpu", "unprofiled_us": [150], "written": ["step.pt.trace.json"]} | note
+    (folder / "fusion_collected.json").write_text(json.dumps(note))
+    return analyze(folder)
+
+
+def test_a_cpus_estimate_is_its_passes_over_memory(tmp_path):
+    [item] = chain_on_a_cpu(tmp_path, system_share=0).captures[0].plan
+    most_us = 20 + 10 + 40 / 2
+    assert (*item.saved_us, item.likely_us) == pytest.approx((0.15 * most_us, most_us, 0.8 * (20 + 10)))
+
+
+def test_the_report_says_what_profiling_may_have_cost(tmp_path):
+    """The step spans 210 us, of which 70 compute."""
+    assert "may have caused 60.0 us of the 140 us of idle time" in str(
+        chain_on_a_cpu(tmp_path, system_share=0)
+    )
+
+
+@pytest.mark.parametrize(("share", "codes"), [(0.14, []), (0.15, ["page-faults"])])
+def test_a_step_that_is_much_the_systems_is_doubted(tmp_path, share, codes):
+    assert [
+        finding.code for finding in chain_on_a_cpu(tmp_path, system_share=share).captures[0].findings
+    ] == codes
+
+
+@pytest.mark.parametrize(("step_us", "codes"), [(56, []), (55, ["slower-when-profiled"])])
+def test_kernels_that_outlast_the_unprofiled_step_are_doubted(tmp_path, step_us, codes):
+    [capture] = chain_on_a_cpu(tmp_path, system_share=0, unprofiled_us=[step_us]).captures
+    assert [finding.code for finding in capture.findings] == codes

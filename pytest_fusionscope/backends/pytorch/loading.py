@@ -33,6 +33,8 @@ _COMPILED = "CompiledRegion"
 _COLLECTIVE = re.compile(r"(?:void )?[nr]ccl(?:Dev)?Kernel_?([A-Za-z]*)|gloo:(\w+)")
 # Of an operator, which reports repeat. The kernel's own name stays whole.
 _LONGEST_NAME = 100
+# Of a step's CPU time. With memory that is reused, the operating system takes a percent or two.
+_MUCH_SYSTEM_TIME = 0.15
 _CELLS = ("input_shapes", "input_dtypes", "output_shapes", "output_dtypes")
 # How many operators on each side are asked for the dtype of a list.
 _NEIGHBOURS = 6
@@ -171,7 +173,7 @@ def _capture(
     table, filled = with_steps_filled(table)
     communication, nothing = in_families(family, OpFamily.COMMUNICATION), np.zeros(len(table), bool)
     is_unknown = in_families(family, OpFamily.UNKNOWN)
-    findings = (*_doubts(table, is_unknown), *filled, *skipped_steps(table))
+    findings = (*_doubts(table, is_unknown), *_page_faults(backend, source), *filled, *skipped_steps(table))
     strangers = Strangers(uses_cube=nothing, opaque=is_unknown)
     files = source.root, source.files
     return Capture(
@@ -196,4 +198,16 @@ def _doubts(table: KernelTable, is_unknown: np.ndarray) -> Iterator[Finding]:
             f"{unknown_us / all_us:.0%} of the time is in kernels that no ATen operator launched, as in a "
             "graph's replay or compiled code, so nothing is planned for them; profile an eager step with "
             "ProfilerActivity.CPU to see its operators",
+        )
+
+
+def _page_faults(backend: Backend, source: Source) -> Iterator[Finding]:
+    collected = collected_beside(source.files[0])
+    if backend.is_the_host and collected and collected.system_share >= _MUCH_SYSTEM_TIME:
+        yield warning(
+            "page-faults",
+            f"the operating system took {collected.system_share:.0%} of the step's CPU time, most likely to "
+            "give large tensors new pages. That comes and goes with the allocator's state, so savings may be "
+            "far from the estimates; with glibc, set MALLOC_MMAP_MAX_=0 and "
+            "MALLOC_TRIM_THRESHOLD_=2000000000, and collect again with warmup=20",
         )
