@@ -31,16 +31,17 @@ def run_once(command, cwd):
     return Cost(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
-def compare(title, commands, cwd, runs, targets=None):
-    """Print each command's cost, and its ratios to the first one's. `targets` bound the CPU ratio."""
+def compare(title, commands, cwd, runs, targets=None, *, elapsed=False):
+    """Print each command's cost, and its ratios to the first. `targets` bound that of CPU or `elapsed` time."""
     rounds = [[run_once(command, cwd) for command in commands.values()] for _ in range(runs)]
     costs = [Cost(*map(median, zip(*each, strict=True))) for each in zip(*rounds, strict=True)]
     print(f"\n{title}")
     for name, cost in zip(commands, costs, strict=True):
         ratio, target = cost.cpu_seconds / costs[0].cpu_seconds, (targets or {}).get(name)
+        bounded = cost.seconds / costs[0].seconds if elapsed else ratio
         print(
             f"  {name:32} CPU {cost.cpu_seconds:7.2f} s {ratio:6.2f}x   "
             f"elapsed {cost.seconds:7.2f} s {cost.seconds / costs[0].seconds:6.2f}x {cost.mebibytes:7.0f} MiB"
-            + (f"   {'within' if ratio <= target else 'OVER'} {target}x" if target else ""),
+            + (f"   {'within' if bounded <= target else 'OVER'} {target}x" if target else ""),
             flush=True,
         )

@@ -85,7 +85,12 @@ def large(args):
         "analyze --out": analyze(clean, "--out", "report"),
         "review": review(args, "clean", MILLION),
     }
-    compare(f"{MILLION:,} clean rows", commands, args.scratch, args.runs, {"analyze": 1.3})
+    compare(f"{MILLION:,} clean rows", commands, args.scratch, args.runs, {"analyze": 1.3}, elapsed=True)
+
+
+def unrepeated(args):
+    commands = {kind: command_for(args, kind, MILLION) for kind in ("clean", "one step, no repeats")}
+    compare(f"{MILLION:,} rows", commands, args.scratch, args.runs, {"one step, no repeats": 8}, elapsed=True)
 
 
 def trace(args):
@@ -94,7 +99,14 @@ def trace(args):
     commands = {"json.load": [sys.executable, "-c", load], "analyze": analyze(folder)}
     if args.hta_python:
         commands["HolisticTraceAnalysis"] = [args.hta_python, "-c", HTA, folder]
-    compare(f"a trace of {TRACE_BYTES // 10**6} MB", commands, args.scratch, args.runs, {"analyze": 1})
+    compare(
+        f"a trace of {TRACE_BYTES // 10**6} MB",
+        commands,
+        args.scratch,
+        args.runs,
+        {"analyze": 1},
+        elapsed=True,
+    )
 
 
 def growth(args):
@@ -119,7 +131,7 @@ def jobs(args):
 
 
 def main():
-    cases = {case.__name__: case for case in (irregular, large, trace, jobs, growth, huge)}
+    cases = {case.__name__: case for case in (irregular, large, unrepeated, trace, jobs, growth, huge)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--capture", type=Path, help="a kernel_details.csv whose last step is repeated")
     parser.add_argument("--database", type=Path, help="an ascend_pytorch_profiler*.db to repeat")
@@ -127,7 +139,9 @@ def main():
     parser.add_argument("--trace", type=Path, help="a torch.profiler trace of one step, to repeat")
     parser.add_argument("--hta-python", metavar="PROGRAM", help="a Python that has HolisticTraceAnalysis")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=cases, default=["irregular", "large", "trace", "jobs"])
+    parser.add_argument(
+        "--only", nargs="+", choices=cases, default=["irregular", "large", "unrepeated", "trace", "jobs"]
+    )
     parser.add_argument("--keep", type=Path, metavar="DIR", help="build the captures here, and reuse them")
     args = parser.parse_args()
     for given in filter(None, (args.capture, args.database, args.trace)):

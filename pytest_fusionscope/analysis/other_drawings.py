@@ -17,10 +17,9 @@ from pytest_fusionscope.base.vocabulary import Evidence
 from pytest_fusionscope.benefit.pricing import price
 from pytest_fusionscope.benefit.site import measure_site
 from pytest_fusionscope.benefit.thresholds import CANNOT_PAY, against_site
+from pytest_fusionscope.capture.pieces import MAX_LOOKBACK, SPAN
 from pytest_fusionscope.dataflow.graph import Graph, Link, Members, connected_parts
 from pytest_fusionscope.dataflow.likeness import data_inputs
-from pytest_fusionscope.dataflow.walk import MAX_LOOKBACK
-from pytest_fusionscope.scope.flow import SPAN
 
 # From one first kernel. A pair may be any two of a long batch, but a longer chain stays close together.
 _CHOICES, _CHOICES_IN_A_PAIR, _MOST_STEPS = 3, 16, 500

@@ -74,6 +74,9 @@ def block_labels(capture: Capture, blocks: Sequence[Block], by_pass: Labels | No
     """What a person would call each block, such as "forward layer"."""
     labels = []
     for block in blocks:
+        if block.pieces:
+            labels.append("chains that run apart")
+            continue
         first = block.rows[0]
         what = "loop" if len(block.rows) >= MIN_REPEATS and len(first) > 1 else "stretch"
         families = {capture.family_at(row) for row in first[:256].tolist()}

@@ -106,6 +106,7 @@ def work_out(capture: Capture, configuration: Configuration, progress: Progress 
             block.waits.tolist(),
             [origins.get(row) for row in block.rows[0].tolist()],
             partial(best_opening, run=run) if part.cyclic else None,
+            block.pieces,
         )
         patterns = Patterns(graph, run, _awaited(capture, block, graph))
         view = BlockView(capture, block, patterns, configuration, own_us, waits)

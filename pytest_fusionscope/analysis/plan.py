@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import compress
+from itertools import chain, compress
 
 import numpy as np
 
@@ -69,7 +69,10 @@ def plan_of(
     builds = [build for block in blocks for build in by_gain.builds(block, lost(block.view))]
     take([*alternatives, *by_gain.large(builds)], by_gain)
 
-    items = sorted((item_of(pool, costs) for pool in listed), key=lambda item: -item.likely_us - item.host_us)
+    items = sorted(
+        (item_of(pool, costs) for pool in policy.pools(list(chain(*listed)))),
+        key=lambda item: -item.likely_us - item.host_us,
+    )
     low, high = (sum(item.saved_us[end] for item in items) for end in (0, 1))
     likely_us, host_us = sum(item.likely_us for item in items), sum(item.host_us for item in items)
     total = Total(saved_us=(low, high), likely_us=likely_us, host_us=host_us, step_pct=costs.pct(low, high))

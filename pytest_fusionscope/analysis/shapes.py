@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from heapq import nlargest
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Integers
 
 _SHAPE_COLUMNS = ("input_shapes", "input_dtypes", "output_shapes")
+# Where nearly every site has a shape of its own, only the heaviest are listed.
+_MOST_READ = 1000
 
 
 @dataclass(slots=True)
@@ -32,13 +35,15 @@ def shapes_of(
 ) -> tuple[tuple[Shape, ...], tuple[str, ...]]:
     """The heaviest first. Then each member's result as text, at the heaviest that is spelt `ops`."""
     runs: dict[tuple[Tensors, Tensors], _Runs] = {}
-    for proposal, outline in outlines.items():
-        for positions, count, time_us in _alike(capture, proposal.positions):
-            read, written = zip(*map(capture.tensors, positions), strict=True)
-            tensors = _at(read, outline.inputs), _at(written, outline.outputs)
-            alike = runs.setdefault(tensors, _Runs(proposal.ops, positions))
-            alike.calls += count / steps
-            alike.time_us += time_us / steps
+    found = [(proposal, *rows) for proposal in outlines for rows in _alike(capture, proposal.positions)]
+    if len(found) > _MOST_READ:
+        found = nlargest(_MOST_READ, found, key=lambda rows: rows[-1])
+    for proposal, positions, count, time_us in found:
+        read, written = zip(*map(capture.tensors, positions), strict=True)
+        tensors = _at(read, outlines[proposal].inputs), _at(written, outlines[proposal].outputs)
+        alike = runs.setdefault(tensors, _Runs(proposal.ops, positions))
+        alike.calls += count / steps
+        alike.time_us += time_us / steps
     heaviest = sorted(runs.items(), key=lambda entry: -entry[1].time_us)
     shapes = tuple(
         Shape(

@@ -10,8 +10,8 @@ from itertools import pairwise
 import numpy as np
 
 from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.pieces import side_by_side
 from pytest_fusionscope.capture.repeats import MIN_REPEATS, PeriodicStretch, find_runs
-from pytest_fusionscope.capture.signatures import VARYING
 from pytest_fusionscope.capture.table import Integers, Mask
 
 MAX_BLOCK_KERNELS = 4096
@@ -19,6 +19,8 @@ MAX_BLOCK_KERNELS = 4096
 _MIN_LAYER_KERNELS = 4
 # Past this many shape variants of one operator sequence, shapes are dynamic and the variants are pooled.
 _MAX_SHAPE_VARIANTS = 8
+# Up to this length a stretch that runs once is analysed kernel by kernel, which takes a few seconds.
+MAX_REMAINDER_KERNELS = 20_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,8 @@ class Block:
     # For each kernel, whether compute waits for communication just before it.
     waits: Mask
     shapes_vary: bool
+    # For a block of pieces that ran apart and share no tensor: the position at which each starts.
+    pieces: tuple[int, ...] = ()
 
 
 def find_blocks(capture: Capture) -> list[Block]:
@@ -49,11 +53,20 @@ def find_blocks(capture: Capture) -> list[Block]:
     )
 
     waits = capture.awaited[rows] >= 0
-    growing = signature.where(VARYING in text for text in signature.values)[rows]
+    growing = signature.grows[rows]
     names: Counter[str] = Counter()
     blocks = []
     for length, starts in sorted(pools, key=lambda pool: pool[1][0]):
         positions = starts[:, None] + np.arange(length)
+        is_long = len(starts) == 1 and length > MAX_REMAINDER_KERNELS
+        if is_long and (pooled := side_by_side(capture, rows[positions[0]])):
+            for places, pieces in pooled:
+                names["pieces"] += 1
+                name, apart = f"pieces{names['pieces']}", np.zeros(len(places), bool)
+                held = positions[0][places]
+                waited = waits[held].mean(axis=0) >= 0.5
+                blocks.append(Block(name, rows[held], apart, waited, len(places) > 1, pieces))
+            continue
         continues = np.append((np.diff(starts) == length) & (np.diff(step[starts]) == 0), False)
         # A wait before the first kernel matters only to units that wrap, so only wraps vote on it.
         waited = waits[positions].mean(axis=0) >= 0.5

@@ -26,6 +26,8 @@ from pytest_fusionscope.catalogue.operators import (
 from pytest_fusionscope.catalogue.words import words_for
 
 _WORTH_TWO_THREADS = 50_000  # rows
+# The median of so many is within a thirtieth of the repeats' standard deviation of that of all.
+_MOST_REPEATS_READ = 2000
 _PLAIN_LAUNCH = Launch()
 
 
@@ -88,6 +90,9 @@ def _medians(capture: Capture, rows: Integers) -> Floats:
 
 def median_kernels(capture: Capture, rows: Integers) -> list[Kernel]:
     """`rows` holds one row of capture positions per repeat."""
+    if len(rows) > _MOST_REPEATS_READ:
+        # At random, since an even stride could meet the same layer of every step.
+        rows = rows[np.sort(np.random.default_rng(0).choice(len(rows), _MOST_REPEATS_READ, replace=False))]
     if rows.size < _WORTH_TWO_THREADS or rows.shape[1] < 2:
         medians = _medians(capture, rows)
     else:

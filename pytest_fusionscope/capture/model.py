@@ -17,7 +17,7 @@ from pytest_fusionscope.capture.backend import Backend
 from pytest_fusionscope.capture.counters import Counters
 from pytest_fusionscope.capture.families import FAMILIES, Strangers, in_families
 from pytest_fusionscope.capture.lost_rows import places_of_stand_ins
-from pytest_fusionscope.capture.signatures import signatures, stable_op
+from pytest_fusionscope.capture.signatures import Signatures, signatures, stable_op
 from pytest_fusionscope.capture.sources import as_unicode
 from pytest_fusionscope.capture.step_ids import after_warm_up
 from pytest_fusionscope.capture.steps import Steps, find_steps
@@ -119,7 +119,7 @@ class Capture:
         return self.op if names == list(self.op.values) else Labels.of(names, self.op.codes)
 
     @cached_property
-    def signatures(self) -> Labels:
+    def signatures(self) -> Signatures:
         return signatures(self.operators, self.table)
 
     @cached_property

@@ -78,6 +78,11 @@ def spans_between(edges: Integers) -> Integers:
     return np.stack((edges[:-1], edges[1:]), axis=1)
 
 
+def numbered_as_they_appear(values: np.ndarray) -> Integers:
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return np.asarray(np.argsort(np.argsort(first))[inverse])
+
+
 def scrambled(tokens: Integers) -> np.ndarray:
     """Spread small integers over 64 bits, so that sums of them rarely collide."""
     mixed = tokens.astype(np.uint64)

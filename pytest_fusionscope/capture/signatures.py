@@ -8,16 +8,18 @@ operators and shapes, and a review also tells two kernels of one operator apart 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from pytest_fusionscope.capture.table import TENSOR_COLUMNS, KernelTable, Labels, group_rows
+from pytest_fusionscope.capture.repeats import numbered_as_they_appear, scrambled
+from pytest_fusionscope.capture.table import Integers, KernelTable, Labels, Mask, group_rows
 
 DIMENSION = re.compile(r"(?<!\w)\d{1,10}(?!\w)", re.ASCII)
 # It stands for a dimension that changes from step to step.
 VARYING = "*"
+_DIGITS_ALONE = bytes(byte if chr(byte) in "0123456789" else ord(" ") for byte in range(256))
 # A compiler numbers the kernels that it fuses, so the same kernel has another name in each layer or build.
 _GENERATED = re.compile(r"fus(?:ed?|ion)", re.IGNORECASE)
 _SERIAL_NUMBER = re.compile(r"(?:_(?:\d+|[0-9a-f]{8,64})){1,4}$")
@@ -52,25 +54,49 @@ def shape_text(cells: Sequence[str]) -> str:
     return "|".join((*cells[:2], *cells[3:5])).replace('"', "")
 
 
-def signatures(operators: Labels, table: KernelTable) -> Labels:
-    """Each row's operator, shapes and dtypes as text. A dimension that grows in even steps reads `*`."""
-    parts = [operators, *map(table.text, TENSOR_COLUMNS)]
-    groups, first = group_rows(*parts[:3], *parts[4:6])
-    cells = [[labels.values[code] for code in labels.codes[first].tolist()] for labels in parts]
-    shapes = [shape_text(row).replace("{", "(").replace("}", ")") for row in zip(*cells[1:], strict=True)]
-    alike = defaultdict(list)
-    for index, (op, text) in enumerate(zip(cells[0], shapes, strict=True)):
-        alike[op, DIMENSION.sub("{}", text)].append(index)
-    for (_, skeleton), indices in alike.items():
-        if len(indices) >= 3:
-            sizes = np.array([DIMENSION.findall(shapes[index]) for index in indices], np.int64)
-            growing = _growing_dimensions(sizes)
-            for at in np.flatnonzero(growing.any(axis=1)).tolist():
-                masked = (
-                    VARYING if g else s for g, s in zip(growing[at].tolist(), sizes[at].tolist(), strict=True)
-                )
-                shapes[indices[at]] = skeleton.format(*masked)
-    return Labels.of((f"{op}|{text}" for op, text in zip(cells[0], shapes, strict=True)), groups)
+class Signatures(NamedTuple):
+    """By row. Rows with one operator, the same dtypes and the same shapes have one code."""
+
+    codes: Integers
+    # A dimension of it grows in even steps, and does not count.
+    grows: Mask
+
+
+def signatures(operators: Labels, table: KernelTable) -> Signatures:
+    shapes = [table.text(column) for column in ("input_shapes", "output_shapes")]
+    others = [operators, table.text("input_dtypes"), table.text("output_dtypes")]
+    groups, first = group_rows(*others, *shapes)
+    # There may be a million distinct shapes, so they are taken apart as one text.
+    inputs, outputs = (map(side.values.__getitem__, side.codes[first].tolist()) for side in shapes)
+    text = b"\0".join(
+        f"{read}|{written}".encode().translate(None, b'"#\0')
+        for read, written in zip(inputs, outputs, strict=True)
+    )
+    sizes = np.fromstring(b"0 " + text.translate(_DIGITS_ALONE), np.int64, sep=" ")[1:]
+    skeleton = Labels.of(_without_numbers(text).decode().split("\0"), np.arange(len(first)))
+    counts = np.array([text.count("#") for text in skeleton.values])[skeleton.codes]
+    starts = np.cumsum(counts) - counts
+
+    alike, _ = group_rows(skeleton, *(labels.take(first) for labels in others))
+    order, ends = np.argsort(alike, kind="stable"), np.cumsum(np.bincount(alike))
+    growing = np.zeros(len(sizes), bool)
+    for kind in np.flatnonzero(np.diff(ends, prepend=0) >= 3).tolist():
+        members = order[ends[kind - 1] if kind else 0 : ends[kind]]
+        places = starts[members, None] + np.arange(counts[members[0]])
+        growing[places] = _growing_dimensions(sizes[places])
+
+    owner, hashes = np.repeat(np.arange(len(first)), counts), scrambled(alike)
+    axes = np.arange(len(sizes)) - starts[owner]
+    np.add.at(hashes, owner, scrambled(scrambled(axes).view(np.int64) + np.where(growing, -1, sizes)))
+    grows = np.bincount(owner[growing], minlength=len(first)) > 0
+    return Signatures(numbered_as_they_appear(hashes).astype(np.int32)[groups], grows[groups])
+
+
+def _without_numbers(text: bytes) -> bytes:
+    """With one # for each. A regular expression takes ten times as long, and a gigabyte for a million rows."""
+    marked = np.frombuffer(text.translate(bytes.maketrans(b"0123456789", b"#" * 10)), np.uint8)
+    is_digit = marked == ord("#")
+    return marked[~(is_digit & np.append(False, is_digit[:-1]))].tobytes()
 
 
 def _growing_dimensions(sizes: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ import numpy as np
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.capture.lost_rows import LostRows, find_lost_rows
 from pytest_fusionscope.capture.partial_steps import Fault, PartialStep, are_ragged, partial_steps
-from pytest_fusionscope.capture.repeats import contents, scrambled, spans_between
+from pytest_fusionscope.capture.repeats import contents, numbered_as_they_appear, scrambled, spans_between
 from pytest_fusionscope.capture.step_ids import has_step_ids, rows_by_id
 from pytest_fusionscope.capture.step_repeats import find_repeats
 from pytest_fusionscope.capture.table import Floats, Integers, Mask
@@ -117,7 +117,7 @@ def _by_ids(capture: Capture) -> Steps:
     rows, edges, ids = rows_by_id(capture.table, capture.communication, capture.repeated)
     spans, operators = spans_between(edges), capture.operators.codes
     launched = contents(operators[rows], spans)
-    recorded = Steps(True, rows, spans, ids, _numbered_as_they_appear(launched), capture.repeated)
+    recorded = Steps(True, rows, spans, ids, numbered_as_they_appear(launched), capture.repeated)
     # Steps that each lost a launch of one operator are of one kind, but differ in their order.
     if (
         not recorded.kinds.any()
@@ -139,7 +139,7 @@ def _by_ids(capture: Capture) -> Steps:
     left_out = [step for step in partial if step.fault in (Fault.CUT, Fault.HOLES)]
     kept = np.delete(np.arange(len(ids)), [step.number for step in left_out])
     steps = replace(
-        recorded, spans=spans[kept], ids=ids[kept], kinds=_numbered_as_they_appear(launched[kept]), lost=lost
+        recorded, spans=spans[kept], ids=ids[kept], kinds=numbered_as_they_appear(launched[kept]), lost=lost
     )
     findings += _left_out(left_out, recorded)
     if doubted := [step for step in partial if step.fault in (Fault.ANOTHER_KIND, Fault.SKIPPED)]:
@@ -147,11 +147,6 @@ def _by_ids(capture: Capture) -> Steps:
     elif are_ragged(capture, steps):
         findings.append(_ragged(steps))
     return replace(steps, findings=tuple(findings))
-
-
-def _numbered_as_they_appear(values: np.ndarray) -> Integers:
-    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
-    return np.asarray(np.argsort(np.argsort(first))[inverse])
 
 
 def _repeats_text(spans: Integers) -> str:

@@ -10,7 +10,6 @@ from functools import partial
 from pytest_fusionscope.api.analyses import analyze_in_parallel
 from pytest_fusionscope.api.options import as_pytest_flags, given_settings
 from pytest_fusionscope.api.report_folder import analysis_reports, naming_stale
-from pytest_fusionscope.api.starters import starter_for
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.text import printable
 from pytest_fusionscope.base.writing import write_atomically
@@ -42,6 +41,10 @@ def analyze(args: argparse.Namespace) -> int:
 
 
 def init(args: argparse.Namespace) -> int:
+    from pytest_fusionscope.api.starters import (
+        starter_for,  # it loads the review, which analyze does not need
+    )
+
     if args.out.is_file() and not args.force:
         raise FusionscopeError(
             f"{args.out} exists; give another file with --out, or overwrite it with --force"

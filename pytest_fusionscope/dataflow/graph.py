@@ -61,6 +61,8 @@ class Graph:
     norm_entries: frozenset[int] = frozenset()
     # For the kernels that a recording explains, which is applied once the ring is opened.
     facts: Mapping[int, Facts] = field(default_factory=dict)
+    # Where its kernels did not run in this order: the start of each piece, which shares no tensor with another.
+    pieces: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return len(self.kernels)
@@ -68,6 +70,10 @@ class Graph:
     @cached_property
     def ring(self) -> Ring:
         return Ring(len(self), self.opening)
+
+    @cached_property
+    def piece_starts(self) -> frozenset[int]:
+        return frozenset(self.pieces)
 
     @cached_property
     def outputs(self) -> list[tuple[Link, ...]]:
@@ -88,9 +94,10 @@ class Graph:
     def region(self) -> list[int]:
         """Kernels with equal numbers have neither a wall nor awaited communication between them."""
         hard = [kernel.is_wall for kernel in self.kernels]
-        return list(
-            accumulate(int(hard[i] or (i > 0 and hard[i - 1]) or self.waits[i]) for i in range(len(self)))
-        )
+        begins = [hard[i] or (i > 0 and hard[i - 1]) or self.waits[i] for i in range(len(self))]
+        for start in self.pieces:
+            begins[start] = True
+        return list(accumulate(map(int, begins)))
 
     def ops(self, members: Iterable[int]) -> tuple[str, ...]:
         return tuple([self.kernels[member].op for member in members])

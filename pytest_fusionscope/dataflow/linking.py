@@ -36,9 +36,12 @@ class Linker:
         waits: Sequence[bool],
         origins: Sequence[Origin | None],
         find_opening: Callable[[Graph], int] | None = None,
+        pieces: tuple[int, ...] = (),
     ) -> tuple[Graph, list[Overruled]]:
         """A block that wraps round needs `find_opening`, which says where to cut it into a line."""
-        graph = Graph(kernels, [()] * len(kernels), waits, origins, cyclic=find_opening is not None)
+        graph = Graph(
+            kernels, [()] * len(kernels), waits, origins, cyclic=find_opening is not None, pieces=pieces
+        )
         overruled: list[Overruled] = []
         for source in sorted(LINK_SOURCES, key=lambda each: each.rank):
             if source.needs_a_line and find_opening:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from pytest_fusionscope.base.vocabulary import Evidence, OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
@@ -43,7 +44,14 @@ def _only_order_is_known(previous: Kernel, kernel: Kernel) -> bool:
 
 
 def _link(graph: Graph, clues: Clues) -> Linking:
-    return Linking(replace(graph, inputs=infer_links(graph.kernels, cyclic=graph.cyclic)))
+    if not graph.pieces:
+        return Linking(replace(graph, inputs=infer_links(graph.kernels, cyclic=graph.cyclic)))
+    inputs = [
+        tuple([link.shifted(start) for link in links])
+        for start, end in pairwise((*graph.pieces, len(graph)))
+        for links in infer_links(graph.kernels[start:end], cyclic=False)
+    ]
+    return Linking(replace(graph, inputs=inputs))
 
 
 SHAPES = LinkSource("shapes and call names", rank=0, link=_link)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import Evidence, OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.capture.pieces import MAX_LOOKBACK
 from pytest_fusionscope.dataflow.call_links import call_links
 from pytest_fusionscope.dataflow.graph import Link
 from pytest_fusionscope.dataflow.likeness import (
@@ -27,8 +28,6 @@ from pytest_fusionscope.dataflow.likeness import (
     width,
 )
 
-# In a long remainder, a match further back than this is chance, and looking for it is not linear.
-MAX_LOOKBACK = 256
 # Kernels this close together are weighed against each other.
 _NEIGHBOURHOOD = 48
 _MATCHES_WEIGHED = 8

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_fusionscope.base.vocabulary import Evidence
+from pytest_fusionscope.capture.pieces import SPAN
 from pytest_fusionscope.catalogue.ready_made import LAYOUTS, Motif
 from pytest_fusionscope.dataflow.graph import Link
-from pytest_fusionscope.scope.flow import SPAN, Flow, Node, Operand
+from pytest_fusionscope.scope.flow import Flow, Node, Operand
 from pytest_fusionscope.scope.search import Laid
 
 _LONGEST_TRAIL = 4

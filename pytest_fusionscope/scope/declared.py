@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.capture.pieces import MAX_LOOKBACK
 from pytest_fusionscope.dataflow.declared_links import bridging_links
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.dataflow.ring import Ring
-from pytest_fusionscope.dataflow.walk import MAX_LOOKBACK
 
 
 def split_chain(chain: str) -> tuple[str, ...]:

@@ -6,9 +6,10 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+from pytest_fusionscope.capture.pieces import SPAN
 from pytest_fusionscope.catalogue.ready_made import Motif
 from pytest_fusionscope.catalogue.structure import Expr, Op, Value
-from pytest_fusionscope.scope.flow import SPAN, Flow, Node
+from pytest_fusionscope.scope.flow import Flow, Node
 from pytest_fusionscope.scope.matches import Match, as_match
 from pytest_fusionscope.scope.objections import leaves_and_returns
 from pytest_fusionscope.scope.run import Run

@@ -15,8 +15,6 @@ from pytest_fusionscope.catalogue.words import pattern_words, words_of
 from pytest_fusionscope.dataflow.graph import Graph, Link, Members
 from pytest_fusionscope.dataflow.likeness import data_inputs
 
-# No operator's kernels are spread wider than this, in launch order.
-SPAN = 48
 # How far back a pattern may look for a producer that the links do not give.
 _GUESS_REACH = 16
 _BINARY = frozenset({"sum", "difference", "product", "quotient", "maximum", "minimum"})

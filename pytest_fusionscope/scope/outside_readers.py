@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_fusionscope.base.vocabulary import Evidence
+from pytest_fusionscope.capture.pieces import SPAN
 from pytest_fusionscope.catalogue.ready_made import VIEWS
 from pytest_fusionscope.dataflow.graph import Graph, Link
-from pytest_fusionscope.scope.flow import SPAN, Node
+from pytest_fusionscope.scope.flow import Node
 from pytest_fusionscope.scope.matches import Match
 
 

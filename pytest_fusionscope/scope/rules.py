@@ -130,7 +130,7 @@ def _downstream(graph: Graph, seed: set[int], nodes: list[Node]) -> Iterator[Nod
 
 
 def _why_alone(graph: Graph, cube: int) -> Iterator[Objection]:
-    if cube + 1 == len(graph):
+    if cube + 1 == len(graph) or cube + 1 in graph.piece_starts:
         return
     pair, after = (cube, cube + 1), graph.kernels[cube + 1]
     links = [link for link in graph.inputs[cube + 1] if link.producer == cube]
