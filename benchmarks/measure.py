@@ -32,7 +32,7 @@ def run_once(command, cwd):
 
 
 def compare(title, commands, cwd, runs, targets=None, *, elapsed=False):
-    """Print each command's cost, and its ratios to the first. `targets` bound that of CPU or `elapsed` time."""
+    """Print each command's cost, and its ratios to the first. `targets` bound the CPU or `elapsed` one."""
     rounds = [[run_once(command, cwd) for command in commands.values()] for _ in range(runs)]
     costs = [Cost(*map(median, zip(*each, strict=True))) for each in zip(*rounds, strict=True)]
     print(f"\n{title}")

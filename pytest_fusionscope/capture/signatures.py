@@ -93,7 +93,7 @@ def signatures(operators: Labels, table: KernelTable) -> Signatures:
 
 
 def _without_numbers(text: bytes) -> bytes:
-    """With one # for each. A regular expression takes ten times as long, and a gigabyte for a million rows."""
+    """With one # for each. A regular expression would take a gigabyte for a million rows."""
     marked = np.frombuffer(text.translate(bytes.maketrans(b"0123456789", b"#" * 10)), np.uint8)
     is_digit = marked == ord("#")
     return marked[~(is_digit & np.append(False, is_digit[:-1]))].tobytes()

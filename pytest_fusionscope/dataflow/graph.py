@@ -61,7 +61,7 @@ class Graph:
     norm_entries: frozenset[int] = frozenset()
     # For the kernels that a recording explains, which is applied once the ring is opened.
     facts: Mapping[int, Facts] = field(default_factory=dict)
-    # Where its kernels did not run in this order: the start of each piece, which shares no tensor with another.
+    # For a block of pieces that ran apart and share no tensor: the position at which each starts.
     pieces: tuple[int, ...] = ()
 
     def __len__(self) -> int:
