@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import math
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 from pytest_fusionscope.base.errors import FusionscopeError
 
 _ENCODINGS = ["utf_8", "utf_16", "gb18030"]
+# Python's "utf_16" writes the machine's own byte order, whichever it read.
+_BYTE_ORDERS = {codecs.BOM_UTF16_LE: "utf_16_le", codecs.BOM_UTF16_BE: "utf_16_be"}
 ENCODINGS_READ = "UTF-8, UTF-16 with a byte-order mark, or GB18030"
 MAX_JSON_BYTES = 16 * 2**20
 # Of every JSON report. Stored records and peak files have their own.
@@ -28,9 +31,12 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 class Decoded(NamedTuple):
+    """`(mark + text).encode(encoding)` gives the same bytes again."""
+
     text: str
-    # As Python names it. Writing the text in it keeps the byte-order mark of UTF-8 or UTF-16.
     encoding: str
+    # The byte-order mark, or "".
+    mark: str
 
 
 def decode(data: bytes, path: object) -> Decoded:
@@ -42,9 +48,7 @@ def decode(data: bytes, path: object) -> Decoded:
     ).best()
     if reading is None:
         raise FusionscopeError(f"{path}: not text in a known encoding; save it as {ENCODINGS_READ}")
-    return Decoded(
-        str(reading), "utf_8_sig" if reading.bom and reading.encoding == "utf_8" else reading.encoding
-    )
+    return Decoded(str(reading), _BYTE_ORDERS.get(data[:2], reading.encoding), "\ufeff" * reading.bom)
 
 
 def read_text(path: Path, limit: int) -> str:

@@ -27,10 +27,10 @@ _FIGURE_RULES = {
 
 def fix_file(path: Path, ignore: Collection[str]) -> bool:
     """Returns whether the file changed."""
-    text, encoding = decode(read_bytes(path, MAX_BYTES), path)
+    text, encoding, mark = decode(read_bytes(path, MAX_BYTES), path)
     mended = fixed(text, str(path), ignore)
     if mended != text:
-        write_atomically(path, mended.encode(encoding))
+        write_atomically(path, (mark + mended).encode(encoding))
     return mended != text
 
 

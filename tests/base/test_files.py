@@ -23,9 +23,7 @@ MARKS = {
 def test_text_is_read_and_can_be_written_back(text, encoding, mark):
     decoded = decode(mark + text.encode(encoding), "f")
     assert decoded.text == text
-    written = text.encode(decoded.encoding)
-    assert decode(written, "f").text == text
-    assert written.startswith(codecs.BOM_UTF8) == (mark == codecs.BOM_UTF8)
+    assert (decoded.mark + text).encode(decoded.encoding) == mark + text.encode(encoding)
 
 
 @given(st.text().filter(lambda text: not text.startswith("\ufeff")))

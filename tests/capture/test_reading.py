@@ -37,6 +37,7 @@ BYTE_VARIANTS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "gb18030 bom": lambda text: ("\ufeff" + text).encode("gb18030"),
     "gb18030 title": lambda text: ("算子明细，第一次\n\n" + text).encode("gb18030"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),

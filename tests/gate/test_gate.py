@@ -163,10 +163,14 @@ def test_require(gate):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("gb18030", "\n")]
+    ("mark", "encoding", "line_end"),
+    [
+        *(("", encoding, "\n") for encoding in ("utf-8", "gb18030")),
+        *(("\ufeff", encoding, "\r\n") for encoding in ("utf-8", "utf-16-le", "utf-16-be", "gb18030")),
+    ],
 )
-def test_fix_restores_the_clean_bytes(gate, tmp_path, encoding, line_end):
-    broken = CLEAN
+def test_fix_restores_the_clean_bytes(gate, tmp_path, mark, encoding, line_end):
+    broken = clean = mark + CLEAN
     for good, bad in {
         "| 3 |": "| ７ |",
         "Rsqrt<br>": "Rsqrt+",
@@ -175,7 +179,7 @@ def test_fix_restores_the_clean_bytes(gate, tmp_path, encoding, line_end):
     }.items():
         broken = broken.replace(good, bad)
     broken = broken.replace("，建议分阶段融合", "")
-    expected = CLEAN.replace("，建议分阶段", "；建议分阶段").replace("\n", line_end).encode(encoding)
+    expected = clean.replace("，建议分阶段", "；建议分阶段").replace("\n", line_end).encode(encoding)
     assert gate("--fix", text=broken.replace("\n", line_end).encode(encoding)).status == 0
     assert (tmp_path / "f.md").read_bytes() == expected
     assert gate("--fix", "f.md") == (0, "", "")

@@ -46,8 +46,8 @@ def sniff(path: Path) -> Dialect:
         raise FusionscopeError(f"{path}: the file is empty; export the capture again")
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise FusionscopeError(f"{path}: this is a workbook or an archive; use the profiler's own CSV")
-    text, encoding = decode(_whole_characters(head), path)
-    offset = 0
+    text, encoding, mark = decode(_whole_characters(head), path)
+    offset = len(mark.encode())
     lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n|$)", text)[:_MAX_TITLE_LINES]
     for number, line in enumerate(lines, 1):
         offset += len(line.encode())
