@@ -13,11 +13,10 @@ from measure import compare, script
 
 ROWS, MILLION, RANKS = 100_000, 1_000_000, 8
 TRACE_BYTES = 200 * 10**6
-# Its nearest answers to ours: where the step's time goes, and the heaviest kernels.
+# Its nearest answer to ours. In 0.5.0 `get_temporal_breakdown` fails an assertion on this trace.
 HTA = """import sys
 from hta.trace_analysis import TraceAnalysis
 analysis = TraceAnalysis(trace_dir=sys.argv[1])
-analysis.get_temporal_breakdown(visualize=False)
 analysis.get_gpu_kernel_breakdown(visualize=False)"""
 # The most CPU time that each may take, as a ratio of `analyze` on a clean capture of as many rows.
 TARGETS = {"dropped": 2.5, "names": 4, "shuffled": 8, "review of experts": 8, "database": 5}
