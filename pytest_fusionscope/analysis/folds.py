@@ -19,7 +19,7 @@ def folds(view: BlockView) -> Iterator[Proposal | None]:
     # While training, BatchNorm's statistics change at every step, so there is nothing to fold.
     for found in () if view.capture.trains else view.patterns.found:
         site = tuple(member for member in found.members if "batchnorm" in view.patterns.node(member).words)
-        if found.motif.action != "fold" or not site or not (m := found.operands):
+        if found.motif.action != "fold" or found.ready_made or not site or not (m := found.operands):
             continue
         conv, norm = m["conv"], m["norm"]
         position = next(member for member in found.members if "@conv" in graph.kernels[member].words)

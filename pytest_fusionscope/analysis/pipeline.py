@@ -6,11 +6,11 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from msgspec.structs import asdict, replace
 
+from pytest_fusionscope.analysis.block_reading import BlockReader
 from pytest_fusionscope.analysis.block_view import BlockView
 from pytest_fusionscope.analysis.block_writing import analysed_blocks
 from pytest_fusionscope.analysis.configuration import Configuration
@@ -24,9 +24,7 @@ from pytest_fusionscope.analysis.results import Analysis, BlockPlan, qualificati
 from pytest_fusionscope.analysis.step_account import StepAccount, account, peer_waits, top_kernels
 from pytest_fusionscope.analysis.tables import tables_of
 from pytest_fusionscope.analysis.unknowns import unknown_operators
-from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
-from pytest_fusionscope.base.origins import Origin
 from pytest_fusionscope.base.progress import Progress, silent
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.vocabulary import OpFamily
@@ -36,10 +34,6 @@ from pytest_fusionscope.capture.blocks import Block, find_blocks
 from pytest_fusionscope.capture.chips import reported_chip
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import ORDER_LOST
-from pytest_fusionscope.dataflow.graph import Graph
-from pytest_fusionscope.dataflow.linking import Linker
-from pytest_fusionscope.scope.matching import Patterns
-from pytest_fusionscope.scope.opening import best_opening
 from pytest_fusionscope.scope.run import Run
 
 _MAX_OPERATORS = 500
@@ -90,28 +84,21 @@ def work_out(capture: Capture, configuration: Configuration, progress: Progress 
     capture = capture.mended()
     findings = [*capture.findings, *capture.steps.findings, *_stream_findings(capture, settings)]
     blocks = find_blocks(capture)
-    origins = _origins(capture, blocks, findings, progress) if settings.stacks else {}
     parts = [part_of(capture, block) for block in blocks]
     evidenced = configuration.recordings.for_capture(capture, parts)
     findings += evidenced.findings
-    linker, names = Linker(evidenced.clues), Names()
-    step, labels = _step_and_labels(capture, blocks) if blocks else (None, [])
+    # Before the graphs, so that the search's large arrays do not stand beside theirs.
+    loops = list(loop_proposals(capture, evidenced.clues.explainer)) if blocks else []
+    reader = BlockReader(capture, run, evidenced.clues, progress, stacks=settings.stacks)
+    read = reader.read(dict(zip(blocks, parts, strict=True)))
+    findings += reader.findings()
+    step, labels = _step_and_labels(capture, list(read)) if read else (None, [])
     own_us = step.count * step.own_period_us if step else 0.0
-    # Before the tables, so that the search's large arrays do not stand beside theirs.
-    loops = list(loop_proposals(capture, evidenced.clues.explainer)) if step else []
-    waits, tables = peer_waits(capture), []
-    for block, part in zip(blocks, parts, strict=True):
-        graph, overruled = linker.block(
-            part.kernels,
-            block.waits.tolist(),
-            [origins.get(row) for row in block.rows[0].tolist()],
-            partial(best_opening, run=run) if part.cyclic else None,
-            block.pieces,
-        )
-        patterns = Patterns(graph, run, _awaited(capture, block, graph))
-        view = BlockView(capture, block, patterns, configuration, own_us, waits)
-        tables.append(tables_of(view, names, overruled))
-    findings += linker.findings()
+    waits, names = peer_waits(capture), Names()
+    tables = [
+        tables_of(BlockView(capture, block, patterns, configuration, own_us, waits), names, overruled)
+        for block, (patterns, overruled) in read.items()
+    ]
     findings += _profiling_findings(step)
     analysis = replace(
         _with_operators(analysis, capture),
@@ -144,24 +131,6 @@ def _step_and_labels(capture: Capture, blocks: Sequence[Block]) -> tuple[StepAcc
     by_pass = passes(capture)
     labels = block_labels(capture, blocks, by_pass)
     return account(capture, by_pass or by_block(capture, blocks, labels)), labels
-
-
-def _awaited(capture: Capture, block: Block, graph: Graph) -> dict[int, str]:
-    """For each position that waits for a collective, that collective's type."""
-    waiting = [position for position, waits in enumerate(graph.waits) if waits]
-    collectives = capture.awaited[block.rows[:, graph.ring.in_block(waiting)]].max(axis=0).tolist()
-    return {position: capture.op[at] for position, at in zip(waiting, collectives, strict=True) if at >= 0}
-
-
-def _origins(
-    capture: Capture, blocks: list[Block], findings: list[Finding], progress: Progress
-) -> dict[int, Origin]:
-    try:
-        rows = (row for block in blocks for row in block.rows[0].tolist())
-        return capture.backend.origins(capture, rows, progress)
-    except FusionscopeError as error:
-        findings.append(warning("stacks-unreadable", f"{error}, so units name no function"))
-        return {}
 
 
 def _profiling_findings(step: StepAccount | None) -> Iterator[Finding]:

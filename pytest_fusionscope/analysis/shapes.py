@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from heapq import nlargest
 
 import numpy as np
 
 from pytest_fusionscope.analysis.items import Shape, type_of
 from pytest_fusionscope.analysis.proposals import Outline, Proposal, Slot
 from pytest_fusionscope.base.tensors import Tensors
+from pytest_fusionscope.capture.kernels import tensors_by_row
 from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.repeats import distinct_rows
 from pytest_fusionscope.capture.table import Integers
 
 _SHAPE_COLUMNS = ("input_shapes", "input_dtypes", "output_shapes")
-# Where nearly every site has a shape of its own, only the heaviest are listed.
-_MOST_READ = 1000
 
 
 @dataclass(slots=True)
 class _Runs:
     """The sites that run on the same tensors."""
 
-    # Of the first: its kernels' types, and their capture positions.
-    ops: tuple[str, ...]
-    positions: list[int]
+    # The first of them: its proposal, and its row of that one's positions.
+    proposal: Proposal
+    first: int
     calls: float = 0.0
     time_us: float = 0.0
 
@@ -35,15 +34,19 @@ def shapes_of(
 ) -> tuple[tuple[Shape, ...], tuple[str, ...]]:
     """The heaviest first. Then each member's result as text, at the heaviest that is spelt `ops`."""
     runs: dict[tuple[Tensors, Tensors], _Runs] = {}
-    found = [(proposal, *rows) for proposal in outlines for rows in _alike(capture, proposal.positions)]
-    if len(found) > _MOST_READ:
-        found = nlargest(_MOST_READ, found, key=lambda rows: rows[-1])
-    for proposal, positions, count, time_us in found:
-        read, written = zip(*map(capture.tensors, positions), strict=True)
-        tensors = _at(read, outlines[proposal].inputs), _at(written, outlines[proposal].outputs)
-        alike = runs.setdefault(tensors, _Runs(proposal.ops, positions))
-        alike.calls += count / steps
-        alike.time_us += time_us / steps
+    for proposal, outline in outlines.items():
+        firsts, counts, times_us = _alike(capture, proposal.positions)
+        sites = proposal.positions[firsts]
+        inputs, outputs = (
+            _at(capture, sites, "input", outline.inputs),
+            _at(capture, sites, "output", outline.outputs),
+        )
+        for first, count, time_us, tensors in zip(
+            firsts, counts, times_us, zip(inputs, outputs, strict=True), strict=True
+        ):
+            alike = runs.setdefault(tensors, _Runs(proposal, first))
+            alike.calls += count / steps
+            alike.time_us += time_us / steps
     heaviest = sorted(runs.items(), key=lambda entry: -entry[1].time_us)
     shapes = tuple(
         Shape(
@@ -54,28 +57,31 @@ def shapes_of(
         )
         for (inputs, outputs), alike in heaviest
     )
-    drawn = next((alike.positions for _, alike in heaviest if alike.ops == ops), None)
+    drawn = next((alike for _, alike in heaviest if alike.proposal.ops == ops), None)
     if drawn is None:
         return shapes, ("",) * len(ops)
-    return shapes, tuple(str(written[0]) if written else "" for _, written in map(capture.tensors, drawn))
+    results = tensors_by_row(capture, drawn.proposal.positions[drawn.first], "output")
+    return shapes, tuple(str(written[0]) if written else "" for written in results)
 
 
-def _alike(capture: Capture, positions: Integers) -> Iterator[tuple[list[int], int, float]]:
-    """For each set of rows whose tensors are the same: the first row, their number and their time."""
+def _alike(capture: Capture, positions: Integers) -> tuple[list[int], list[int], list[float]]:
+    """For each set of rows whose tensors are the same: the first row's place, their number and their time."""
     if len(positions) == 1:  # as everywhere in a capture that does not repeat, so it is worth sparing NumPy
-        row = positions[0].tolist()
-        yield row, 1, sum(map(capture.duration_us.item, row))
-        return
+        return [0], [1], [sum(map(capture.duration_us.item, positions[0].tolist()))]
     codes = np.concatenate([capture.table.text(column).codes[positions] for column in _SHAPE_COLUMNS], axis=1)
-    if (codes == codes[0]).all():  # as is usual, and far quicker to see than to sort
-        firsts, group = np.zeros(1, int), np.zeros(len(codes), int)
-    else:
-        _, firsts, group = np.unique(codes, axis=0, return_index=True, return_inverse=True)
-    times_us = np.bincount(group.ravel(), capture.duration_us[positions].sum(axis=1))
-    yield from zip(
-        positions[firsts].tolist(), np.bincount(group.ravel()).tolist(), times_us.tolist(), strict=True
-    )
+    firsts, group = distinct_rows(codes)
+    times_us = np.bincount(group, capture.duration_us[positions].sum(axis=1))
+    return firsts.tolist(), np.bincount(group).tolist(), times_us.tolist()
 
 
-def _at(sides: Sequence[Tensors | None], slots: Sequence[Slot]) -> Tensors:
-    return tuple([side[slot] for member, slot in slots if (side := sides[member]) and slot < len(side)])
+def _at(capture: Capture, sites: Integers, side: str, slots: Sequence[Slot]) -> list[Tensors]:
+    """For each site. Only the members that `slots` names are read."""
+    members = sorted({member for member, _ in slots})
+    sides = list(tensors_by_row(capture, sites[:, members].ravel(), side))
+    places = [(members.index(member), slot) for member, slot in slots]
+    return [
+        tuple(
+            [own[slot] for at, slot in places if (own := sides[site * len(members) + at]) and slot < len(own)]
+        )
+        for site in range(len(sites))
+    ]

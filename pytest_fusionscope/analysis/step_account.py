@@ -10,7 +10,7 @@ import numpy as np
 
 from pytest_fusionscope.base.collected import collected_beside
 from pytest_fusionscope.base.vocabulary import Bound, OpFamily
-from pytest_fusionscope.benefit.classes import BUSY_PIPE
+from pytest_fusionscope.capture.counters import BUSY_PIPE
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Integers, Labels, Mask
 from pytest_fusionscope.capture.timeline import Cover

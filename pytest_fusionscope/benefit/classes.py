@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import math
 
+from pytest_fusionscope.capture.counters import BUSY_PIPE, IDLE_LOAD, SATURATED_VEC
 from pytest_fusionscope.capture.kernels import Pipes
-
-BUSY_PIPE = 0.5
-_SATURATED_VEC, _IDLE_LOAD = 0.8, 0.1
 
 
 def memory_bound(pipes: Pipes) -> float:
@@ -17,7 +15,7 @@ def memory_bound(pipes: Pipes) -> float:
 
 def is_vector_saturated(pipes: Pipes) -> bool:
     core_us = pipes.core or 1
-    return pipes.vec / core_us >= _SATURATED_VEC and pipes.load / core_us <= _IDLE_LOAD
+    return pipes.vec / core_us >= SATURATED_VEC and pipes.load / core_us <= IDLE_LOAD
 
 
 def classify(pipes: Pipes) -> str:

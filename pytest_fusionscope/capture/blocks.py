@@ -4,14 +4,21 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.pieces import side_by_side
-from pytest_fusionscope.capture.repeats import MIN_REPEATS, PeriodicStretch, find_runs
+from pytest_fusionscope.capture.pieces import Pooled, regrouped, side_by_side
+from pytest_fusionscope.capture.repeats import (
+    MIN_REPEATS,
+    PeriodicStretch,
+    distinct_rows,
+    find_runs,
+    numbered_as_they_appear,
+)
 from pytest_fusionscope.capture.table import Integers, Mask
 
 MAX_BLOCK_KERNELS = 4096
@@ -25,7 +32,6 @@ MAX_REMAINDER_KERNELS = 20_000
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    name: str
     # One row of capture positions per repeat.
     rows: Integers
     # For each repeat, whether the next one follows it directly, in the same step.
@@ -35,14 +41,15 @@ class Block:
     shapes_vary: bool
     # For a block of pieces that ran apart and share no tensor: the position at which each starts.
     pieces: tuple[int, ...] = ()
+    # Given by `named`, once all the blocks are known.
+    name: str = ""
 
 
 def find_blocks(capture: Capture) -> list[Block]:
     rows = capture.critical.rows
     if not len(rows):
         return []
-    signature = capture.signatures
-    tokens = signature.codes[rows]
+    tokens = capture.signatures.codes[rows]
     # A guess at where a step begins must not cut a chain in two.
     step = capture.steps.numbers[rows] if capture.steps.edges_known else np.zeros(len(rows), np.int8)
     step_starts = (np.flatnonzero(np.diff(step)) + 1).tolist()
@@ -53,31 +60,54 @@ def find_blocks(capture: Capture) -> list[Block]:
     )
 
     waits = capture.awaited[rows] >= 0
-    growing = signature.grows[rows]
-    names: Counter[str] = Counter()
-    blocks = []
+    blocks: list[Block] = []
     for length, starts in sorted(pools, key=lambda pool: pool[1][0]):
         positions = starts[:, None] + np.arange(length)
         is_long = len(starts) == 1 and length > MAX_REMAINDER_KERNELS
         if is_long and (pooled := side_by_side(capture, rows[positions[0]])):
-            for places, pieces in pooled:
-                names["pieces"] += 1
-                name, apart = f"pieces{names['pieces']}", np.zeros(len(places), bool)
-                held = positions[0][places]
-                waited = waits[held].mean(axis=0) >= 0.5
-                blocks.append(Block(name, rows[held], apart, waited, len(places) > 1, pieces))
+            blocks += _of_pieces(capture, pooled)
             continue
         continues = np.append((np.diff(starts) == length) & (np.diff(step[starts]) == 0), False)
         # A wait before the first kernel matters only to units that wrap, so only wraps vote on it.
         waited = waits[positions].mean(axis=0) >= 0.5
         waited[0] = continues.any() and waits[starts[continues] + length].mean() >= 0.5
-        kind = "block" if len(starts) >= MIN_REPEATS and length > 1 else "rest"
-        names[kind] += 1
-        varies = len(starts) > 1 and (
-            growing[positions[0]].any() or (tokens[positions] != tokens[positions[0]]).any()
-        )
-        blocks.append(Block(f"{kind}{names[kind]}", rows[positions], continues, waited, bool(varies)))
-    return blocks
+        blocks.append(_of_repeats(capture, rows[positions], continues, waited))
+    return named(blocks)
+
+
+def named(blocks: Sequence[Block]) -> list[Block]:
+    counts: Counter[str] = Counter()
+
+    def name_of(block: Block) -> str:
+        repeats, length = block.rows.shape
+        kind = "pieces" if block.pieces else "block" if repeats >= MIN_REPEATS and length > 1 else "rest"
+        counts[kind] += 1
+        return f"{kind}{counts[kind]}"
+
+    return [replace(block, name=name_of(block)) for block in blocks]
+
+
+def split_by(capture: Capture, block: Block, marks: Integers) -> Iterator[Block]:
+    """Blocks whose repeats have equal `marks`, which are shaped like this one's rows."""
+    if block.pieces:
+        yield from _of_pieces(capture, regrouped(capture, Pooled(block.rows, block.pieces), marks))
+        return
+    kinds = numbered_as_they_appear(distinct_rows(marks)[1])
+    continues = block.continues & (kinds == np.roll(kinds, -1))
+    for kind in range(kinds.max() + 1):
+        yield _of_repeats(capture, block.rows[kinds == kind], continues[kinds == kind], block.waits)
+
+
+def _of_repeats(capture: Capture, rows: Integers, continues: Mask, waits: Mask) -> Block:
+    codes, grows = capture.signatures
+    varies = len(rows) > 1 and (grows[rows[0]].any() or (codes[rows] != codes[rows[0]]).any())
+    return Block(rows, continues, waits, bool(varies))
+
+
+def _of_pieces(capture: Capture, pooled: Sequence[Pooled]) -> Iterator[Block]:
+    for rows, pieces in pooled:
+        # Like pieces wait alike.
+        yield Block(rows, np.zeros(len(rows), bool), capture.awaited[rows[0]] >= 0, len(rows) > 1, pieces)
 
 
 # A sequence length, and where each repeat of it starts.

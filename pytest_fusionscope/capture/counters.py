@@ -8,6 +8,10 @@ import numpy as np
 
 from pytest_fusionscope.capture.table import Floats, Mask
 
+BUSY_PIPE = 0.5
+# The vector unit is saturated where it is at least this busy, and the load pipe at most this.
+SATURATED_VEC, IDLE_LOAD = 0.8, 0.1
+
 
 @dataclass(frozen=True)
 class Counters:

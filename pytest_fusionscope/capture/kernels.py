@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -74,6 +75,12 @@ class Kernel:
     def is_vector(self) -> bool:
         """Whether it may be a Vec member of a unit."""
         return not self.opaque and (self.family in VECTOR_FAMILIES or is_custom(self.op, self.family))
+
+
+def tensors_by_row(capture: Capture, rows: Integers, side: str) -> Iterator[Tensors | None]:
+    """The "input" or the "output" side of many rows, read by the column."""
+    columns = (capture.table.text(column) for column in TENSOR_COLUMNS if column.startswith(side))
+    return map(parse_tensors, *(map(each.values.__getitem__, each.codes[rows].tolist()) for each in columns))
 
 
 def typical_repeat(capture: Capture, rows: Integers) -> int:

@@ -7,6 +7,8 @@ Like pieces become the repeats of a block, which is then analysed as any block w
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.capture.counters import BUSY_PIPE, IDLE_LOAD, SATURATED_VEC
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.repeats import scrambled
+from pytest_fusionscope.capture.repeats import distinct_rows, scrambled
 from pytest_fusionscope.capture.table import Floats, Integers, Labels, Mask
 
 # In a long remainder, a match further back than this is chance, and looking for it is not linear.
@@ -38,8 +41,8 @@ class _Tensors(NamedTuple):
 
 
 class Pooled(NamedTuple):
-    # A row for each repeat, of places among the stretch's kernels.
-    places: Integers
+    # A row of capture positions for each repeat.
+    rows: Integers
     # The columns at which its pieces start.
     pieces: tuple[int, ...]
 
@@ -48,18 +51,42 @@ def side_by_side(capture: Capture, rows: Integers) -> list[Pooled]:
     """Blocks that together hold each of `rows` once, or none if no pieces are alike."""
     inputs, outputs = (_tensors(capture.table.text(f"{side}_shapes"), rows) for side in ("input", "output"))
     starts = np.flatnonzero(~_is_tied_to_the_one_before(capture, rows, inputs, outputs))
-    lengths, duration_us = np.diff(starts, append=len(rows)), capture.duration_us[rows]
+    lengths = np.diff(starts, append=len(rows))
     likeness = _likeness(capture, rows, starts, inputs, outputs)
-    order = np.lexsort((np.add.reduceat(duration_us, starts), likeness))
+    kinds = _by_time(likeness, np.add.reduceat(capture.duration_us[rows], starts))
+    pooled = _pooled(capture, (rows[starts[alike, None] + np.arange(lengths[alike[0]])] for alike in kinds))
+    return pooled if len(pooled[0].rows) > 1 else []
+
+
+def regrouped(capture: Capture, block: Pooled, marks: Integers) -> list[Pooled]:
+    """The same pieces, in groups whose `marks` are equal. Those are shaped like the block's rows."""
+
+    def kinds() -> Iterator[Integers]:
+        for start, end in pairwise((*block.pieces, block.rows.shape[1])):
+            pieces = block.rows[:, start:end]
+            likeness = distinct_rows(marks[:, start:end])[1]
+            yield from (
+                pieces[alike] for alike in _by_time(likeness, capture.duration_us[pieces].sum(axis=1))
+            )
+
+    return _pooled(capture, kinds())
+
+
+def _by_time(likeness: np.ndarray, times_us: Floats) -> list[Integers]:
+    """The pieces of each likeness, the briefest first."""
+    order = np.lexsort((times_us, likeness))
+    return np.split(order, np.flatnonzero(np.diff(likeness[order])) + 1)
+
+
+def _pooled(capture: Capture, kinds: Iterable[Integers]) -> list[Pooled]:
+    """Each kind has a row for each of its pieces. The block with the most repeats comes first."""
     groups: dict[int, list[Integers]] = defaultdict(list)
-    for alike in np.split(order, np.flatnonzero(np.diff(likeness[order])) + 1):
-        left = starts[alike, None] + np.arange(lengths[alike[0]])
-        for repeats in (count for count in _REPEATS if count <= len(alike)):
-            pooled, left = _grouped(left, repeats, duration_us)
+    for pieces in kinds:
+        left = pieces
+        for repeats in (count for count in _REPEATS if count <= len(pieces)):
+            pooled, left = _grouped(left, repeats, capture.duration_us)
             groups[repeats] += list(pooled)
         groups[1] += list(left[:, None])
-    if not any(groups[repeats] for repeats in _REPEATS):
-        return []
     return [_joined(found) for _, found in sorted(groups.items(), reverse=True) if found]
 
 
@@ -133,9 +160,14 @@ def _crossings(earlier: _Tensors, later: _Tensors, reach: int, count: int) -> In
 def _likeness(
     capture: Capture, rows: Integers, starts: Integers, inputs: _Tensors, outputs: _Tensors
 ) -> np.ndarray:
-    """A hash that is equal for pieces with the same operators and dtypes, whose sizes agree alike."""
+    """A hash that is equal for pieces with the same operators, dtypes and limits, whose sizes agree alike."""
     piece = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(rows)))
     hashes = scrambled(np.arange(len(rows)) - starts[piece])
+    flags = (capture.awaited[rows] >= 0, *(mask[rows] for mask in capture.strangers))
+    bits = np.zeros(len(rows), np.int32)
+    for flag in chain(flags, _limits(capture, rows, starts, piece)):
+        bits = 2 * bits + flag
+    hashes = scrambled(hashes.view(np.int64) + bits)
     described = (
         capture.table.text(f"{side}_{what}") for side in ("input", "output") for what in ("dtypes", "formats")
     )
@@ -150,6 +182,24 @@ def _likeness(
         marks = scrambled(marks.view(np.int64) + feature)
     np.add.at(hashes, tensors.kernel, marks)
     return np.asarray(np.add.reduceat(hashes, starts))
+
+
+def _limits(capture: Capture, rows: Integers, starts: Integers, piece: Integers) -> Iterator[Mask]:
+    """What the counters say limits each kernel. A median must not be taken across these lines."""
+    counters = capture.counters(rows)
+    yield np.isnan(counters.core_us)
+    for ratio in (counters.vec, counters.mac, counters.load, counters.store):
+        yield ratio >= BUSY_PIPE
+    # A site is saturated by its members' sums, so these are taken over each beginning and end of a piece too.
+    ends = np.append(starts[1:], len(rows)) - 1
+    for margin_us in (
+        counters.time_us("vec") - SATURATED_VEC * counters.core_us,
+        IDLE_LOAD * counters.core_us - counters.time_us("load"),
+        counters.core_us - counters.duration_us / 2,
+    ):
+        own = np.nan_to_num(margin_us)
+        sums = np.cumsum(own)
+        yield from (own >= 0, sums >= (sums - own)[starts][piece], sums[ends][piece] >= sums - own)
 
 
 def _since_equal(values: Integers, owner: Integers) -> Integers:

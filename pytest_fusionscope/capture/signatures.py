@@ -96,7 +96,7 @@ def _without_numbers(text: bytes) -> bytes:
     """With one # for each. A regular expression would take a gigabyte for a million rows."""
     marked = np.frombuffer(text.translate(bytes.maketrans(b"0123456789", b"#" * 10)), np.uint8)
     is_digit = marked == ord("#")
-    return marked[~(is_digit & np.append(False, is_digit[:-1]))].tobytes()
+    return bytes(marked[~(is_digit & np.append(False, is_digit[:-1]))])
 
 
 def _growing_dimensions(sizes: np.ndarray) -> np.ndarray:

@@ -46,7 +46,7 @@ def weakest(evidence: Iterable[Evidence]) -> Evidence:
 
 
 def as_match(flow: Flow, motif: Motif, laid: Laid, most_guesses: int, run: Run) -> Match | None:
-    if not _holds(motif, first_look(flow, laid, run)) or not (agreed := agreement(flow, motif, laid)):
+    if not is_the_motif(motif, first_look(flow, laid, run)) or not (agreed := agreement(flow, motif, laid)):
         return None
     guesses = max(laid.guesses, agreed.cost)
     if guesses > min(most_guesses, len(laid.nodes) - 2 + len(motif.beside)) and guesses:
@@ -92,7 +92,7 @@ def _without_links(flow: Flow, laid: Laid, by_order: bool) -> Evidence:
     return Evidence.ORDER if by_order else Evidence.SHAPE
 
 
-def _holds(motif: Motif, operands: Operands) -> bool:
+def is_the_motif(motif: Motif, operands: Operands) -> bool:
     try:
         return motif.where(operands)
     except UnrecordedError:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from pytest_fusionscope.base.vocabulary import Evidence
 from pytest_fusionscope.catalogue.operands import Operands, UnrecordedError
-from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade
+from pytest_fusionscope.catalogue.ready_made import Fit, Motif, ReadyMade
 from pytest_fusionscope.catalogue.snippets import Snippet
 from pytest_fusionscope.catalogue.words import pattern_words, words_for
 from pytest_fusionscope.dataflow.graph import Graph, Members
@@ -41,7 +41,7 @@ class Found:
     snippet: Snippet = field(default_factory=Snippet)
     # Every operator that is for this form of the motif, whether it fits or not.
     operators: tuple[ReadyMade, ...] = ()
-    # The match, for whoever writes a removal from it.
+    # The match, for whoever writes a removal from it or judges it at other shapes.
     operands: Operands | None = None
 
     @property
@@ -130,7 +130,7 @@ class Recogniser:
     def _judged(self, match: Match, operators: Sequence[ReadyMade]) -> Found:
         inner = [self.found[self._rejoined[node]] for node in match.nodes if node in self._rejoined]
         evidence = weakest([match.evidence, *(each.evidence for each in inner)])
-        fits = [(each, each.fit(match.operands)) for each in operators if _is_variant(each, match.operands)]
+        fits = fits_of(operators, match.operands)
         if not fits:
             return Found(match.motif, match.members, evidence, None, operands=match.operands)
         operator, fit = min(fits, key=lambda each: len(each[1].misses))
@@ -142,7 +142,8 @@ class Recogniser:
         conditions = tuple(dict.fromkeys((*fit.conditions, *doubts)))
         found = Found(match.motif, match.members, evidence, operator, conditions, misses, doubts, still_run)
         tried = tuple(each for each, _ in fits)
-        return replace(found, snippet=fit.snippet, doubts=(*doubts, *fit.unchecked), operators=tried)
+        doubts = (*doubts, *fit.unchecked)
+        return replace(found, snippet=fit.snippet, doubts=doubts, operators=tried, operands=match.operands)
 
     def corrected(self) -> Graph:
         graph = self.flow.graph
@@ -182,6 +183,10 @@ class Recogniser:
                     )
                     inputs[link.consumer] = tuple(weakened)
         return replace(graph, inputs=inputs, facts=facts)
+
+
+def fits_of(operators: Sequence[ReadyMade], operands: Operands) -> list[tuple[ReadyMade, Fit]]:
+    return [(each, each.fit(operands)) for each in operators if _is_variant(each, operands)]
 
 
 def _is_variant(operator: ReadyMade, operands: Operands) -> bool:

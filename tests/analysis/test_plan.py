@@ -205,3 +205,12 @@ def test_a_format_that_is_converted_back_is_kept_by_the_frameworks_switch(layout
     torch_npu = SimpleNamespace(npu=SimpleNamespace(config=SimpleNamespace()))
     exec(removed(kernels)["TransData+Relu+TransData"].snippet, {"torch_npu": torch_npu})
     assert vars(torch_npu.npu.config) == {"allow_internal_format": allowed}
+
+
+def test_one_edit_is_one_item_whether_a_loop_or_a_lone_site_shows_it():
+    def turn(size):
+        return [vec("LpNormV2", 10, f"{size}", "1"), vec("Pow", 10, "1", "1"), vec("Add", 10, "1;1", "1")]
+
+    loop = [kernel for size in (110, 430, 170, 590) for kernel in turn(size)]
+    plan = items([*loop, WALL, *turn(130), WALL, vec("ApplyAdamW")])
+    assert [item.sites for item in plan if item.call == "torch._foreach_norm"] == [3 * (4 + 1)]

@@ -104,3 +104,9 @@ def test_only_the_critical_stream_is_priced(side_us, flagged):
     analysis = analysis_of(capture, runner_up_pct=40)
     assert (chains(analysis), analysis.blocks[0].compute_us) == ([], 100)
     assert ("critical-stream-close" in [finding.code for finding in analysis.findings]) == flagged
+
+
+@pytest.mark.parametrize(("step_ids", "counted"), [(True, 3 * 13 + 5), (False, 3 * 13)])
+def test_part_of_a_repeat_at_the_edge_counts_only_where_step_ids_show_that_it_is_whole(step_ids, counted):
+    analysis = analysis_of(made([[*layer() * 3, *layer()[:5]]], step_ids=step_ids))
+    assert sum(kernels * count for kernels, count in shapes(analysis)) == counted

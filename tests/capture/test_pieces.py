@@ -8,19 +8,19 @@ from pytest_fusionscope.capture import blocks
 from pytest_fusionscope.capture.pieces import side_by_side
 
 from made_up import Kernel, cube, write_capture
-from support import made, vec
+from support import analysis_of, made, vec
 
 ROWS = (11, 43, 17, 59)
 
 
-def chain(rows, ops="Exp Neg", us=10):
-    return [vec(op, us, f"{rows},7", f"{rows},7") for op in ops.split()]
+def chain(rows, ops="Exp Neg", us=10, **counters):
+    return [vec(op, us, f"{rows},7", f"{rows},7", **counters) for op in ops.split()]
 
 
 def pooled(*pieces):
     kernels = [kernel for piece in pieces for kernel in piece]
     return [
-        (block.places.tolist(), block.pieces)
+        (block.rows.tolist(), block.pieces)
         for block in side_by_side(made([kernels]), np.arange(len(kernels)))
     ]
 
@@ -92,3 +92,36 @@ def test_pieces_that_only_lie_side_by_side_are_not_linked(tmp_path, monkeypatch)
     ]
     kernels = [*chain(11, "Exp"), *between, *chain(11, "Neg")]
     assert analyze(write_capture(tmp_path / "run", [kernels])).captures[0].plan == ()
+
+
+@pytest.mark.parametrize(
+    ("counters", "repeats"),
+    [
+        ({"vec": 0.79, "load": 0.05}, [4]),
+        ({"vec": 0.81, "load": 0.05}, []),
+        ({"vec": 0.6, "load": 0.55}, []),
+        ({"counters": False}, []),
+    ],
+    ids=["the same limit", "saturated", "another pipe is busy", "no counters"],
+)
+def test_pieces_that_something_else_limits_are_not_alike(counters, repeats):
+    usual = [chain(rows, vec=0.6, load=0.05) for rows in ROWS[:3]]
+    assert [len(places) for places, _ in pooled(*usual, chain(ROWS[3], **counters))] == repeats
+
+
+def test_a_saturated_sum_is_not_pooled_with_an_unsaturated_one_of_like_kernels():
+    """Cores of 18 and 8 us give vec (18 * 0.95 + 8 * 0.6) / 26 = 0.84, and the other way round 0.71."""
+
+    def piece(rows, first_us):
+        busy = chain(rows, "Exp", first_us, vec=0.95, load=0.05)
+        return [*busy, *chain(rows, "Neg", 30 - first_us, vec=0.6, load=0.05)]
+
+    found = pooled(*(piece(rows, (20, 10)[at % 2]) for at, rows in enumerate((*ROWS, 13, 31, 23, 71))))
+    assert found == [([[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11], [12, 13, 14, 15]], (0, 2))]
+
+
+def test_every_shape_of_an_item_is_listed(monkeypatch):
+    monkeypatch.setattr(blocks, "MAX_REMAINDER_KERNELS", 10)
+    kernels = [kernel for rows in np.random.default_rng(0).permutation(1100) + 2 for kernel in chain(rows)]
+    [item] = analysis_of(made([kernels])).plan
+    assert [(shape.calls, shape.time_us) for shape in item.shapes] == [(1, 20)] * 1100
