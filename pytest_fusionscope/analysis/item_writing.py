@@ -99,7 +99,7 @@ def item_of(pool: Pool, costs: StepCosts) -> Item:
         estimated_by = DURATIONS.name
     else:
         estimated_by = first.estimate.by if first.estimate else REMOVAL
-    shapes, member_shapes = shapes_of(capture, outlines, steps, first.ops)
+    shapes, unlisted_calls, member_shapes = shapes_of(capture, outlines, steps, first.ops)
     return Item(
         saved_us=total.saved_us,
         likely_us=total.likely_us,
@@ -130,6 +130,7 @@ def item_of(pool: Pool, costs: StepCosts) -> Item:
         inputs=shapes[0].inputs,
         outputs=shapes[0].outputs,
         shapes=shapes,
+        unlisted_calls=unlisted_calls,
         row_matrix=_rows(capture, pool),
     )
 

@@ -80,6 +80,8 @@ class Item(Total, frozen=True, kw_only=True):
     inputs: tuple[TensorType, ...]
     outputs: tuple[TensorType, ...]
     shapes: tuple[Shape, ...]
+    # A step's sites at shapes that are too many to be listed.
+    unlisted_calls: float
     # 0-based data rows, a line for each site. Shorter sites are filled up with -1.
     row_matrix: np.ndarray = field(name="rows")
 

@@ -2,53 +2,67 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from pytest_fusionscope.analysis.items import Shape, type_of
 from pytest_fusionscope.analysis.proposals import Outline, Proposal, Slot
 from pytest_fusionscope.base.tensors import Tensors
-from pytest_fusionscope.capture.kernels import tensors_by_row
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import distinct_rows
-from pytest_fusionscope.capture.table import Integers
+from pytest_fusionscope.capture.table import Floats, Integers
 
 _SHAPE_COLUMNS = ("input_shapes", "input_dtypes", "output_shapes")
+# Where nearly every site has a shape of its own, only the heaviest are listed.
+_MOST_READ = 1000
 
 
 @dataclass(slots=True)
 class _Runs:
     """The sites that run on the same tensors."""
 
-    # The first of them: its proposal, and its row of that one's positions.
-    proposal: Proposal
-    first: int
+    # Of the first: its kernels' types, and their capture positions.
+    ops: tuple[str, ...]
+    positions: list[int]
     calls: float = 0.0
     time_us: float = 0.0
 
 
+class Shapes(NamedTuple):
+    # The heaviest first.
+    listed: tuple[Shape, ...]
+    # A step's sites at the other shapes.
+    unlisted_calls: float
+    # Each member's result as text.
+    of_members: tuple[str, ...]
+
+
 def shapes_of(
     capture: Capture, outlines: Mapping[Proposal, Outline], steps: int, ops: tuple[str, ...]
-) -> tuple[tuple[Shape, ...], tuple[str, ...]]:
-    """The heaviest first. Then each member's result as text, at the heaviest that is spelt `ops`."""
-    runs: dict[tuple[Tensors, Tensors], _Runs] = {}
+) -> Shapes:
+    """The members' results are those of the heaviest shape that is spelt `ops`."""
+    forms = defaultdict(list)
     for proposal, outline in outlines.items():
-        firsts, counts, times_us = _alike(capture, proposal.positions)
-        sites = proposal.positions[firsts]
-        inputs, outputs = (
-            _at(capture, sites, "input", outline.inputs),
-            _at(capture, sites, "output", outline.outputs),
-        )
-        for first, count, time_us, tensors in zip(
-            firsts, counts, times_us, zip(inputs, outputs, strict=True), strict=True
-        ):
-            alike = runs.setdefault(tensors, _Runs(proposal, first))
+        forms[proposal.ops, outline.inputs, outline.outputs].append(proposal.positions)
+    found = [_alike(capture, np.concatenate(positions)) for positions in forms.values()]
+    times_us = np.concatenate([each.times_us for each in found])
+    is_read = np.zeros(len(times_us), bool)
+    is_read[np.argsort(-times_us, kind="stable")[:_MOST_READ]] = True
+    read_by_form = np.split(is_read, np.cumsum([len(each.counts) for each in found[:-1]], dtype=int))
+
+    runs: dict[tuple[Tensors, Tensors], _Runs] = {}
+    for (spelling, inputs, outputs), each, read in zip(forms, found, read_by_form, strict=True):
+        for site, count, time_us in zip(*(column[read].tolist() for column in each), strict=True):
+            reads, writes = zip(*map(capture.tensors, site), strict=True)
+            alike = runs.setdefault((_at(reads, inputs), _at(writes, outputs)), _Runs(spelling, site))
             alike.calls += count / steps
             alike.time_us += time_us / steps
     heaviest = sorted(runs.items(), key=lambda entry: -entry[1].time_us)
-    shapes = tuple(
+    listed = tuple(
         Shape(
             inputs=tuple(map(type_of, inputs)),
             outputs=tuple(map(type_of, outputs)),
@@ -57,31 +71,26 @@ def shapes_of(
         )
         for (inputs, outputs), alike in heaviest
     )
-    drawn = next((alike for _, alike in heaviest if alike.proposal.ops == ops), None)
-    if drawn is None:
-        return shapes, ("",) * len(ops)
-    results = tensors_by_row(capture, drawn.proposal.positions[drawn.first], "output")
-    return shapes, tuple(str(written[0]) if written else "" for written in results)
+    drawn = next((alike.positions for _, alike in heaviest if alike.ops == ops), ())
+    results = tuple(str(written[0]) if written else "" for _, written in map(capture.tensors, drawn))
+    unlisted = int(np.concatenate([each.counts for each in found])[~is_read].sum())
+    return Shapes(listed, unlisted / steps, results or ("",) * len(ops))
 
 
-def _alike(capture: Capture, positions: Integers) -> tuple[list[int], list[int], list[float]]:
-    """For each set of rows whose tensors are the same: the first row's place, their number and their time."""
-    if len(positions) == 1:  # as everywhere in a capture that does not repeat, so it is worth sparing NumPy
-        return [0], [1], [sum(map(capture.duration_us.item, positions[0].tolist()))]
+class _Alike(NamedTuple):
+    """For each set of sites whose tensors are the same: the first one's positions, their number and time."""
+
+    sites: Integers
+    counts: Integers
+    times_us: Floats
+
+
+def _alike(capture: Capture, positions: Integers) -> _Alike:
     codes = np.concatenate([capture.table.text(column).codes[positions] for column in _SHAPE_COLUMNS], axis=1)
     firsts, group = distinct_rows(codes)
     times_us = np.bincount(group, capture.duration_us[positions].sum(axis=1))
-    return firsts.tolist(), np.bincount(group).tolist(), times_us.tolist()
+    return _Alike(positions[firsts], np.bincount(group), np.asarray(times_us, float))
 
 
-def _at(capture: Capture, sites: Integers, side: str, slots: Sequence[Slot]) -> list[Tensors]:
-    """For each site. Only the members that `slots` names are read."""
-    members = sorted({member for member, _ in slots})
-    sides = list(tensors_by_row(capture, sites[:, members].ravel(), side))
-    places = [(members.index(member), slot) for member, slot in slots]
-    return [
-        tuple(
-            [own[slot] for at, slot in places if (own := sides[site * len(members) + at]) and slot < len(own)]
-        )
-        for site in range(len(sites))
-    ]
+def _at(sides: Sequence[Tensors | None], slots: Sequence[Slot]) -> Tensors:
+    return tuple([side[slot] for member, slot in slots if (side := sides[member]) and slot < len(side)])

@@ -17,7 +17,6 @@ from pytest_fusionscope.capture.repeats import (
     PeriodicStretch,
     distinct_rows,
     find_runs,
-    numbered_as_they_appear,
 )
 from pytest_fusionscope.capture.table import Integers, Mask
 
@@ -92,7 +91,7 @@ def split_by(capture: Capture, block: Block, marks: Integers) -> Iterator[Block]
     if block.pieces:
         yield from _of_pieces(capture, regrouped(capture, Pooled(block.rows, block.pieces), marks))
         return
-    kinds = numbered_as_they_appear(distinct_rows(marks)[1])
+    kinds = distinct_rows(marks)[1]
     continues = block.continues & (kinds == np.roll(kinds, -1))
     for kind in range(kinds.max() + 1):
         yield _of_repeats(capture, block.rows[kinds == kind], continues[kinds == kind], block.waits)

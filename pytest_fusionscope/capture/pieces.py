@@ -204,7 +204,8 @@ def _limits(capture: Capture, rows: Integers, starts: Integers, piece: Integers)
 
 def _since_equal(values: Integers, owner: Integers) -> Integers:
     """How far back the last equal value of the same piece lies, or 0."""
-    order = np.argsort(values, kind="stable")
+    # With the piece first, the keys are nearly in order already.
+    order = np.argsort((owner << 32) + values % (2**32 - 5), kind="stable")
     later, earlier = order[1:], order[:-1]
     distance = np.zeros(len(values), np.int64)
     distance[later] = (later - earlier) * (

@@ -84,12 +84,12 @@ def numbered_as_they_appear(values: np.ndarray) -> Integers:
 
 
 def distinct_rows(matrix: Integers) -> tuple[Integers, Integers]:
-    """The first of each kind of row, and each row's kind. Sorting hashes is far quicker than sorting rows."""
+    """The first of each kind of row, and each row's kind, in order. Hashes sort far quicker than rows."""
     if (matrix == matrix[0]).all():
         return np.zeros(1, int), np.zeros(len(matrix), int)
     hashes = scrambled(scrambled(np.arange(matrix.shape[1])).view(np.int64) + matrix).sum(axis=1)
     _, firsts, kinds = np.unique(hashes, return_index=True, return_inverse=True)
-    return firsts, kinds
+    return np.sort(firsts), np.argsort(np.argsort(firsts))[kinds]
 
 
 def scrambled(tokens: Integers) -> np.ndarray:

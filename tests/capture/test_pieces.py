@@ -120,8 +120,11 @@ def test_a_saturated_sum_is_not_pooled_with_an_unsaturated_one_of_like_kernels()
     assert found == [([[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11], [12, 13, 14, 15]], (0, 2))]
 
 
-def test_every_shape_of_an_item_is_listed(monkeypatch):
+@pytest.mark.parametrize(("sites", "unlisted"), [(1000, 0), (1100, 100)])
+def test_the_sites_past_an_items_thousand_heaviest_shapes_are_counted(monkeypatch, sites, unlisted):
     monkeypatch.setattr(blocks, "MAX_REMAINDER_KERNELS", 10)
-    kernels = [kernel for rows in np.random.default_rng(0).permutation(1100) + 2 for kernel in chain(rows)]
+    sizes = np.random.default_rng(0).permutation(sites) + 2
+    kernels = [kernel for rows in sizes for kernel in chain(rows, us=10 if rows < 1002 else 9)]
     [item] = analysis_of(made([kernels])).plan
-    assert [(shape.calls, shape.time_us) for shape in item.shapes] == [(1, 20)] * 1100
+    assert [(shape.calls, shape.time_us) for shape in item.shapes] == [(1, 20)] * 1000
+    assert item.unlisted_calls == unlisted
