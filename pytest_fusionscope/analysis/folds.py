@@ -36,14 +36,18 @@ def folds(view: BlockView) -> Iterator[Proposal | None]:
         if not conv.recorded:
             s.condition("the model must be in eval mode, and nothing else may read the convolution's result")
             s.condition("the convolution must use its stored weight as it is, and be called only here")
-        if is_transposed and not conv.recorded:
-            s.condition("the convolution must have one group")
+        else:
+            s.condition("no code outside the recorded step may call the convolution or use its weight")
+        # A trace without arguments has one name for both kinds, and knows the result of neither.
+        may_be_either = name == "Convolution" and not (conv.recorded or graph.kernels[position].outputs)
+        if not conv.recorded and (is_transposed or may_be_either):
+            s.condition("a transposed convolution must have one group")
         s.also_replaces(conv.recorded)
         s.also_replaces(norm.recorded)
         s.take("conv", conv.recorded)
         s.take("x", conv.operand("input"))
         s.give("y", norm)
-        transpose = "True" if is_transposed else None
+        transpose = "True" if is_transposed else "conv.transposed" if may_be_either else None
         s.once(_from_tensors(norm.inner, s, transpose) if norm.inner else _from_module(norm, s, transpose))
         yield removal_at(view, _FOLD_TRANSPOSED if is_transposed else _FOLD, site, s, "y = conv(x)")
 

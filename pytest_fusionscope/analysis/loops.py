@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -62,7 +63,7 @@ def loop_proposals(capture: Capture, explainer: Explainer | None) -> Iterator[Pr
     shapes = capture.table.text("input_shapes").codes
     for run in find_runs(tokens, _LONGEST_BODY):
         if run.coverage >= _LEAST_TURNS * run.period:
-            turns = positions[run.start : run.start + run.coverage].reshape(-1, run.period)
+            turns = _turns(capture, positions[run.start : run.end], run.period)
             loops[capture.op.codes[turns[0]].tobytes(), shapes[turns].tobytes()].append(turns)
     for runs in loops.values():
         body = [stems[code] for code in capture.op.codes[runs[0][0]].tolist()]
@@ -73,6 +74,30 @@ def loop_proposals(capture: Capture, explainer: Explainer | None) -> Iterator[Pr
                 yield from _over_tensors(capture, runs, body, explainer)
         except MisfitError:
             continue
+
+
+def _turns(capture: Capture, rows: Integers, period: int) -> Integers:
+    """A row for each turn. The kernels before a loop may look like the end of a turn, so its start is sought.
+
+    A turn over a list starts at a tensor, and keeps to that tensor's shape.
+    """
+    cuts = [rows[at : len(rows) - (len(rows) - at) % period].reshape(-1, period) for at in range(period)]
+    if period == 1 or any(stem(capture.op[row]) in _SYNCS for row in rows[:period].tolist()):
+        return cuts[0]
+    shapes = {row: _largest_input(capture, row) for row in rows.tolist()}
+
+    def cost(turns: Integers) -> tuple[int, bool]:
+        mixed = sum(len({shapes[row] for row in turn} - {()}) > 1 for turn in turns.tolist())
+        # Each turn that is left out counts too, lest a cut win by having fewer.
+        return mixed - len(turns), not shapes[turns[0, 0]]
+
+    return min(cuts, key=cost)
+
+
+def _largest_input(capture: Capture, row: int) -> tuple[int, ...]:
+    """Its shape, which is empty for a number."""
+    shapes = (tensor.shape or () for tensor in capture.tensors(row)[0] or ())
+    return max((shape for shape in shapes if math.prod(shape) > 1), key=math.prod, default=())
 
 
 def _recorded_turns(capture: Capture, run: Integers, explainer: Explainer | None) -> list[list[Recorded]]:

@@ -26,13 +26,17 @@ _RECOMPUTED = 1.7
 def passes(capture: Capture) -> Labels | None:
     """For each kernel of the critical stream. None unless the capture shows a backward pass.
 
-    A kernel goes with the nearest one that is sure: a gradient, or an operator whose gradient runs too.
+    A trace says which kernels autograd launched. Otherwise a kernel goes with the nearest one that is sure:
+    a gradient, or an operator whose gradient runs too.
     """
     rows, op = capture.critical.rows, capture.op
     forwards = {stem(re.split("Grad|Backprop|Backward", name)[0]) for name in op.values if is_backward(name)}
     backward = op.where(map(is_backward, op.values))[rows]
     forward = op.where(stem(name) in forwards and not is_backward(name) for name in op.values)[rows]
-    if not (capture.trains and backward.any() and forward.any()):
+    by_autograd = capture.table.number("backward")[rows] == 1
+    if is_stated := bool(by_autograd.any()):
+        backward, forward = by_autograd, forward & ~by_autograd
+    elif not (capture.trains and backward.any() and forward.any()):
         return None
     updates = op.where(bool(_UPDATES.search(stem(name))) for name in op.values)[rows]
     heavy = capture.in_families(*CUBE_FAMILIES)[rows] | backward
@@ -42,14 +46,19 @@ def passes(capture: Capture) -> Labels | None:
         sure = low + np.flatnonzero(backward[low:high] | forward[low:high])
         if not len(sure):
             continue
-        in_backward = _with_recomputation(backward[sure])
-        codes[low:high] = in_backward[np.searchsorted((sure[:-1] + sure[1:]) / 2, np.arange(low, high))]
+        in_backward = backward[sure] if is_stated else _with_recomputation(backward[sure])
+        nearest = np.searchsorted((sure[:-1] + sure[1:]) / 2, np.arange(low, high))
+        codes[low:high] = backward[low:high] if is_stated else in_backward[nearest]
         # Without step ids, one "step" holds several iterations, each with its optimiser.
         for end in np.flatnonzero(in_backward & ~np.append(in_backward[1:], False)).tolist():
             last, following = int(sure[end]), int(sure[end + 1]) if end + 1 < len(sure) else high
-            if len(found := last + np.flatnonzero(updates[last:following])):
+            if len(found := last + 1 + np.flatnonzero(updates[last + 1 : following])):
                 first = int(found[0])
-                if stem(op[rows[first]]) == "axpy":  # plain SGD: its momentum comes before, in common kernels
+                if is_stated:
+                    first = last + 1
+                elif (
+                    stem(op[rows[first]]) == "axpy"
+                ):  # plain SGD: its momentum comes before, in common kernels
                     first = last + int(np.flatnonzero(heavy[last:first])[-1:].sum()) + 1
                 stop = high if following == high else int(found[-1]) + 1
                 codes[last:first], codes[first:stop], codes[stop:following] = 1, 2, 0

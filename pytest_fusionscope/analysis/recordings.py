@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from pytest_fusionscope.base.collected import collected_beside
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.validation import LaterSchemaError
@@ -51,14 +52,20 @@ class Recordings:
         found = self._named or next((_read(path, FusionscopeError) for path in beside if path.exists()), None)
         if not isinstance(found, _NamedFile):
             return Evidenced(self._clues, None, (found,) if found else ())
-        recording = Recording(*found, runs_as_recorded=capture.backend.runs_as_recorded)
-        explainer = Explainer(recording, trains=capture.trains)
         blocks = parts or [part_of(capture, block) for block in find_blocks(capture)]
         beside_the_blocks = int((capture.warm & ~capture.communication & ~capture.on_critical_stream).sum())
-        fit = explainer.fit(
-            blocks, sum(len(part.kernels) * part.repeats for part in blocks) + beside_the_blocks
-        )
+        kernels = sum(len(part.kernels) * part.repeats for part in blocks) + beside_the_blocks
+        fits = ((each, each.fit(blocks, kernels)) for each in self._explainers(capture, found))
+        explainer, fit = max(fits, key=lambda each: each[1].aligned_pct)
         return Evidenced(replace(self._clues, explainer=explainer if fit.aligned_pct else None), *fit)
+
+    def _explainers(self, capture: Capture, found: _NamedFile) -> Iterator[Explainer]:
+        """Code under torch.compile may have been fused, or run as it stands, as some of its backends do."""
+        is_collected = not self._named and collected_beside(capture.files[0]) is not None
+        as_recorded = capture.backend.runs_as_recorded
+        for compiles in (True, False) if any(place.compiled for place in found.file.places) else (False,):
+            recording = Recording(*found, runs_as_recorded=as_recorded, compiles=compiles)
+            yield Explainer(recording, trains=capture.trains, is_collected=is_collected)
 
 
 def part_of(capture: Capture, block: Block) -> Part:

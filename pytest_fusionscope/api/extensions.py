@@ -18,6 +18,7 @@ from pytest_fusionscope.capture.backend import Backend
 from pytest_fusionscope.catalogue.entry_checks import check_entry
 from pytest_fusionscope.catalogue.extension_types import CaptureReader, Family, Pattern
 from pytest_fusionscope.catalogue.extensions import Catalogue
+from pytest_fusionscope.catalogue.guarded_entries import Guard
 from pytest_fusionscope.catalogue.operators import FAMILY_NAMES, stem
 from pytest_fusionscope.catalogue.pattern_language import as_entry, check_pattern
 from pytest_fusionscope.catalogue.ready_made import Motif, ReadyMade
@@ -81,11 +82,12 @@ def load_extensions(extensions: Iterable[object] = ()) -> tuple[Catalogue, list[
             raise FusionscopeError(f"{who}: operators must be a list of names, not one string")
         families.update({stem(op): OpFamily(family.name) for op in family.operators})
     entries: list[ReadyMade | Motif] = []
+    guard = Guard()
     for who, pattern in _results(manager.hook.fusionscope_patterns, Pattern, Motif, ReadyMade):
         motif = pattern.motif if isinstance(pattern, ReadyMade) else pattern
         if problem := check_pattern(pattern) if isinstance(pattern, Pattern) else check_entry(pattern):
             raise FusionscopeError(f"{who}: pattern {getattr(motif, 'name', motif)!r} {problem}")
-        entries.append(as_entry(pattern) if isinstance(pattern, Pattern) else pattern)
+        entries.append(as_entry(pattern) if isinstance(pattern, Pattern) else guard.entry(who, pattern))
     readers = [reader for _, reader in _results(manager.hook.fusionscope_capture_readers, CaptureReader)]
     # A later backend is asked first, as Ascend's takes any file that is left.
     backends = [backend for _, backend in _results(manager.hook.fusionscope_backends, Backend)][::-1]
@@ -96,7 +98,10 @@ def _results(hook: pluggy.HookCaller, *expected: type) -> list[tuple[str, Any]]:
     results = []
     for implementation in hook.get_hookimpls():
         who = f"{hook.name} in {implementation.plugin_name}"
-        returned: Any = implementation.function() or ()
+        try:
+            returned: Any = implementation.function() or ()
+        except FusionscopeError as error:
+            raise FusionscopeError(f"{who}: {error}") from error
         for value in returned if isinstance(returned, Iterable) else [returned]:
             if not isinstance(value, expected):
                 names = " or ".join(kind.__name__ for kind in expected)

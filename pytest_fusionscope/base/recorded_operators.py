@@ -52,6 +52,18 @@ class View(Struct, omit_defaults=True, gc=False):
         return math.prod(size for size, stride in zip(self.shape or (), self.strides, strict=False) if stride)
 
     @property
+    def order(self) -> object:
+        """Equal for views that walk the same elements in the same order, a broadcast's repeats aside."""
+        axes: list[tuple[int, int]] = []
+        for size, stride in zip(self.shape or (), self.strides, strict=False):
+            if size == 1 or stride == 0:
+                continue
+            if axes and axes[-1][1] == size * stride:
+                size *= axes.pop()[0]
+            axes.append((size, stride))
+        return self.offset, tuple(axes)
+
+    @property
     def is_contiguous(self) -> bool:
         expected = 1
         for size, stride in zip(reversed(self.shape or ()), reversed(self.strides), strict=False):

@@ -33,6 +33,8 @@ class Launch(NamedTuple):
     parts: tuple[str, ...] = ()
     # It is a conversion that a compiler put round another operator.
     is_inserted: bool = False
+    # torch.compile made it, from operators that its name does not list.
+    is_compiled: bool = False
 
 
 class Backend(ABC):

@@ -28,10 +28,33 @@ def _problems(entry: ReadyMade | Motif) -> Iterator[str]:
         for field in ("hazards", "returns", "takes"):
             if isinstance(getattr(motif, field), str):
                 yield f"needs a list for `{field}`, not one string"
-        for name in sorted(set(motif.returns).difference(*map(_operator_names, motif.forms))):
+        for name in sorted(set(motif.returns).difference(*(_names(form, (Op,)) for form in motif.forms))):
             yield f"returns {name!r}, but no operator of its forms is named so"
-    if isinstance(entry, ReadyMade) and not all(isinstance(need, Need) for need in entry.needs):
+        # The default of `takes` is no claim that there is an x.
+        for name in sorted(set(motif.takes) - names_in(motif)) if motif.takes != Motif.takes else ():
+            yield f"takes {name!r}, but no value of its forms is named so"
+        if not callable(motif.where):
+            yield "needs a function of the match for `where`"
+    if isinstance(entry, ReadyMade):
+        yield from _operator_problems(entry)
+
+
+def _operator_problems(entry: ReadyMade) -> Iterator[str]:
+    is_a_list = isinstance(entry.needs, tuple | list) and not isinstance(entry.needs, Need)
+    if not (is_a_list and all(isinstance(need, Need) for need in entry.needs)):
         yield "needs a list of Need values for `needs`"
+        return
+    for holds, condition, miss in entry.needs:
+        if not (callable(holds) and isinstance(condition, str) and isinstance(miss, str | None)):
+            yield "has a malformed Need; give a function of the match, then its condition and miss as text"
+    if not (entry.write is None or callable(entry.write)):
+        yield "needs a function of the match and the draft for `write`"
+
+
+def names_in(motif: Motif) -> frozenset[str]:
+    """Of the values and the operators of all its forms."""
+    forms = (*motif.forms, *motif.beside, *motif.perhaps_beside)
+    return frozenset(name for form in forms for name in _names(form, (Op, Value)))
 
 
 def _expression_problems(expression: object) -> Iterator[str]:
@@ -45,11 +68,11 @@ def _expression_problems(expression: object) -> Iterator[str]:
         yield from _expression_problems(part)
 
 
-def _operator_names(expression: object) -> Iterator[str | None]:
-    if isinstance(expression, Op):
+def _names(expression: object, kinds: tuple[type[Op | Value], ...]) -> Iterator[str]:
+    if isinstance(expression, kinds) and expression.name:
         yield expression.name
     for part in _parts(expression):
-        yield from _operator_names(part)
+        yield from _names(part, kinds)
 
 
 def _parts(expression: object) -> tuple[object, ...]:

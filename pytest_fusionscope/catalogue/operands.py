@@ -45,6 +45,8 @@ class Bound(NamedTuple):
     reads: tuple[Bound, ...] = ()
     # Among `reads`: a recording shows that the reader takes a part of this result, or another order.
     is_rearranged: bool = False
+    # Among `reads`: this result's shape as it was made, and as the reader takes it.
+    reshaped: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     # For an operator that was rejoined from smaller ones, their match.
     inner: Operands | None = None
     # The name that the pattern gives it.
@@ -63,6 +65,13 @@ class Bound(NamedTuple):
     def is_cast_outside(self) -> bool:
         """For a value: a Cast that the match does not hold gives it."""
         return "cast" in self.made_by and not self.casts and self.outer == self.tensor
+
+    def is_regrouped(self, axes: int = 1) -> bool:
+        """Among `reads`: a view changes so many last axes. A statistic may gain or lose an axis of 1."""
+        made, read = self.reshaped or ((), ())
+        if math.prod(made) != math.prod(read) or {made[-1:], read[-1:]} & {(), (1,)}:
+            return False
+        return made[-axes:] != read[-axes:]
 
     def argument(self, *names: str, default: Any = None) -> Any:
         """A recorded number, axis or word. None if it is not known."""
@@ -115,6 +124,15 @@ class Operands:
         return any(read.is_rearranged for step in self.steps for read in step.reads)
 
     @property
+    def regroups(self) -> bool:
+        """Its rows are not the same throughout, and an operator depends on them. Pointwise ones do not."""
+        reads = [read for step in self.steps for read in step.reads]
+        values = (read for read in reads if read.name and not read.words)
+        widths = {((read.name, math.prod(read.shape)), read.shape[-1]) for read in values if read.shape}
+        is_regrouped = len(widths) > len(dict(widths)) or any(read.is_regrouped() for read in reads)
+        return is_regrouped and any(map(_depends_on_rows, self.steps))
+
+    @property
     def cuts_a_gradient(self) -> bool:
         """A recording shows that a gradient flows along some of its links, and is cut on another."""
         # What only chooses indices has no gradient to lose.
@@ -161,8 +179,11 @@ class Operands:
     def has(self, name: str, word: str = "") -> bool:
         return name in self.bound and (not word or word in self.bound[name].words)
 
+    def _bound(self, name: str) -> Bound:
+        return self.bound[name]
+
     def tensor(self, name: str) -> Tensor:
-        return _known(self.bound[name].tensor)
+        return _known(self._bound(name).tensor)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.tensor(name).shape or ()
@@ -175,16 +196,16 @@ class Operands:
 
     def dtype(self, name: str) -> str:
         """As the ready-made operator would be given it."""
-        return _known(self.bound[name].outer or self.bound[name].tensor).dtype
+        return _known(self._bound(name).outer or self._bound(name).tensor).dtype
 
     def inputs(self, name: str) -> Tensors:
-        inputs = self.bound[name].inputs
+        inputs = self._bound(name).inputs
         if not inputs:
             raise UnrecordedError
         return tuple(map(_known, inputs))
 
     def same(self, one: str, other: str) -> bool:
-        return self.bound[one].source is not None and self.bound[one].source == self.bound[other].source
+        return self._bound(one).source is not None and self._bound(one).source == self._bound(other).source
 
     def is_row_vector(self, name: str, of: str) -> bool:
         """One value for each position along the last axis."""
@@ -194,6 +215,11 @@ class Operands:
         """One value for each row, taken over the last axis."""
         rows, shape = self.shape(of)[:-1], self.shape(name)
         return self.size(name) == math.prod(rows) and (shape[-1:] in ((1,), ()) or shape == rows)
+
+
+def _depends_on_rows(step: Bound) -> bool:
+    sizes = {math.prod(read.shape or ()) for read in step.reads} - {1}
+    return len(sizes) > 1 or step.words.isdisjoint({"@elementwise", "@activation"})
 
 
 def _known(tensor: Tensor | None) -> Tensor:

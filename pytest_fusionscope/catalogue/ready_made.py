@@ -97,6 +97,8 @@ class ReadyMade:
     serves_backward: bool = False
     # Whether `write` checks for itself how its operators view each other's results.
     follows_views: bool = False
+    # Whether `write` checks for itself a view that makes rows longer or shorter, as a split into heads does.
+    follows_rows: bool = False
     # The oldest release that has the call.
     since: Release | None = None
     # Of the plan's item, where "call this for that" would not say what to do.
@@ -158,6 +160,8 @@ class ReadyMade:
             yield _WHOLE_GRADIENT
         if not (self.motif.is_backward or self.follows_views):
             yield _AS_WRITTEN
+        if not (self.motif.is_backward or self.follows_rows):
+            yield _SAME_ROWS
 
     def _needs_of_the_run(self, possible: tuple[Chip, ...]) -> list[Need]:
         needs = []
@@ -188,6 +192,7 @@ _WHOLE_GRADIENT = Need(
     lambda m: not (m.trains and m.cuts_a_gradient), "", "the code detaches a tensor, and the call would not"
 )
 _AS_WRITTEN = Need(lambda m: not m.rearranges, "", "a result is sliced or transposed on its way")
+_SAME_ROWS = Need(lambda m: not m.regroups, "", "a view changes the last axis between its operators")
 # With the chip unknown, an operator that all of these have needs no word about chips.
 _USUAL_CHIPS = (Chip.A2, Chip.A3, Chip.ASCEND_950)
 

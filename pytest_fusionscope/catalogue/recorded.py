@@ -49,7 +49,7 @@ class RecordedTensor:
             return False
         writer, slot = self.view.writers[0]
         written = self.operators[writer].outputs[slot]
-        return written is not None and _order(written) == _order(self.view)
+        return written is not None and written.order == self.view.order
 
     def before_copies(self) -> RecordedTensor:
         """The tensor that was cast or cloned to give it, however many times."""
@@ -66,14 +66,25 @@ class RecordedTensor:
 
     @property
     def is_shared(self) -> bool:
-        """More than one call of the forward pass reads its memory, as with a tied weight."""
-        storage = self.before_copies().view.storage
-        last = max(
-            (at for at, each in enumerate(self.operators) if each.backward), default=len(self.operators)
-        )
-        forward = (each for each in self.operators[:last] if not each.backward)
-        places = {each.place for each in forward if any(view.storage == storage for view in each.inputs)}
-        return len(places) > 1
+        """The forward pass uses its memory in more than one way, as with a tied weight.
+
+        Running the same code again is one way. Two calls on one line are told apart by what follows them.
+        """
+        storage, operators = self.before_copies().view.storage, self.operators
+        last = max((at for at, each in enumerate(operators) if each.backward), default=len(operators))
+        uses = [
+            Recorded.at(operators, at)
+            for at, each in enumerate(operators[:last])
+            if not each.backward and any(view.storage == storage for view in each.inputs)
+        ]
+        return len(uses) > 1 and len(set(map(_setting, uses))) > 1
+
+    @property
+    def selection(self) -> tuple[object, ...]:
+        """Equal for two reads of one result that take the same elements in the same order, copies aside."""
+        source = self.before_copies()
+        maker = source.maker
+        return (source.view.order, *(maker.inputs[0].selection if maker and maker.is_copy else ()))
 
     @property
     def spreads_along_rows(self) -> bool:
@@ -82,7 +93,7 @@ class RecordedTensor:
 
     def is_same(self, other: RecordedTensor) -> bool:
         mine, theirs = self.view, other.view
-        return (mine.storage, mine.writers, _order(mine)) == (theirs.storage, theirs.writers, _order(theirs))
+        return (mine.storage, mine.writers, mine.order) == (theirs.storage, theirs.writers, theirs.order)
 
     def viewed(
         self, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
@@ -108,18 +119,6 @@ def _of_its_kind(name: str, value: Argument) -> Any:
     if name in _NUMBERS and not isinstance(value, int | float):
         return None
     return value
-
-
-def _order(view: View) -> object:
-    """Equal for views that walk the same elements in the same order, a broadcast's repeats aside."""
-    axes: list[tuple[int, int]] = []
-    for size, stride in zip(view.shape or (), view.strides, strict=False):
-        if size == 1 or stride == 0:
-            continue
-        if axes and axes[-1][1] == size * stride:
-            size *= axes.pop()[0]
-        axes.append((size, stride))
-    return view.offset, axes
 
 
 @dataclass(frozen=True)
@@ -212,6 +211,16 @@ class Recorded:
     @property
     def _first_shape(self) -> tuple[int, ...]:
         return next((each.shape for each in self.inputs if each.view.elements and each.shape), (1,))
+
+
+def _setting(call: Recorded) -> object:
+    """The call, the next one and its readers, each with its place and the stored tensors that it takes."""
+    following = call.operators[call.index : call.index + 2]
+    return tuple(
+        (each.name, each.place, *(v.storage for v in each.inputs if v.source in ("parameter", "buffer")))
+        for each in (*following, *(reader.operator for reader in call.readers()))
+        if not each.backward
+    )
 
 
 class Halves(NamedTuple):

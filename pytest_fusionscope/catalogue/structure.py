@@ -6,11 +6,13 @@ operands and with the Casts and copies in between.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
+from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.catalogue.operators import stem
 
 
@@ -57,6 +59,8 @@ class InOrder:
 
 
 def _words(words: str) -> frozenset[str]:
+    if not (isinstance(words, str) and re.fullmatch(r"[\w\s@:.-]+", words)):
+        raise FusionscopeError(f"op takes its words first, in one string such as 'Square Pow', not {words!r}")
     return frozenset(word if word.islower() else stem(word) for word in words.split())
 
 

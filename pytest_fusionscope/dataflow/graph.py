@@ -59,6 +59,8 @@ class Graph:
     opening: int = 0
     # The first kernel of each decomposed norm.
     norm_entries: frozenset[int] = frozenset()
+    # The kernels inside a ready-made operator whose result its call returns too.
+    returned: frozenset[int] = frozenset()
     # For the kernels that a recording explains, which is applied once the ring is opened.
     facts: Mapping[int, Facts] = field(default_factory=dict)
     # For a block of pieces that ran apart and share no tensor: the position at which each starts.
@@ -120,6 +122,8 @@ class Graph:
 
     def keeps_store(self, member: int) -> bool:
         """An Add that feeds a norm is the residual, which the next layer reads again."""
+        if member in self.returned:
+            return True
         return "add" in self.kernels[member].words and any(
             self.kernels[self.ring.fold(link.consumer)].family == OpFamily.NORM
             or self.ring.fold(link.consumer) in self.norm_entries
@@ -151,6 +155,7 @@ class Graph:
             origins=[*self.origins, *self.origins],
             facts={**self.facts, **{at + len(self): facts for at, facts in self.facts.items()}},
             norm_entries=self.norm_entries | {entry + len(self) for entry in self.norm_entries},
+            returned=self.returned | {member + len(self) for member in self.returned},
         )
 
 

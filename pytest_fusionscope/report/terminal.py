@@ -152,7 +152,7 @@ def _tags(unit: Unit) -> Iterator[str]:
     if unit.table == 2:
         yield "increment"
     if unit.cube_slack_us:
-        yield f"{unit.cube_slack_us:.0f} us of it needs a faster Cube"
+        yield f"{unit.cube_slack_us:.0f} us of it needs a faster matrix product"
     if unit.operator_name:
         yield f"ready-made: {unit.operator_name}"
     yield from dict.fromkeys(advice.action for advice in unit.advice)
@@ -186,6 +186,8 @@ def theory_lines(summary: TheorySummary) -> Iterator[str]:
     )
     for why, time_us in summary.unanchored_us.items():
         yield f"  unanchored, {why}: {time_us:,.1f} us"
+    if not summary.bound_type_checked:
+        return
     differing = summary.bound_type_disagrees
     listed = ", ".join(f"{op} x{count}" for op, count in list(differing.items())[:8])
     yield (

@@ -13,7 +13,15 @@ from pytest_fusionscope.scope.flow import Flow, Node
 from pytest_fusionscope.scope.matches import Match, as_match
 from pytest_fusionscope.scope.objections import leaves_and_returns
 from pytest_fusionscope.scope.run import Run
-from pytest_fusionscope.scope.search import Laid, Memo, Search, feeding_words, leading_words, needed_words
+from pytest_fusionscope.scope.search import (
+    Laid,
+    Memo,
+    Search,
+    feeding_words,
+    leading_words,
+    needed_words,
+    reads_a_result_twice,
+)
 from pytest_fusionscope.scope.sequences import find_in_order
 
 # A reading with fewer guessed edges is tried everywhere before one with more.
@@ -31,7 +39,8 @@ def find(flow: Flow, motif: Motif, run: Run) -> list[Match]:
         # Of several that stand side by side, the last finds the others.
         roots = _roots(flow, form, motif)[:: -1 if motif.beside else 1]
         memo = Memo({}, {})
-        for most_guesses in (_GUESSES if motif.distinctive else _GUESSES[:1]) if roots else ():
+        passes = len(_GUESSES) if motif.distinctive else 1 + reads_a_result_twice(form)
+        for most_guesses in _GUESSES[:passes] if roots else ():
             finder = _Finder(flow, motif, run, most_guesses, taken, memo if most_guesses else Memo({}, {}))
             tried = roots if most_guesses else _firmly_fed(flow, form, motif, roots)
             for node in (node for position in tried for node in flow.nodes_at(position)):

@@ -18,6 +18,13 @@ from pytest_fusionscope.dataflow.likeness import data_inputs
 # How far back a pattern may look for a producer that the links do not give.
 _GUESS_REACH = 16
 _BINARY = frozenset({"sum", "difference", "product", "quotient", "maximum", "minimum"})
+# c / x, c - x and c ** x.
+_WITH_THE_NUMBER_FIRST = {
+    "div": "reciprocal",
+    "sub": "complement",
+    "rsub": "complement",
+    "pow": "exponential",
+}
 
 
 class Operand(NamedTuple):
@@ -78,9 +85,9 @@ class Flow:
         for words, positions in alike.items():
             for word in pattern_words(words, None):
                 self.at_word[word] += positions
-        # A Div is a reciprocal if its scalar is divided.
-        if "div" in self.at_word:
-            self.at_word["reciprocal"] += self.at_word["div"]
+        for word, reversal in _WITH_THE_NUMBER_FIRST.items():
+            if word in self.at_word:
+                self.at_word[reversal] += self.at_word[word]
         for position, added in further_words.items():
             for word in added:
                 self.at_word[word].append(position)
@@ -184,14 +191,25 @@ class Flow:
         words = pattern_words(kernel.words, None if operands is None else len(operands))
         if operands is None and kernel.launch.call == "Adds":
             words -= {"sum"}
-        if "div" in words and "scale" in words and operands and operands[0].slot:  # the scalar is divided
-            words = words - {"scale"} | {"reciprocal"}
+        if "rsub" in words and operands:
+            operands = operands[::-1]
+        if self._takes_a_number_first(position, operands):
+            words = _with_the_number_first(words)
         if kernel.launch.call.startswith("Inplace"):
             words |= {"@inplace"}
         if facts := self.graph.facts.get(position):
             words |= facts.words
         words = _told_apart(words.union(self._further.get(position, ())), operands, result)
         return (Node((position,), words, operands, result),)
+
+    def _takes_a_number_first(self, position: int, operands: Sequence[Operand] | None) -> bool:
+        kernel, facts = self.graph.kernels[position], self.graph.facts.get(position)
+        if operands and (len(operands) > 1 or operands[0].slot):
+            return len(operands) == 1
+        # A trace lists no number among the inputs, and a capture without shapes lists nothing.
+        if "rsub" in kernel.words or kernel.launch.call.startswith("Rsub"):
+            return True
+        return bool(facts and "pow" in kernel.words and [v.argument for v in facts.operands] == ["exponent"])
 
     def _operands(self, position: int, kernel: Kernel) -> tuple[Operand, ...] | None:
         if kernel.family is OpFamily.FILL:
@@ -205,6 +223,13 @@ class Flow:
             found = [each for each in found if each.tensor and each.tensor.dtype != "INT64"]
         # Scalars are too alike to be linked by shape, so a kernel that reads nothing else has only its order.
         return tuple(found) or None
+
+
+def _with_the_number_first(words: frozenset[str]) -> frozenset[str]:
+    """It keeps only its family, so that no pattern for x - c or x / c takes it."""
+    reversals = {reversal for word, reversal in _WITH_THE_NUMBER_FIRST.items() if word in words}
+    kept = {word for word in words if word.startswith("@") or word == "rsub"}
+    return frozenset(kept | reversals) if reversals else words
 
 
 def _told_apart(
@@ -232,6 +257,8 @@ def _fused_nodes(
         tensors = [operand.tensor for operand in own if operand.tensor]
         result = max(tensors, key=lambda tensor: tensor.elements or 0, default=None)
         words = words_of(part, len(own) if operands else None)
+        if len(own) == 1 and own[0].slot:
+            words = _with_the_number_first(words)
         if kernel.outputs and (index == len(parts) - 1 or words & {"cast", "@reduction"}):
             last = kernel.outputs[-1]
             result = result._replace(dtype=last.dtype) if result and "cast" in words else last

@@ -12,7 +12,7 @@ from pytest_fusionscope.dataflow.graph import Link, Members
 from pytest_fusionscope.scope.bindings import Agreement, agreement
 from pytest_fusionscope.scope.copies import take_copies, take_neighbours, takes_whole_kernels
 from pytest_fusionscope.scope.flow import Flow, Node, Operand
-from pytest_fusionscope.scope.operands import first_look, in_full
+from pytest_fusionscope.scope.operands import first_look, in_full, reads_other_views
 from pytest_fusionscope.scope.run import Run
 from pytest_fusionscope.scope.search import Laid
 
@@ -49,7 +49,7 @@ def as_match(flow: Flow, motif: Motif, laid: Laid, most_guesses: int, run: Run) 
     if not is_the_motif(motif, first_look(flow, laid, run)) or not (agreed := agreement(flow, motif, laid)):
         return None
     guesses = max(laid.guesses, agreed.cost)
-    if guesses > min(most_guesses, len(laid.nodes) - 2 + len(motif.beside)) and guesses:
+    if guesses > min(most_guesses, _affordable(motif, laid)) or reads_other_views(flow.graph, motif, laid):
         return None
     nodes = list(dict.fromkeys((*laid.nodes, *laid.copies)))
     links = [*_links(flow, laid)]
@@ -83,6 +83,13 @@ def as_match(flow: Flow, motif: Motif, laid: Laid, most_guesses: int, run: Run) 
         weakest(link.evidence for link in links) if links else _without_links(flow, laid, by_order),
         tuple(dict.fromkeys(doubts)),
     )
+
+
+def _affordable(motif: Motif, laid: Laid) -> int:
+    """How many guesses it may take. Shapes never show a second reading of a result, so any motif may ask."""
+    firmly_read = {edge.source for edge in laid.edges if not edge.guessed}
+    second_readings = sum(edge.guessed and edge.source in firmly_read for edge in laid.edges)
+    return max(second_readings, len(laid.nodes) - 2 + len(motif.beside) if motif.distinctive else 0)
 
 
 def _without_links(flow: Flow, laid: Laid, by_order: bool) -> Evidence:

@@ -43,7 +43,7 @@ def objection_to(graph: Graph, members: Members) -> Objection | None:
     cubes = [graph.kernels[member].op for member in members if graph.kernels[member].is_cube]
     if len(cubes) > 1:
         return Objection(
-            RefusalCode.TWO_CUBES, members, f"{cubes[0]} and {cubes[1]} are both Cubes (rule 4c)"
+            RefusalCode.TWO_CUBES, members, f"{cubes[0]} and {cubes[1]} are both matrix products (rule 4c)"
         )
     if outsider := leaves_and_returns(graph, members, is_real=lambda link: True):
         return Objection(RefusalCode.NOT_CONVEX, members, f"{outsider} both depends on the unit and feeds it")

@@ -7,11 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 from pytest_fusionscope.base.tensors import Tensor
+from pytest_fusionscope.capture.work import is_tiled
 from pytest_fusionscope.catalogue.operands import Bound, Operands
 from pytest_fusionscope.catalogue.ready_made import Motif
 from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
 from pytest_fusionscope.catalogue.snippets import held_as
 from pytest_fusionscope.dataflow.graph import Graph, Members
+from pytest_fusionscope.dataflow.likeness import Shape
 from pytest_fusionscope.scope.bindings import value_of
 from pytest_fusionscope.scope.flow import Flow, Node, Operand
 from pytest_fusionscope.scope.pointwise import value_at
@@ -56,6 +58,23 @@ def made_at(graph: Graph, position: int) -> RecordedTensor | None:
     if facts.is_helper and not facts.given and any(link.helps for link in graph.outputs[position]):
         return read_at(graph, position, 0)
     return recorded.result(facts.given.get(0, 0))
+
+
+def reads_other_views(graph: Graph, motif: Motif, laid: Laid) -> bool:
+    """A recording shows that a name's reads take other parts of its tensor, or take it in another order.
+
+    Links cannot show that, since they lead to whoever wrote the memory.
+    """
+    if not graph.facts or motif.is_backward:  # autograd transposes what it reads, and no call is written
+        return False
+    selections: dict[str, object] = {}
+    for name, operand in laid.inputs:
+        if not name or any(operand in (n.operands or ()) for n in laid.nodes if n.words & _VIEWING):
+            continue
+        seen = read_at(graph, operand.reader, operand.slot)
+        if seen and selections.setdefault(name, seen.selection) != seen.selection:
+            return True
+    return False
 
 
 def first_look(flow: Flow, laid: Laid, run: Run) -> Operands:
@@ -169,7 +188,27 @@ class _Binder:
             return self.value(operand)
         read = self.operator(source)._replace(seen=read_at(self._flow.graph, operand.reader, operand.slot))
         takes_a_view = not _VIEWING.isdisjoint(reader.words | source.words)
-        return read._replace(is_rearranged=not takes_a_view and _is_rearranged(read))
+        if takes_a_view:
+            return read
+        return read._replace(
+            is_rearranged=_is_rearranged(read), reshaped=self._reshaped(source, operand, read)
+        )
+
+    def _reshaped(self, source: Node, operand: Operand, read: Bound) -> tuple[Shape, Shape] | None:
+        made = self.result_of(source)
+        if made and read.seen:
+            return made.shape, read.seen.shape
+        # A kernel that gathers or scatters lists the whole allocation, which is flat.
+        kernels = self._flow.graph.kernels
+        is_flat = (kernels[operand.reader].words | source.words) & {"@slice", "viewcopy"}
+        if (
+            is_flat
+            or not (source.result and operand.tensor)
+            or is_tiled(source.result)
+            or is_tiled(operand.tensor)
+        ):
+            return None
+        return source.result.shape or (), operand.tensor.shape or ()
 
     def _before_helpers(self, operand: Operand) -> Tensor | None:
         """A call that casts its own operand was given it in the dtype before."""

@@ -74,7 +74,7 @@ def _is_another_reader(graph: Graph, match: Match, node: Node, link: Link, backw
         return False
     # Label smoothing reads the log-probabilities, which look just like the logits.
     smooths = "logsoftmax" in node.words and "@reduction" in graph.kernels[link.consumer].words
-    return link.firm or smooths or _only_it_makes(graph, match, link)
+    return link.firm or smooths or _is_the_likely_source(graph, match, link)
 
 
 def _is_unread_cast(graph: Graph, position: int) -> bool:
@@ -83,10 +83,12 @@ def _is_unread_cast(graph: Graph, position: int) -> bool:
     return bool(is_cast and facts and not facts.is_helper and not graph.needed_outside(position, ()))
 
 
-def _only_it_makes(graph: Graph, match: Match, link: Link) -> bool:
-    """Then the reader takes one of its intermediates, though the shapes do not say which."""
+def _is_the_likely_source(graph: Graph, match: Match, link: Link) -> bool:
+    """The shapes only guess this link. A distinctive motif overrules that, if another source would do."""
     if link.evidence is not Evidence.SHAPE or link.consumer > match.members[-1] + SPAN:
         return False
+    if not match.motif.distinctive:
+        return True
     made = (graph.kernels[link.producer].outputs or ())[link.output_slot or 0]
     others = (at for at in range(max(0, link.producer - SPAN), link.consumer) if at not in match.members)
     outside = [tensor for at in (*others, match.last.position) for tensor in graph.kernels[at].outputs or ()]

@@ -147,7 +147,7 @@ class Recogniser:
 
     def corrected(self) -> Graph:
         graph = self.flow.graph
-        inputs = list(graph.inputs)
+        inputs, stored = list(graph.inputs), set[int]()
         for match in self._matches:
             for link in match.overruled:
                 inputs[link.consumer] = tuple(each for each in inputs[link.consumer] if each != link)
@@ -164,6 +164,7 @@ class Recogniser:
                 match.last.position,
                 *(node.position for name, node in match.named.items() if name in match.motif.returns),
             }
+            stored |= returned - {match.last.position}
             for link in (
                 k
                 for node in match.nodes
@@ -182,7 +183,7 @@ class Recogniser:
                         each._replace(firm=False) if each == link else each for each in inputs[link.consumer]
                     )
                     inputs[link.consumer] = tuple(weakened)
-        return replace(graph, inputs=inputs, facts=facts)
+        return replace(graph, inputs=inputs, facts=facts, returned=frozenset(stored))
 
 
 def fits_of(operators: Sequence[ReadyMade], operands: Operands) -> list[tuple[ReadyMade, Fit]]:

@@ -146,11 +146,11 @@ def _why_alone(graph: Graph, cube: int) -> Iterator[Objection]:
         yield Objection(
             RefusalCode.NO_LINK,
             pair,
-            f"nothing shows that {after.op} reads the Cube's output: {why} (rule 4b)",
+            f"nothing shows that {after.op} reads the matrix product: {why} (rule 4b)",
         )
     else:
         reason = (
-            f"a Cube's unit stops before {after.op}, "
+            f"a matrix product's unit stops before {after.op}, "
             f"which is or begins a {_stopper(graph, cube + 1)} (rule 4c)"
         )
         yield objection_to(graph, pair) or Objection(RefusalCode.EPILOGUE_STOPS, pair, reason)

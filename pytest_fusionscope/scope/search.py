@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import permutations
+from itertools import combinations, permutations
 from typing import NamedTuple
 
 from pytest_fusionscope.catalogue.ready_made import Motif
@@ -78,6 +78,25 @@ def needed_words(expr: Expr) -> frozenset[frozenset[str]]:
     if common or not all(options):
         return common
     return frozenset({frozenset().union(*(words for option in options for words in option - common))})
+
+
+@cache
+def _steps_in(expr: Expr) -> frozenset[Op | str]:
+    """Those with one name are one step."""
+    ops = [option for option in _options(expr) if isinstance(option, Op)]
+    inner = (_steps_in(operand) for each in ops for operand in each.operands)
+    return frozenset[Op | str](each.name or each for each in ops).union(*inner)
+
+
+@cache
+def reads_a_result_twice(expr: Expr) -> bool:
+    """As r / sum(r) does."""
+    return any(
+        any(_steps_in(one) & _steps_in(other) for one, other in combinations(option.operands, 2))
+        or any(map(reads_a_result_twice, option.operands))
+        for option in _options(expr)
+        if isinstance(option, Op)
+    )
 
 
 class Search:

@@ -120,6 +120,20 @@ def test_a_loop_over_parameters_but_not_a_chain_on_one_tensor(sizes, found):
     assert ("torch._foreach_sqrt_" in [item.call for item in items([vec("GeluGrad"), *loop])]) == found
 
 
+@pytest.mark.parametrize("before", [0, 1, 2])
+def test_a_loop_starts_where_its_turns_keep_to_one_tensor(before):
+    def add(size):
+        return vec("Add", 3, f"{size};{size}", str(size))
+
+    loop = [
+        k
+        for size in (8, 16, 24, 32, 40)
+        for k in (vec("Mul", 3, f"{size};", str(size)), add(size), add(size))
+    ]
+    [item] = (each for each in items([vec("GeluGrad"), *[add(8)] * before, *loop]) if each.kind == "call")
+    assert (item.members, item.sites) == (("Mul", "Add", "Add"), 3 * 5)
+
+
 COS_SIN = [vec("Cos", 10, "64,32", "64,32"), vec("Sin", 10, "64,32", "64,32")]
 
 

@@ -286,11 +286,24 @@ def one_cast_of_a_detached_tensor():
         "called elsewhere too": {
             "code": lambda x, conv, norm: (norm(conv(x)), F.conv2d(x.exp(), conv.weight))
         },
+        "called again on one line": {"code": lambda x, conv, norm: (norm(conv(x)), conv(x.exp()))},
     },
 )
 def a_weight_that_is_not_the_convolutions_own(code):
     x, conv, norm = tensor(2, 4, 9, 9), torch.nn.Conv2d(4, 8, 3), batch_norm()
     return lambda: code(x, conv, norm)
+
+
+@near_miss("Fold BatchNorm")
+def one_convolution_before_two_norms():
+    x, conv, norms = tensor(2, 4, 9, 9), torch.nn.Conv2d(4, 8, 3), (batch_norm(), batch_norm())
+    return lambda: tuple(norm(conv(x)) for norm in norms)
+
+
+@case("Fold BatchNorm into the conv")
+def a_convolution_and_its_norm_run_twice():
+    images, conv, norm = (tensor(2, 4, 9, 9), tensor(2, 4, 7, 7)), torch.nn.Conv2d(4, 8, 3), batch_norm()
+    return lambda: tuple(norm(conv(x)) for x in images)
 
 
 @near_miss("_foreach_add", trains=True)

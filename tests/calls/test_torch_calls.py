@@ -33,11 +33,9 @@ OURS = {
     for name, case in CASES.items()
     if case.pattern in PATTERNS and case.build.func.__module__ in MODULES
 }
-# By the start of a case's name. Where gate and up are views of one tensor, the plan asks for a kernel.
+# By the start of a case's name.
 NO_CALL = (
     "gelu quick",
-    "packed_unit",
-    "a_projection_that_is",
     "with_sinks",
     "gradient_acc",
     "matmul_add a scaled",

@@ -38,7 +38,15 @@ def test_the_sums_are_the_published_ones_and_no_word_is_ascends(command, tmp_pat
     [capture] = json.loads((tmp_path / "out" / "fusion_scope.json").read_text("utf-8"))["captures"]
     assert (result.status, capture["backend"], capture["step"]["count"]) == (0, backend, steps)
     said = result.out + json.dumps(capture["plan"]) + (tmp_path / "out" / "fusion_plan.md").read_text("utf-8")
+    said += json.dumps([refusal["evidence"] for block in capture["blocks"] for refusal in block["refusals"]])
     assert ASCENDS_WORDS.findall(said) == []
+
+
+def test_resnets_sgd_loop_is_in_the_optimisers_order(trace):
+    """torch's SGD scales the momentum, adds the gradient to it, and adds it to the weight."""
+    plan = analyze(trace("resnet50-train-v100-2021")).captures[0].plan
+    [loop] = (item for item in plan if item.title.endswith("torch._foreach calls"))
+    assert loop.members == ("InplaceMul", "InplaceAdd", "InplaceAdd")
 
 
 def test_qwens_rms_norms_are_named(trace):

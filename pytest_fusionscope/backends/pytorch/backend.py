@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from pytest_fusionscope.backends.pytorch import calls
-from pytest_fusionscope.backends.pytorch.loading import HELPER, load_trace
+from pytest_fusionscope.backends.pytorch.loading import COMPILED, HELPER, load_trace
 from pytest_fusionscope.backends.pytorch.stacks import origin_of
 from pytest_fusionscope.base.origins import Origin
 from pytest_fusionscope.base.progress import Progress
@@ -19,6 +19,7 @@ from pytest_fusionscope.catalogue.extension_types import CaptureReader
 from pytest_fusionscope.catalogue.extensions import Catalogue
 
 _TRACE = re.compile(r"\.pt\.trace\.json(\.gz)?$", re.IGNORECASE)
+_INDUCTOR = re.compile(r"triton_(poi|red|per|tem|for)_")
 _JSON = re.compile(r"\.json(\.gz)?$", re.IGNORECASE)
 
 
@@ -57,7 +58,9 @@ class PyTorch(Backend):
         return load_trace(source, catalogue, progress, _BY_DEVICE.__getitem__)
 
     def launch(self, name: str, op: str) -> Launch:
-        return Launch(op if op.startswith("Inplace") else "", is_inserted=op.endswith(HELPER))
+        is_compiled = op == COMPILED or bool(_INDUCTOR.match(name))
+        call = op if op.startswith("Inplace") else ""
+        return Launch(call, is_inserted=op.endswith(HELPER), is_compiled=is_compiled)
 
     def origins(self, capture: Capture, rows: Iterable[int], progress: Progress) -> dict[int, Origin]:
         stacks = capture.table.text("stack")

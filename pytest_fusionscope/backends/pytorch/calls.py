@@ -14,6 +14,7 @@ from pytest_fusionscope.catalogue.motifs.attention_operands import (
     LAYOUT_COMMENT,
     attention_dtype,
     bound_attention,
+    broadcasts,
     head_size,
 )
 from pytest_fusionscope.catalogue.motifs.gated_units import (
@@ -46,6 +47,7 @@ from pytest_fusionscope.catalogue.ready_made import Entries, Motif, ReadyMade
 from pytest_fusionscope.catalogue.snippets import Draft, Release, bracketed, called
 
 _FUNCTIONAL = "torch.nn.functional"
+_EXPANDED_Q = "q = q.expand(*torch.broadcast_shapes(q.shape[:2], k.shape[:2], v.shape[:2]), -1, -1)"
 _COMPILES = caveat(
     "it compiles on its first call and for each new shape, with Triton on a GPU and C++ on a CPU"
 )
@@ -95,10 +97,18 @@ def _attention(m: Operands, s: Draft) -> str:
         s.condition(
             "if the mask is only causal, pass is_causal=True in its place, which skips the hidden half"
         )
-    s.condition("it is fused only if the last axis of each of q, k and v is contiguous")
+    s.condition(
+        "it is fused only if q, k and v have one batch size and one number of heads, so expand any that is "
+        "broadcast, and only if the last axis of each is contiguous"
+    )
+    operands: tuple[str, ...] = a.operands
+    if broadcasts(m):
+        # The mask takes its sizes from q.
+        lines = f"{_EXPANDED_Q}\n{lines}"
+        operands = (operands[0], *(f"{each}.expand(*q.shape[:2], -1, -1)" for each in operands[1:]))
     call = called(
         f"{_FUNCTIONAL}.scaled_dot_product_attention",
-        *a.operands,
+        *operands,
         attn_mask=mask,
         dropout_p=a.dropout,
         scale=a.scale,
@@ -216,6 +226,7 @@ def entries(*, on_a_gpu: bool) -> tuple[Entries, Entries]:
         write=_attention,
         takes_alpha=True,
         follows_views=True,
+        follows_rows=True,
         since=_torch(1),
     )
     decomposed: Entries = (

@@ -42,6 +42,7 @@ class Role(Enum):
     COMPOSITE = "an ATen operator that runs as other operators"
     CUSTOM = "an operator of another library"
     COMPILED = "code that torch.compile made"
+    BACKWARD = "autograd's engine at work on one node"
     COLLECTIVE = "a collective on a CPU"
     STEP = "a ProfilerStep on the host"
     FRAME = "a call of the model's own Python code"
@@ -99,6 +100,8 @@ def _role(category: str, name: str) -> Role | None:
         return None
     if re.fullmatch(r"ProfilerStep#\d{1,15}", name):
         return Role.STEP
+    if name.startswith("autograd::engine::evaluate_function"):
+        return Role.BACKWARD
     if name.startswith("gloo:"):
         return Role.COLLECTIVE
     if _COMPILED.match(name):

@@ -91,6 +91,11 @@ def _are_helpers(kernels: Events, call: Integers, operator: Integers, computes: 
     return np.asarray(is_helper & (call >= 0))
 
 
+def are_backward(trace: Trace, launches: Events) -> Floats:
+    """1 for what autograd's engine launched, a recomputed forward pass included, and otherwise 0."""
+    return (enclosing(outermost(trace.events[Role.BACKWARD]), launches) >= 0).astype(float)
+
+
 def step_ids(trace: Trace, launches: Events) -> Floats:
     """A GPU lags behind its host, so a kernel belongs to the step that launched it."""
     steps = trace.events[Role.STEP]

@@ -8,7 +8,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from pytest_fusionscope.backends.pytorch.events import Role, Trace, device_kind, read_trace
-from pytest_fusionscope.backends.pytorch.kernels import Kernels, on_the_cpu, on_the_device, step_ids
+from pytest_fusionscope.backends.pytorch.kernels import (
+    Kernels,
+    are_backward,
+    on_the_cpu,
+    on_the_device,
+    step_ids,
+)
 from pytest_fusionscope.backends.pytorch.operands import TENSOR_LIST
 from pytest_fusionscope.backends.pytorch.signatures import Signature, list_dtype, signature_of
 from pytest_fusionscope.backends.pytorch.stacks import stacks_of
@@ -29,7 +35,7 @@ from pytest_fusionscope.catalogue.operators import stem
 
 # It ends the operator of a kernel that only serves the main kernel of its call.
 HELPER = "Helper"
-_COMPILED = "CompiledRegion"
+COMPILED = "CompiledRegion"
 _COLLECTIVE = re.compile(r"(?:void )?[nr]ccl(?:Dev)?Kernel_?([A-Za-z]*)|gloo:(\w+)")
 # Of an operator, which reports repeat. The kernel's own name stays whole.
 _LONGEST_NAME = 100
@@ -104,6 +110,7 @@ def _table(
         "duration_us": (events.end_ns - events.start_ns)[order] / 1000,
         "step": step_ids(trace, kernels.launches)[order],
         "device": np.array(devices)[lane],
+        "backward": are_backward(trace, kernels.launches)[order],
     }
     table = KernelTable(
         np.arange(len(order)), events.start_ns[order] + trace.origin_ns % 2**62, texts, numbers
@@ -124,7 +131,7 @@ def _row(
     if operator < 0 and "memcpy" in event.category.lower():
         return Signature("".join(event.name.split()[:2]) or "Memcpy"), OpFamily.OTHER
     if operator < 0 and event.category.lower() != "kernel":
-        return Signature(_COMPILED), OpFamily.FUSED
+        return Signature(COMPILED), OpFamily.FUSED
     call = trace.descriptions[operator] if operator >= 0 else event
     signature = signature_of(call) if operator >= 0 else Signature(_without_parameters(event.name))
     if is_helper:

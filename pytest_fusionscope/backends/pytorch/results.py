@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -160,25 +160,33 @@ def _repeated(call: Call) -> Results:
     return [Operand(tuple(size * count for size, count in zip(shape, times, strict=True)), x.dtype)]
 
 
-def _slid(x: Operand, *settings: Sequence[int]) -> tuple[int, ...]:
-    """The places of a window, from its size, stride, padding and dilation."""
+def _by_axis(x: Operand, *settings: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Each spatial axis's size with its settings. One number stands for all axes."""
     sizes = x.shape[2:]
     per_axis = (list(given) * len(sizes) if len(given) == 1 else given for given in settings)
+    return zip(sizes, *per_axis, strict=True)
+
+
+def _slid(x: Operand, *settings: Sequence[int]) -> tuple[int, ...]:
+    """The places of a window, from its size, stride, padding and dilation."""
     return tuple(
         (size + 2 * pad - dilation * (window - 1) - 1) // stride + 1
-        for size, window, stride, pad, dilation in zip(sizes, *per_axis, strict=True)
+        for size, window, stride, pad, dilation in _by_axis(x, *settings)
     )
 
 
 def _convolution(call: Call) -> Results:
-    x, weight, _, stride, padding, dilation, is_transposed, _, _ = call.arguments
-    if is_transposed is not False:
+    x, weight, _, stride, padding, dilation, is_transposed, extra, groups = call.arguments
+    window = weight.shape[2:]
+    if is_transposed is None:
         raise LookupError
-    return [
-        Operand(
-            (x.shape[0], weight.shape[0], *_slid(x, weight.shape[2:], stride, padding, dilation)), x.dtype
-        )
-    ]
+    if not is_transposed:
+        return [Operand((x.shape[0], weight.shape[0], *_slid(x, window, stride, padding, dilation)), x.dtype)]
+    sizes = (
+        (size - 1) * step - 2 * pad + spread * (width - 1) + more + 1
+        for size, width, step, pad, spread, more in _by_axis(x, window, stride, padding, dilation, extra)
+    )
+    return [Operand((x.shape[0], weight.shape[1] * groups, *sizes), x.dtype)]
 
 
 def _max_pool(call: Call) -> Results:

@@ -16,6 +16,9 @@ _AFTER_THE_LOGITS = frozenset(
     {"concat", "reducemax", "argmaxwithvalue", "exp", "softmax", "scaledmaskedsoftmax"}
 )
 
+# After all scaling. The usual -10,000 stays below this for any head size up to 10,000.
+_WEIGHTLESS = -100
+
 
 class Term(NamedTuple):
     """A tensor that meets the scores."""
@@ -127,8 +130,15 @@ def _scale(m: Operands, s: Draft) -> str:
     return s.number("scale", _product(factors), meaning)
 
 
+def _revives(logit: float, factors: Sequence[float | None]) -> bool:
+    """Whether scaling a masked logit gives it weight again."""
+    factor = _product(factors)
+    return factor is not None and logit * factor > _WEIGHTLESS
+
+
 def _check_steps(m: Operands, s: Draft) -> None:
-    for step in _logit_steps(m):
+    steps = _logit_steps(m)
+    for at, step in enumerate(steps):
         if "axpy" in step.words and step.read(1).words:
             s.refuse("an Add also scales the scores (alpha)")
         if "clip" in step.words:
@@ -139,7 +149,8 @@ def _check_steps(m: Operands, s: Draft) -> None:
                 s.condition("it cannot clamp: confirm that the clamp only keeps masked logits finite")
         if "select" in step.words:
             filling = step.argument("value", "other", "self")
-            if filling is not None and filling > HIDING:
+            later = [each.factor for each in steps[at:] if "scale" in each.words]
+            if filling is not None and (filling > HIDING or _revives(filling, later)):
                 s.refuse("masked logits are given a value that still has weight")
             if filling is None:
                 s.condition("masked logits must be given -inf, or a number so low that it has no weight")
@@ -197,7 +208,7 @@ def described(m: Operands, s: Draft, *, adds_masks: bool) -> Attention:
     for term in found:
         name = "bias" if term.kind == "bias" else "mask"
         counts[name] = counts.get(name, 0) + 1
-        if adds_masks and term.kind == "hiding":
+        if term.kind == "hiding" and (adds_masks or _revives(HIDING, term.factors)):
             term = term._replace(kind="bias")
         _add_term(a, term, name if counts[name] == 1 else f"{name}_{counts[name]}", m, s)
     axes = leading_axes(m)

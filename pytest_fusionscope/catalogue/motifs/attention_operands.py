@@ -56,12 +56,24 @@ def _by_head(m: Operands, source: Bound) -> Bound:
     return source._replace(seen=seen.reshaped(axes[0], heads, *seen.shape[-2:]))
 
 
+def broadcasts(m: Operands) -> bool:
+    """A recording shows that a product repeats q, k or v over the batch or the heads.
+
+    A model that repeats groups of heads itself does so on five axes.
+    """
+    factors = [each for name in ("scores", "mixed") if (c := m.recorded(name)) for each in c.inputs[-2:]]
+    views = (each.before_copies().view for each in factors)
+    return any(len(view.strides) <= 4 and view.distinct_elements != view.elements for view in views)
+
+
 def _check_views(m: Operands, s: Draft) -> None:
     for step in m.steps:
         for read in (each for each in step.reads if each.is_rearranged):
             drops_the_sink = m.has("with_sinks") and read.seen and read.shape != read.seen.shape
             if read.name != "scaled_k" and not (drops_the_sink and step.name in ("mixed", "dropout")):
                 s.refuse("the scores are sliced or transposed on their way")
+        if any(read.is_regrouped(2) for read in step.reads if read.name not in ("scaled_q", "scaled_k")):
+            s.refuse("a view regroups the queries or the keys of the scores")
     for step in (m["max"], m["with_sinks"]):
         if step.recorded and step.argument("dim") is not None and not step.recorded.is_over_last_axis:
             s.refuse("the softmax is not over the last axis")

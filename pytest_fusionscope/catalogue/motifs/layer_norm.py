@@ -73,12 +73,14 @@ LAYER_NORM = Motif(
 # At inference the statistics are stored, so there is no reduction.
 _RUNNING_MEAN, _RUNNING_VARIANCE = Value("mean"), Value("variance")
 _GAIN = over_root(_WEIGHT, _RUNNING_VARIANCE)
-_ROOT = op("rsqrt sqrt", shift(_RUNNING_VARIANCE).named("padded"))
-_NAMED_GAIN = among("product quotient", _ROOT, _WEIGHT).named("gain")
+_PADDED = shift(_RUNNING_VARIANCE).named("padded")
+_NAMED_GAIN = either(
+    mul(op("rsqrt", _PADDED), _WEIGHT).named("gain"), div(_WEIGHT, op("sqrt", _PADDED)).named("gain")
+)
 BATCH_NORM = Motif(
     "BatchNorm",
     (
-        add(mul(_X, _NAMED_GAIN), among("difference", _BIAS, mul(_RUNNING_MEAN, _NAMED_GAIN))),
+        add(mul(_X, _NAMED_GAIN), sub(_BIAS, mul(_RUNNING_MEAN, _NAMED_GAIN))),
         add(mul(over_root(sub(_X, _RUNNING_MEAN), _RUNNING_VARIANCE), _WEIGHT), _BIAS),
         add(mul(sub(_X, _RUNNING_MEAN), _GAIN), _BIAS),
     ),
@@ -105,7 +107,8 @@ LAYER_NORM_NEEDS = (
     floating("x"),
     Need(
         _has_its_constants,
-        "confirm that the code divides by the root of the variance, taken over n and not n - 1",
+        "confirm that the code centres x on its own mean, and divides by the root of the variance, "
+        "taken over n and not n - 1",
         "its exponents or constants are not LayerNorm's",
     ),
 )

@@ -53,13 +53,18 @@ _NORMALISED = scale(div(_X, _LENGTH)).named("by_length")
 _GAIN = either(shift(_WEIGHT).named("one_plus"), _WEIGHT)
 
 
+def _fits_the_rows(m: Operands, name: str) -> bool:
+    """The weight of a grouped norm spans several of its rows, and is no part of the call."""
+    return m.is_row_vector(name, "result") and m.is_row_vector(name, "x")
+
+
 def is_weight(m: Operands, name: str) -> bool:
     """A parameter has no batch axes, which tells it from a DiT's scale."""
-    return not m.has(name) or (m.is_row_vector(name, "result") and len(m.shape(name)) == 1)
+    return not m.has(name) or (_fits_the_rows(m, name) and len(m.shape(name)) == 1)
 
 
 def _is_rms_norm(m: Operands) -> bool:
-    weight_fits = not m.has("weight") or m.is_row_vector("weight", "result")
+    weight_fits = not m.has("weight") or _fits_the_rows(m, "weight")
     return (
         m.size("result") == m.size("x") > m.size("statistic")
         and (not m.has("eps") or m.size("eps") == 1)

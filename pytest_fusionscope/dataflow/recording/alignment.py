@@ -64,10 +64,11 @@ class Aligner:
         text = "".join(self._letters.get(token, _UNKNOWN) for _, token in found)
         # Where sizes are known, the whole of a short chain or of a short recording is specific enough.
         whole = min(len(text), len(self.text))
-        anchor = 2 if whole == 2 and not self._by_name else self._anchor
+        is_short = whole == 2 or len(self.text) == 1
+        anchor = whole if is_short and not self._by_name else self._anchor
         runs, at = [0] * len(text), 0
         while at < len(text):
-            could_start = runs[at] < _SURE and (whole == 2 or text[at : at + anchor] in self._anchors)
+            could_start = runs[at] < _SURE and (is_short or text[at : at + anchor] in self._anchors)
             length = self._longest_run(text, at) if could_start else 0
             if length < anchor or length <= runs[at]:
                 at += 1

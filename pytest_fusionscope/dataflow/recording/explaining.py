@@ -26,6 +26,13 @@ _DIFFERENT = 0.03
 # The device often does without these, or does them inside another call.
 _OPTIONAL = COPIES | {"fill", "zeros", "arange"}
 
+_RECORD_AGAIN = "Record the model that was profiled, with the same batch size, lengths and dtypes"
+_OF_THE_SAME_STEP = (
+    "collect recorded this very step, so its calls or sizes change from one run to the next, or the profiler "
+    "shows them otherwise, as it shows one sample's sizes under torch.vmap. Give each run the same batch, "
+    "and collect a vmapped function on a plain batch"
+)
+
 
 class Part(NamedTuple):
     """A block of a capture."""
@@ -41,7 +48,9 @@ class Fit(NamedTuple):
 
 
 class Explainer:
-    def __init__(self, recording: Recording, *, trains: bool) -> None:
+    def __init__(self, recording: Recording, *, trains: bool, is_collected: bool = False) -> None:
+        """With `is_collected`, the recording is known to be of the step that was profiled."""
+        self._remedy = _OF_THE_SAME_STEP if is_collected else _RECORD_AGAIN
         self.recording, self._trains = recording, trains or recording.trains
         self._aligners: dict[bool, Aligner] = {}
         # `fit` works them out again, once it knows which kernels the recording lacks.
@@ -54,7 +63,7 @@ class Explainer:
         """By position. Of a ring, the middle one of three repeats is read, so that it has both neighbours."""
         start = len(kernels) if cyclic else 0
         line = [*kernels] * (3 if cyclic else 1)
-        by_name = not any(kernel.outputs for kernel in kernels)
+        by_name = not _have_sizes(kernels)
         if by_name not in self._aligners:
             self._aligners[by_name] = Aligner(self.recording, by_name=by_name)
         aligner, wanted = self._aligners[by_name], range(start, start + len(kernels))
@@ -79,14 +88,15 @@ class Explainer:
 
     def fit(self, parts: Iterable[Part], compute_kernels: int) -> Fit:
         """A recording that does not fit explains nothing, whatever matches by chance."""
-        aligned = cubes = aligned_cubes = 0
+        aligned = compiled = cubes = aligned_cubes = 0
         has_sizes, blocks = False, []
         for kernels, cyclic, repeats in parts:
-            has_sizes = has_sizes or any(kernel.outputs for kernel in kernels)
+            has_sizes = has_sizes or _have_sizes(kernels)
             explained = self.explain(kernels, cyclic=cyclic)
             operators = {position: said.facts.index for position, said in explained.items()}
             blocks.append(AlignedBlock(kernels, cyclic, operators))
             aligned += repeats * len(explained)
+            compiled += repeats * sum(kernel.launch.is_compiled for kernel in kernels)
             cubes += repeats * sum(kernel.is_cube for kernel in kernels)
             aligned_cubes += repeats * sum(kernels[position].is_cube for position in explained)
         recording, share = self.recording, aligned / (compute_kernels or 1)
@@ -95,7 +105,8 @@ class Explainer:
         lines = {recording.lines[each.operator]: each.token.kind for each in recording.launches}
         cube_lines = {line for line, kind in lines.items() if kind.startswith(("matmul", "conv"))}
         # Two models may share their norms and RoPE, but seldom the sizes of their weights.
-        of_capture = min(share, aligned_cubes / cubes if cubes and cube_lines else 1)
+        of_eager = aligned / max(compute_kernels - compiled, 1)
+        of_capture = min(of_eager, aligned_cubes / cubes if cubes and cube_lines else 1)
         of_recording = min(
             len(self._lines_seen & each) / len(each) if each else 1 for each in (set(lines), cube_lines)
         )
@@ -106,10 +117,16 @@ class Explainer:
             )
             doubts = self._differences() if has_sizes else [warning("dataflow-by-name", message)]
             return Fit(100 * share, tuple(doubts))
+        if compiled and all(map(recording.is_compiled, recording.launched_by)):
+            message = (
+                f"the whole step runs under torch.compile, whose kernels {recording.name} cannot explain, "
+                "so it is not used. Collect the step uncompiled to get a plan for its operators"
+            )
+            return Fit(0.0, (warning("dataflow-mismatch", message),))
+        products = f" and {aligned_cubes} of the {cubes} matrix products" if cubes else ""
         message = (
-            f"{recording.name} matches {share:.0%} of the kernels and {aligned_cubes} of the {cubes} Cube "
-            "kernels, so it is not used, and links are inferred from shapes. Record the model that was "
-            "profiled, with the same batch size, lengths and dtypes"
+            f"{recording.name} matches {share:.0%} of the kernels{products}, so it is not used, and links "
+            f"are inferred from shapes. {self._remedy}"
         )
         return Fit(0.0, (warning("dataflow-mismatch", message),))
 
@@ -120,7 +137,9 @@ class Explainer:
         missing = {
             recording.lines[each.operator]: each.operator
             for each in skipped
-            if each.token.kind not in _OPTIONAL and recording.lines[each.operator] not in self._lines_seen
+            if each.token.kind not in _OPTIONAL
+            and not recording.is_compiled(each.operator)
+            and recording.lines[each.operator] not in self._lines_seen
         }
         if len(missing) > max(1, _DIFFERENT * len(self._lines_seen)):
             first = min(missing.values())
@@ -129,9 +148,12 @@ class Explainer:
                 "dataflow-differs",
                 f"{recording.name} fits only in part: the capture lacks {len(missing)} of its calls, such as "
                 f"{recording.operators[first].short_name}{where}. If the device does not fuse them, the "
-                "recording is of other code, and an item's place and arguments may be wrong; record the "
-                "code that was profiled, with the same batch size and lengths",
+                f"recording is of other code, and an item's place and arguments may be wrong. {self._remedy}",
             )
+
+
+def _have_sizes(kernels: Sequence[Kernel]) -> bool:
+    return any(kernel.outputs or kernel.inputs for kernel in kernels)
 
 
 def _rank(said: Said) -> tuple[int, bool, int]:

@@ -23,6 +23,8 @@ class Place(Struct, omit_defaults=True, frozen=True):
     frames: tuple[tuple[str, str, int], ...] = ()
     module: str | None = None
     module_class: str | None = None
+    # It is inside a call of what torch.compile returned, which ran uncompiled for the recording.
+    compiled: bool = False
 
 
 class RecordingFile(Struct):

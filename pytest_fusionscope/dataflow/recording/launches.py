@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pytest_fusionscope.base.origins import Frame, Origin
 from pytest_fusionscope.base.recorded_operators import Operator, Result, View
 from pytest_fusionscope.dataflow.recording.file import RecordingFile
-from pytest_fusionscope.dataflow.recording.tokens import ARITHMETIC, Token, dtype_of, kind_of
+from pytest_fusionscope.dataflow.recording.tokens import ARITHMETIC, Token, dtype_of, kind_of, of_any_dtype
 
 # They make a number on the host.
 _NO_KERNEL = frozenset({"scalar_tensor", "lift_fresh_copy"})
@@ -27,6 +27,7 @@ _SEVERAL_KERNELS = {
     # input, grad, weight
     "npu_convolution_backward": (("convgrad", (2, 1), 0), ("convgradweight", (0, 1), 1), ("sum", (1,), 2)),
 }
+_LEFT_BY_A_COMPILER = ("matmul", "conv", "attention")
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
@@ -42,12 +43,23 @@ class Launch(NamedTuple):
 
 
 class Recording:
-    def __init__(self, name: str, file: RecordingFile, *, runs_as_recorded: bool = False) -> None:
-        """With `runs_as_recorded`, each operator is one kernel. Otherwise they run as on an NPU."""
+    def __init__(
+        self, name: str, file: RecordingFile, *, runs_as_recorded: bool = False, compiles: bool = False
+    ) -> None:
+        """With `runs_as_recorded`, each operator is one kernel. Otherwise they run as on an NPU.
+
+        With `compiles`, code under torch.compile launches only the library calls that a compiler leaves.
+        """
         self._runs_as_recorded = runs_as_recorded
         self.name, self.operators, self._places = name, file.operators, file.places
         self.schema = file.schema
         self.launches = [launch for index in range(len(file.operators)) for launch in self._launches(index)]
+        if compiles:
+            self.launches = [
+                each
+                for each in self.launches
+                if not self.is_compiled(each.operator) or each.token.kind.startswith(_LEFT_BY_A_COMPILER)
+            ]
         # The operator of each launch.
         self.launched_by = [launch.operator for launch in self.launches]
         self.trains = any(operator.backward for operator in file.operators)
@@ -74,9 +86,13 @@ class Recording:
         views = filter(None, (*operator.inputs, *operator.outputs))
         return any(self._last_writers.get(view.storage, index) > index for view in views)
 
+    def is_read_as_it_lies(self, view: View) -> bool:
+        """No helper gathers it first."""
+        return view.is_contiguous or self._runs_as_recorded
+
     def is_contiguous_on_the_device(self, view: View) -> bool:
         """A CPU gives a new result the strides of its operands, where an NPU lays it out in order."""
-        if view.is_contiguous or self._runs_as_recorded:
+        if self.is_read_as_it_lies(view):
             return True
         if len(view.writers) != 1 or view.partial:
             return False
@@ -104,6 +120,9 @@ class Recording:
         keys = ((places[each.place], each.name, each.backward) for each in self.operators)
         return [numbers.setdefault(key, len(numbers)) for key in keys]
 
+    def is_compiled(self, operator: int) -> bool:
+        return self._places[self.operators[operator].place].compiled
+
     def is_in_a_layer(self, operator: int) -> bool:
         return bool(_LAYER_NUMBER.search(self._places[self.operators[operator].place].module or ""))
 
@@ -123,6 +142,8 @@ class Recording:
                 view.shape not in ((), (1,)) for view in operator.inputs if view.source != "overwritten"
             )
             token = Token(kind, dtype_of(result), (sized or result).elements, tensors * (kind in ARITHMETIC))
+            if self._runs_as_recorded and name in ("cat", "stack"):
+                token = of_any_dtype(kind, token.elements)
             return Launch(index, token, tuple(slot for slot in inputs if slot in taken), slots)
 
         if not made or name in _NO_KERNEL or operator.name.startswith(("c10d.", "_c10d")):

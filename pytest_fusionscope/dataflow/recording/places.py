@@ -6,6 +6,7 @@ import os
 import sys
 import sysconfig
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ import pytest_fusionscope
 from pytest_fusionscope.dataflow.recording.file import Place
 
 _TORCH, _OURS = (os.path.dirname(path) + os.sep for path in (torch.__file__, pytest_fusionscope.__file__))
+_DYNAMO = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
 _INSTALLED = ("site-packages", "dist-packages")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # The frames outside these belong to whoever called backward().
@@ -56,7 +58,10 @@ class Places:
         with (
             register_module_forward_pre_hook(self._entered),
             register_module_forward_hook(self._left, always_call=True),
+            warnings.catch_warnings(),
         ):
+            # The hooks that torch warns of are these two, which the user can do nothing about.
+            warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
             try:
                 yield
             finally:
@@ -77,7 +82,7 @@ class Places:
         del self._running.modules[-1:]
 
     def here(self) -> Place:
-        frames = []
+        frames, is_compiled = [], False
         frame: FrameType | None = sys._getframe(1)
         while frame:
             code = frame.f_code
@@ -87,11 +92,22 @@ class Places:
                 frames.append((*function, frame.f_lineno or 0))
             elif code.co_name in _STARTS_BACKWARD and code.co_filename.startswith(_TORCH + "autograd"):
                 break
+            else:
+                is_compiled = is_compiled or _calls_compiled_code(code)
             frame = None if frame is self._outermost else frame.f_back
-        return Place(tuple(reversed(frames)), *(self._running.modules[-1] if self.in_a_module else ()))
+        module, module_class = self._running.modules[-1] if self.in_a_module else (None, None)
+        return Place(tuple(reversed(frames)), module, module_class, is_compiled)
 
     def number(self, place: Place) -> int:
         return self._numbers.setdefault(place, len(self._numbers))
+
+
+def _calls_compiled_code(code: CodeType) -> bool:
+    """Before its wrapper had a name of its own, only the class told it from that of `disable`."""
+    return code.co_filename == _DYNAMO and (
+        code.co_name == "compile_wrapper"
+        or getattr(code, "co_qualname", "").startswith("_TorchDynamoContext.")
+    )
 
 
 def _buffers(module: torch.nn.Module, *, recurse: bool) -> Iterator[torch.Tensor]:

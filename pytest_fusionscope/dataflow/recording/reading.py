@@ -70,10 +70,10 @@ class Reading:
                 if not found and view.source != "unseen" and all(w < self._first for w, _ in writers):
                     from_outside.add(port.slot)
                 # A helper gathers from the whole allocation. A main kernel reads just its view.
-                is_part = view.partial and (member == call.pair.position) and view.is_contiguous
+                is_part = view.partial and member == call.pair.position and recording.is_read_as_it_lies(view)
                 if port.slot in from_outside or (found and is_part):
                     first = self._first_reads.setdefault((view.storage, view.writers), port)
-                    tensors[port.slot] = (first, view.offset, view.elements) if is_part else (first,)
+                    tensors[port.slot] = (first, view.order) if is_part else (first,)
             readers = {
                 port.slot: [(r, recording.operators[r].backward) for r in self._readers((index, slot))]
                 for slot, port in call.gives.items()

@@ -47,7 +47,9 @@ def _constants(recording: Recording, unsafe: frozenset[int], *, trains: bool) ->
     for index, operator in enumerate(operators):
         is_pure = operator.name.startswith("aten.") and not (operator.random or operator.backward)
         is_safe = index not in unsafe and not any(view.exposed for view in operator.outputs if view)
-        constant.append(is_pure and is_safe and all(map(is_constant, operator.inputs)))
+        # Autograd's own seed has no line of the model that could be moved.
+        has_a_line = bool(recording.origin(index).frames)
+        constant.append(is_pure and is_safe and has_a_line and all(map(is_constant, operator.inputs)))
     # What is filled with live data afterwards, or was there before the step, is no table to keep.
     live = {
         v.storage for op, kept in zip(operators, constant, strict=True) if not kept for v in op.outputs if v

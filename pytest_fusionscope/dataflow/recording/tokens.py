@@ -12,7 +12,7 @@ from pytest_fusionscope.base.recorded_operators import View
 from pytest_fusionscope.base.tensors import Tensor, capture_name
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
-from pytest_fusionscope.catalogue.operators import ENTRIES, family_of, stem
+from pytest_fusionscope.catalogue.operators import ENTRIES, family_of, is_backward, stem
 from pytest_fusionscope.dataflow.likeness import data_inputs
 
 _KINDS = {
@@ -45,6 +45,11 @@ class Token(NamedTuple):
 def by_input(kind: str, elements: int | None) -> Token:
     """For a kernel whose result the capture does not show: by the size of its first input."""
     return Token(kind, "", elements)
+
+
+def of_any_dtype(kind: str, elements: int | None) -> Token:
+    """For a join: a trace does not give the dtype of a list of tensors, so ours may be a wrong guess."""
+    return Token(kind, "any", elements)
 
 
 def dtype_of(view: View) -> str:
@@ -83,13 +88,16 @@ def kernel_tokens(kernels: Sequence[Kernel], known: Container[Token]) -> Iterato
         has_namesake = any(kind_of(kernels[position].op) == called for position in run)
         for position in run:
             kernel = kernels[position]
+            if kernel.launch.is_compiled:
+                continue
             if not is_helper(kernel):
                 own = kind_of(kernel.op)
                 kinds = [own] if own == called or not api else [] if has_namesake else [own, called]
                 if has_namesake and called.endswith("grad") and own in ("convgradweight", "sum"):
                     kinds = [own]
             elif called in ("", "copy", "cast") and not kernel.launch.is_inserted:
-                kinds = _copy_kinds(kernel)
+                # In a trace, an operator that only moves data may be a call of its own, as slice_backward is.
+                kinds = [kind_of(kernel.op)] * (not api and is_backward(kernel.op)) + _copy_kinds(kernel)
             else:
                 kinds = [] if has_main or not api else [called]
             readings = [token for kind in kinds for token in _readings(kernels, position, kind)]
@@ -118,6 +126,8 @@ def _readings(kernels: Sequence[Kernel], position: int, kind: str) -> Iterator[T
     tensors = sum(each.shape != (1,) for each in operands) if kind in ARITHMETIC else 0
     for result in sorted(kernel.outputs, key=lambda tensor: -(tensor.elements or 0)):
         yield Token(kind, result.dtype, result.elements, tensors)
+        if kernel.family is OpFamily.ASSEMBLE:
+            yield of_any_dtype(kind, result.elements)
         # A padded or converted result has its true size only after its helpers.
         for helper in () if kind in COPIES else kernels[position + 1 : position + 1 + _MOST_HELPERS_AFTER]:
             same_call = helper.launch.is_inserted or helper.launch.call == kernel.launch.call != ""

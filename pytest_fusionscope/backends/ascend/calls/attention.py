@@ -86,6 +86,7 @@ _FLASH = ReadyMade(
     write=partial(_write, TRAINING),
     takes_alpha=True,
     follows_views=True,
+    follows_rows=True,
     since=release("6.0.0"),
 )
 _FOR_INFERENCE = replace(

@@ -31,6 +31,7 @@ _ROPE = ReadyMade(
     backward=True,
     write=write_rope,
     follows_views=True,
+    follows_rows=True,
     since=release("6.0.0"),
 )
 

@@ -154,7 +154,7 @@ def _takes_its_head_size(m: Operands) -> bool:
 
 # Each of these replaces smaller operators that are easier to adopt, so it is offered beside them.
 around = partial(Motif, through=LAYOUTS, distinctive=True, is_alternative=True)
-serving = partial(ReadyMade, backward=False, follows_views=True)
+serving = partial(ReadyMade, backward=False, follows_views=True, follows_rows=True)
 
 ENTRIES = (
     serving(

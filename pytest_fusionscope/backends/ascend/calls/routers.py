@@ -197,6 +197,7 @@ ENTRIES = (
         chips("A3 A2"),
         backward=True,
         write=_sigmoid_router,
+        follows_rows=True,
         since=release("7.0.0"),
     ),
     ReadyMade(

@@ -20,8 +20,8 @@ _TOP_K = among("select", _SORTED, _BELOW_K).named("top_k")
 
 def _below_p(logits: Expr) -> Expr:
     sums = op("cumsum", op("softmax", logits).named("softmax")).named("cumsum")
-    # The offset is 1 - p.
-    tests = among("compare", sums, op("offset", ANY)), among("compare", sums)
+    # The complement is 1 - p.
+    tests = among("compare", sums, op("complement", ANY)), among("compare", sums)
     below = either(*(test.named("below_p") for test in tests))
     # The ViewCopy keeps the likeliest token, as mask[:, -1] = False does.
     return either(among("viewcopy", below), below)

@@ -204,6 +204,7 @@ ENTRIES = (
         backward=False,
         write=_write,
         follows_views=True,
+        follows_rows=True,
         since=release("6.0.0"),
     ),
 )
