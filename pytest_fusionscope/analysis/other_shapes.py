@@ -80,7 +80,8 @@ class _Site:
         operands = _Swap(instead).operands(self._operands)
         if not is_the_motif(self._motif, operands):
             return None
-        return tuple([(each, fit.misses, fit.conditions) for each, fit in fits_of(self._operators, operands)])
+        # The snippet counts too, since a size may be written into it.
+        return tuple(fits_of(self._operators, operands))
 
 
 def _flat(sides: _Sides) -> list[Tensor]:

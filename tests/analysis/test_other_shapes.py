@@ -19,7 +19,10 @@ from pytest_fusionscope import Motif, Need, ReadyMade, Value, op
 def fusionscope_patterns():
     motif = Motif("squared ReLU", [op("Square", op("Relu", Value("x")))])
     aligned = Need(lambda m: m.width("x") % 32 == 0, "rows must be aligned", "its rows are not aligned")
-    return [ReadyMade("SquaredRelu", motif, [aligned], "my_ops.squared_relu")]
+    return [ReadyMade("SquaredRelu", motif, [aligned], "my_ops.squared_relu", write=write)]
+
+def write(m, s):
+    return f"y = my_ops.squared_relu(x, tile={min(m.width('x'), 1056)})"
 """
 
 
@@ -65,7 +68,7 @@ def test_widths_that_all_fit_stay_one_block():
     assert [(item.title, item.sites) for item in analysis.plan] == [(CALL, 24)]
 
 
-def test_a_need_that_holds_at_both_ends_is_still_judged_between_them(tmp_path):
+def test_a_users_need_and_code_are_judged_between_the_extremes_too(tmp_path):
     (tmp_path / "aligned.py").write_text(EXTENSION)
     steps = [
         step(width, [vec(op, 10, f"64,{width}", f"64,{width}") for op in ("Relu", "Square")])
@@ -78,6 +81,11 @@ def test_a_need_that_holds_at_both_ends_is_still_judged_between_them(tmp_path):
         "Call my_ops.squared_relu for the squared ReLU": {"64,1024", "64,1056", "64,1088"},
         "Write one kernel for Relu + Square": {"64,1040", "64,1072"},
     }
+    [call] = [item for item in analysis.plan if item.call]
+    assert call.snippet.split("\n\n") == [
+        "# For 3 of 9 sites, the first from row 1:\ny = my_ops.squared_relu(x, tile=1024)",
+        "# For 6 of 9 sites, the first from row 19:\ny = my_ops.squared_relu(x, tile=1056)",
+    ]
 
 
 @pytest.mark.parametrize(("width", "repeats"), [(8192, [4]), (8194, [4, 1])])
