@@ -118,6 +118,11 @@ def _rms_norm(draw: Draw) -> Cases:
     return ((name, (x, draw.normal(768, mean=1, scale=0.2))) for name, x in _rows_to_norm(draw))
 
 
+def _add_rms_norm(draw: Draw) -> Cases:
+    for (name, x), (_, residual) in zip(_rows_to_norm(draw), _rows_to_norm(draw), strict=True):
+        yield name, (x, residual, draw.normal(768, mean=1, scale=0.2))
+
+
 def _swiglu(draw: Draw) -> Cases:
     for name, rows, width, scale in (("ordinary", 7, 96, 1), ("H = 1", 5, 1, 1), ("large gates", 7, 96, 30)):
         x = np.concatenate((draw.normal(rows, width, scale=scale), draw.normal(rows, width)), axis=1)
@@ -154,17 +159,20 @@ class NumericPattern:
     fp32_outputs: tuple[int, ...] = ()
     # Whether the output takes the widest input dtype, as an Add's does.
     promotes: bool = False
+    # Whether the last axis is a row that a kernel loops over. An image's is not.
+    has_rows: bool = True
 
 
 PATTERNS = {
-    "Conv+BN+ReLU": NumericPattern(references.conv_bn_relu, _conv_bn_relu),
-    "Conv+Add+ReLU": NumericPattern(references.conv_add_relu, _conv_add_relu, promotes=True),
+    "Conv+BN+ReLU": NumericPattern(references.conv_bn_relu, _conv_bn_relu, has_rows=False),
+    "Conv+Add+ReLU": NumericPattern(references.conv_add_relu, _conv_add_relu, promotes=True, has_rows=False),
     "MatMul+Add": NumericPattern(references.matmul_add, _matmul_add),
     "MatMul+Softmax": NumericPattern(references.matmul_softmax, _matmul_softmax),
     "MatMul+GELU": NumericPattern(references.matmul_gelu, _matmul_gelu),
     "GELU": NumericPattern(references.gelu, _gelu),
     "LayerNorm": NumericPattern(references.layer_norm, _layer_norm),
     "RMSNorm": NumericPattern(references.rms_norm, _rms_norm),
+    "Add+RmsNorm": NumericPattern(references.add_rms_norm, _add_rms_norm),
     "SwiGLU": NumericPattern(references.swiglu, _swiglu),
     "SwiGLUGrad": NumericPattern(references.swiglu_grad, _swiglu_grad, fp32_outputs=(1,)),
     "RowSum": NumericPattern(references.row_sum, _row_sum, fp32_outputs=(0,)),

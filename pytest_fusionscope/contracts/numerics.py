@@ -1,185 +1,179 @@
-"""The `fusion_numerics` fixture."""
+"""The `fusion_numerics` fixture, and `assert_close` for use without it."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.contracts.differences import Difference, NumericsReport, difference
-from pytest_fusionscope.contracts.hazard_inputs import PATTERNS, Draw, NumericPattern
-from pytest_fusionscope.contracts.references import Array
+from pytest_fusionscope.contracts.allowance import MULTIPLE
+from pytest_fusionscope.contracts.comparison import GRADIENTS, Standard
+from pytest_fusionscope.contracts.differences import NumericsReport
+from pytest_fusionscope.contracts.hazards import FAMILIES
+from pytest_fusionscope.contracts.operands import Case, is_tensor, to_numpy
+from pytest_fusionscope.contracts.oracles import DTYPES, CallableOracle, Oracle, PatternOracle, RivalOracle
+from pytest_fusionscope.contracts.outcomes import Kernel
+from pytest_fusionscope.contracts.trial import Trial
 
-Kernel = Callable[..., Any]
-_DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
-
-
-class _Trial:
-    """A pattern's cases, and the way to run a kernel or the reference on them."""
-
-    def __init__(
-        self,
-        pattern: str,
-        *,
-        dtype: Any = "float32",
-        device: str | None = None,
-        seed: int = 0,
-        weight: bool = False,
-        inputs: Sequence[Any] | None = None,
-        **parameters: Any,
-    ) -> None:
-        self._pattern, self._device, self._parameters = _pattern(pattern), device, parameters
-        name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
-        if name not in _DTYPES:
-            raise FusionscopeError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
-        self._dtype = np.dtype(_DTYPES[name])
-        self.cases = list(self._pattern.cases(Draw(np.random.default_rng(seed), self._dtype, weight)))
-        if inputs is not None:
-            self.cases = [("your inputs", tuple(map(_to_numpy, inputs)))]
-
-    def run(self, kernel: Kernel, inputs: tuple[Array, ...]) -> list[Array]:
-        # Copies, so that a kernel that works in place cannot change what the reference sees.
-        arguments = [_to_torch(each, self._device) if self._device else each.copy() for each in inputs]
-        with np.errstate(all="ignore"):
-            result = kernel(*arguments)
-        if result is None:
-            raise AssertionError("the kernel returned None; it must return its output, or a tuple of them")
-        return [_to_numpy(each) for each in (result if isinstance(result, tuple | list) else [result])]
-
-    def reference(self, inputs: tuple[Array, ...], *, bitwise: bool) -> list[Array]:
-        def store(values: Array) -> Array:
-            return values.astype(self._dtype).astype(np.float32) if bitwise else values
-
-        with np.errstate(all="ignore"):
-            wide = [each.astype(np.float32 if bitwise else np.float64) for each in inputs]
-            result = self._pattern.reference(store, *wide, **self._parameters)
-            mixed = self._pattern.promotes and len({each.dtype for each in inputs}) > 1
-            return [
-                each.astype(np.float32 if mixed or index in self._pattern.fp32_outputs else self._dtype)
-                for index, each in enumerate(result if isinstance(result, tuple) else [result])
-            ]
-
-    def report(
-        self, kernel: Kernel, expect: Callable[[tuple[Array, ...]], list[Array]], *, bitwise: bool
-    ) -> NumericsReport:
-        found = (
-            each
-            for case, inputs in self.cases
-            for each in _differences(case, self.run(kernel, inputs), expect(inputs), inputs, bitwise=bitwise)
-        )
-        return NumericsReport(tuple(found))
-
-
-def _differences(
-    case: str, got: list[Array], expected: list[Array], inputs: tuple[Array, ...], *, bitwise: bool
-) -> Iterator[Difference]:
-    if len(got) != len(expected):
-        raise AssertionError(
-            f"case {case!r}: the kernel gave {len(got)} outputs, and {len(expected)} are expected"
-        )
-    for index, (mine, wanted) in enumerate(zip(got, expected, strict=True)):
-        if mine.shape != wanted.shape or (bitwise and mine.dtype != wanted.dtype):
-            raise AssertionError(
-                f"case {case!r}, output {index}: got {mine.dtype}{list(mine.shape)}, "
-                f"expected {wanted.dtype}{list(wanted.shape)}"
-            )
-        with np.errstate(over="ignore"):
-            final = mine.astype(wanted.dtype)
-        yield difference(case, index, final, wanted, inputs)
-
-
-def _pattern(name: str) -> NumericPattern:
-    for known, pattern in PATTERNS.items():
-        if re.sub(r"[\W_]", "", known).lower() == re.sub(r"[\W_]", "", name).lower():
-            return pattern
-    raise FusionscopeError(f"no numeric pattern {name!r}; there are {', '.join(PATTERNS)}")
-
-
-def _to_torch(values: Array, device: str) -> Any:
-    import torch
-
-    dtype = getattr(torch, values.dtype.name)
-    return torch.from_numpy(values.astype(np.float32) if dtype is torch.bfloat16 else values.copy()).to(
-        device, dtype
-    )
-
-
-def _to_numpy(values: Any) -> Array:
-    if not hasattr(values, "detach"):
-        return np.array(values)
-    tensor = values.detach().cpu()
-    is_bf16 = str(tensor.dtype) == "torch.bfloat16"
-    return np.array(tensor.float().numpy().astype(ml_dtypes.bfloat16) if is_bf16 else tensor.numpy())
+Reference = Kernel | str
+_GIVEN = "your inputs"
 
 
 class NumericsChecks:
-    """Every method takes `dtype`, `device`, `seed`, `inputs` and the pattern's own parameters as keywords."""
+    """Every method takes the keywords of `_run`, and a named pattern's own parameters."""
 
-    def measure(
-        self, kernel: Kernel, pattern: str, *, bitwise: bool = False, **options: Any
-    ) -> NumericsReport:
-        """Compare without judging."""
-        trial = _Trial(pattern, **options)
-        return trial.report(kernel, lambda inputs: trial.reference(inputs, bitwise=bitwise), bitwise=bitwise)
+    def __init__(self, on_report: Callable[[NumericsReport], object] = lambda report: None) -> None:
+        self._on_report = on_report
 
     def assert_close(
         self,
         kernel: Kernel,
-        pattern: str,
+        reference: Reference | None = None,
         *,
         peak_error: float | None = None,
         ulp: float | None = None,
+        hazards: bool | Collection[str] = True,
+        overwrites: Collection[int | str] = (),
         **options: Any,
     ) -> NumericsReport:
-        """Against the float64 reference rounded to the final dtype. Each limit that is given must hold."""
-        __tracebackhide__ = True
-        if peak_error is None and ulp is None:
-            raise FusionscopeError("choose a tolerance: peak_error=, ulp=, or both")
-        report = self.measure(kernel, pattern, **options)
-        over = [
-            each
-            for each in report.cases
-            if (peak_error is not None and not each.peak_error <= peak_error)
-            or (ulp is not None and not each.worst_ulp <= ulp)
-        ]
-        limits = " and ".join(
-            [
-                *([f"{peak_error:g} of the peak"] if peak_error is not None else []),
-                *([f"{ulp:g} ULP"] if ulp is not None else []),
-            ]
-        )
-        return _judged(report, over, f"{pattern} is within {limits}")
+        """Against the reference in float64, on the given inputs and on the hazards derived from them.
 
-    def assert_bitwise(self, kernel: Kernel, pattern: str, **options: Any) -> NumericsReport:
+        `reference` is a function, which needs `inputs=[...]`, or a pattern's name. Each limit that is given
+        must hold. With none, the kernel may err by a small multiple of what the reference errs.
+        """
+        __tracebackhide__ = True
+        limits = [
+            *([f"{peak_error:g} of the peak"] if peak_error is not None else []),
+            *([f"{ulp:g} ULP"] if ulp is not None else []),
+        ]
+        standard = Standard(peak_error, ulp)
+        trial = _run(kernel, reference, standard, hazards=hazards, overwrites=overwrites, **options)
+        name = reference if isinstance(reference, str) else options.get("pattern", "the kernel")
+        within = " and ".join(limits) or f"{MULTIPLE:g} times the reference's own error"
+        return self._judged(trial, f"{name} is within {within}")
+
+    def assert_bitwise(
+        self, kernel: Kernel, reference: Reference | None = None, **options: Any
+    ) -> NumericsReport:
         """Against the unfused reference in the same dtype, rounded wherever it would be stored."""
         __tracebackhide__ = True
-        report = self.measure(kernel, pattern, bitwise=True, **options)
-        return _judged(
-            report,
-            [each for each in report.cases if each.differing_share],
-            f"{pattern} gives the reference's bits",
-        )
+        trial = _run(kernel, reference, Standard(bitwise=True), **options)
+        name = reference if isinstance(reference, str) else options.get("pattern", "the kernel")
+        return self._judged(trial, f"{name} gives the reference's bits")
 
     def assert_same_bits(
-        self, expected: Kernel, kernel: Kernel, pattern: str, **options: Any
+        self, expected: Kernel, kernel: Kernel, pattern: str | None = None, **options: Any
     ) -> NumericsReport:
-        """Two of your own callables, such as a fast path off and on, on the pattern's inputs."""
+        """Two of your own callables, such as a fast path off and on, on a pattern's inputs or on yours."""
         __tracebackhide__ = True
-        trial = _Trial(pattern, **options)
-        report = trial.report(kernel, lambda inputs: trial.run(expected, inputs), bitwise=True)
-        return _judged(
-            report,
-            [each for each in report.cases if each.differing_share],
-            "both callables give the same bits",
-        )
+        trial = _run(kernel, pattern or expected, Standard(bitwise=True), rival=expected, **options)
+        return self._judged(trial, "both callables give the same bits")
+
+    def measure(
+        self, kernel: Kernel, reference: Reference | None = None, *, bitwise: bool = False, **options: Any
+    ) -> NumericsReport:
+        """Compare without judging. It fails only on results that cannot be compared."""
+        __tracebackhide__ = True
+        trial = _run(kernel, reference, Standard(bitwise=bitwise, judges_values=False), **options)
+        return self._judged(trial, "the kernel's results can be compared with the reference's")
+
+    def _judged(self, trial: Trial, claim: str) -> NumericsReport:
+        __tracebackhide__ = True
+        self._on_report(trial.report)
+        if trial.faults:
+            raise AssertionError("\n".join([f"claim: {claim}", *trial.faults]))
+        return trial.report
 
 
-def _judged(report: NumericsReport, failing: Sequence[Difference], claim: str) -> NumericsReport:
+assert_close = NumericsChecks().assert_close
+
+
+def _run(
+    kernel: Kernel,
+    reference: Reference | None,
+    standard: Standard,
+    *,
+    pattern: str | None = None,
+    rival: Kernel | None = None,
+    inputs: Sequence[Any] | None = None,
+    device: Any = None,
+    hazards: bool | Collection[str] = False,
+    overwrites: Collection[int | str] | None = None,
+    large: bool = False,
+    seed: int = 0,
+    **parameters: Any,
+) -> Trial:
     __tracebackhide__ = True
-    if failing:
-        raise AssertionError("\n".join([f"claim: {claim}", *map(str, failing)]))
-    return report
+    device, families = None if device is None else str(device), _families(hazards)
+    if not callable(kernel):
+        raise FusionscopeError(f"the kernel must be a function, not a {type(kernel).__name__}")
+    if inputs is not None and not isinstance(inputs, list | tuple):
+        raise FusionscopeError("inputs must be a list of the kernel's arguments, as in inputs=[x, weight]")
+    reference = pattern if reference is None else reference
+    if not (isinstance(reference, str) or callable(reference)):
+        raise FusionscopeError("the second argument must be the reference: a function, or a pattern's name")
+    oracle: Oracle
+    notes = []
+    if isinstance(reference, str):
+        oracle, cases = _named(reference, inputs, seed, standard, parameters)
+        standard = replace(standard, rounds_results=True)
+        families = [each for each in families if each != "long-rows" or oracle.pattern.has_rows]
+        if any(getattr(each, "requires_grad", False) for each in inputs or ()):
+            notes.append("gradients were not checked: a named pattern has none, so pass a torch reference")
+    else:
+        cases = [_given(inputs, parameters)]
+        if not rival:
+            oracle = CallableOracle(reference, cases[0])
+            notes = oracle.notes
+    if rival:
+        oracle = RivalOracle(rival, device)
+    trial = Trial(kernel, oracle, replace(standard, overwrites=_overwrites(overwrites, cases[0])), device)
+    trial.notes += notes
+    trial.run(cases, families, large=large)
+    return trial
+
+
+def _named(
+    name: str, inputs: Sequence[Any] | None, seed: int, standard: Standard, parameters: dict[str, Any]
+) -> tuple[PatternOracle, list[Case]]:
+    arrays = [
+        each if is_tensor(each) and not hasattr(each, "detach") else to_numpy(each) for each in inputs or ()
+    ]
+    # The rule needs the dtype that the kernel works in. A limit is stated in float32 unless `dtype` is.
+    own = arrays[0].dtype.name if arrays and standard.uses_the_rule else None
+    oracle = PatternOracle(name, parameters.pop("dtype", own if own in DTYPES else "float32"), parameters)
+    return oracle, oracle.cases(seed) if inputs is None else [Case.of(_GIVEN, arrays)]
+
+
+def _given(inputs: Sequence[Any] | None, parameters: dict[str, Any]) -> Case:
+    if parameters:
+        raise FusionscopeError(
+            f"there is no option {next(iter(parameters))!r} for a reference of your own. "
+            "Its inputs carry the dtype, and a constant goes in inputs= or in functools.partial"
+        )
+    case = Case.of(_GIVEN, inputs or ())
+    if not case.operands:
+        raise FusionscopeError(
+            "a reference of your own needs inputs=[...], with at least one tensor or array"
+        )
+    return case
+
+
+def _families(hazards: bool | Collection[str]) -> list[str]:
+    if isinstance(hazards, bool):
+        return list(FAMILIES) if hazards else []
+    chosen = [hazards] if isinstance(hazards, str) else hazards
+    for name in chosen:
+        if name not in FAMILIES:
+            raise FusionscopeError(f"no hazard {name!r}; there are {', '.join(FAMILIES)}")
+    return [name for name in FAMILIES if name in chosen]
+
+
+def _overwrites(overwrites: Collection[int | str] | None, case: Case) -> list[str] | None:
+    known = [*range(len(case.arguments)), GRADIENTS]
+    if overwrites is not None and not (
+        isinstance(overwrites, Collection) and all(each in known for each in overwrites)
+    ):
+        raise FusionscopeError(f"overwrites must be a list of some of {known}, not {overwrites!r}")
+    return None if overwrites is None else [str(each) for each in overwrites]

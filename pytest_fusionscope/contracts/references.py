@@ -95,6 +95,13 @@ def rms_norm(store: Store, x: Array, gamma: Array, *, eps: float = EPS) -> Array
     return np.asarray(store(x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps)) * gamma)
 
 
+def add_rms_norm(
+    store: Store, x: Array, residual: Array, gamma: Array, *, eps: float = EPS
+) -> tuple[Array, Array]:
+    total = store(x + residual)
+    return rms_norm(store, total, gamma, eps=eps), total
+
+
 def swiglu(store: Store, x: Array, weight: Array | None = None) -> Array:
     gate, up = np.split(x, 2, axis=-1)
     y = store(gate * _sigmoid(gate)) * up

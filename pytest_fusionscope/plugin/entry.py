@@ -150,11 +150,11 @@ def fusion_combination(
 
 
 @pytest.fixture
-def fusion_numerics() -> NumericsChecks:
+def fusion_numerics(request: pytest.FixtureRequest) -> NumericsChecks:
     """Check a fused kernel's values against its unfused reference."""
     from pytest_fusionscope.contracts.numerics import NumericsChecks
 
-    return NumericsChecks()
+    return NumericsChecks(lambda report: request.node.add_report_section("call", "numerics", f"{report}\n"))
 
 
 @pytest.fixture

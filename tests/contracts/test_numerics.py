@@ -189,8 +189,12 @@ def test_the_documented_error_of_each_gelu_form(form, error, at):
 
 
 def test_misuse_is_explained(fusion_numerics):
-    with pytest.raises(FusionscopeError, match="choose a tolerance"):
-        fusion_numerics.assert_close(rms_norm, "RMSNorm")
+    with pytest.raises(FusionscopeError, match="RMSNorm has no parameter 'epsilon'; it has eps"):
+        fusion_numerics.assert_close(rms_norm, "RMSNorm", epsilon=1e-6)
+    with pytest.raises(FusionscopeError, match="form must be one of erf"):
+        fusion_numerics.assert_close(tanh_gelu, "GELU", form="fast")
+    with pytest.raises(FusionscopeError, match=r"cannot take inputs of \[3\]: .*gamma"):
+        fusion_numerics.assert_close(rms_norm, "RMSNorm", inputs=[np.ones(3)])
     with pytest.raises(FusionscopeError, match="there are Conv"):
         fusion_numerics.measure(rms_norm, "RMSNrom")
     with pytest.raises(AssertionError, match=r"expected float32\[9, 768\]"):

@@ -1,0 +1,221 @@
+"""Cases derived from a given one, each aimed at a fault that real kernels have."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pytest_fusionscope.contracts import resizing
+from pytest_fusionscope.contracts.operands import HALVES, Case, Operand, dense_strides, is_real, widened
+
+# Just past the largest block that common kernels use, and then past a more usual one.
+_LONG_ROWS = (2**16 + 32, 2**13 + 32)
+# Long rows are few, since float64 is slow. Past the second count of elements the case is not made.
+_ENOUGH, _TOO_MANY = 2**18, 2**24
+_FIXED_SIZE = "If the kernel or the reference is meant for one size only, make it raise on others"
+
+
+@dataclass(frozen=True)
+class Hazard:
+    name: str
+    # What a failure suggests.
+    hint: str
+    # Tried in turn, until both the reference and the kernel take one.
+    variants: Iterable[Case]
+    # Whether only the layout or the time differs, so that the given case's answers hold.
+    same_values: bool = False
+    # A kernel cannot refuse what it has just taken.
+    refusable: bool = True
+    # Whether some inputs have a wider dtype, which the kernel need not keep.
+    wider: bool = False
+
+
+@dataclass(frozen=True)
+class Source:
+    """The given case, and what the reference showed on it."""
+
+    case: Case
+    written: Collection[str]
+    has_gradients: bool
+    # Whether the reference gives the same values, in any order, on another case.
+    gives_the_same: Callable[[Case], bool]
+
+    @property
+    def weights(self) -> list[Operand]:
+        main = self.case.main
+        return [
+            each
+            for each in self.case.operands
+            if each.is_data and each.shape != main.shape and each.name not in self.written
+        ]
+
+    def remainders(self, size: int) -> tuple[int, ...]:
+        """What to add to a multiple of 16. Where order matters, as in RoPE's pairs, a length stays even."""
+        odd = size % 2 or self.gives_the_same(resizing.shuffled(self.case, size))
+        return (3, 2, 8) if odd else (2, 8)
+
+
+def _repeats(source: Source) -> Iterator[Hazard]:
+    case = source.case
+    yield Hazard(
+        "a later call with other values",
+        "something kept from an earlier call: a cached table or result, or a buffer that is not cleared",
+        [
+            case.changed(
+                lambda each: each.times(0.75) if each.is_data else each, "a later call with other values"
+            )
+        ],
+        refusable=False,
+    )
+    for number in range(2, 10):
+        name = f"call {number} on the same inputs"
+        hint = "a race, unwritten memory or state kept between calls, since the first call was right"
+        yield Hazard(name, hint, [replace(case, name=name)], same_values=True, refusable=False)
+
+
+def _tails(source: Source) -> Iterator[Hazard]:
+    case = source.case
+    hint = f"the tail: a last, partial tile is dropped, or is read or written without its mask. {_FIXED_SIZE}"
+
+    def variants(size: int, start: int, name: str) -> Iterator[Case]:
+        shrinks = resizing.may_shrink(case, size)
+        if not shrinks and not resizing.may_grow(case, size):
+            return
+        for remainder in source.remainders(size):
+            base = start if shrinks else size
+            length = base - base % (16 if remainder == 8 else 4) + remainder
+            for group in resizing.groups(case, size) if length != size and (length < size) == shrinks else ():
+                if lengths := resizing.lengths_for(group, length):
+                    yield resizing.resized(
+                        case, lengths, {size: length}, f"{name}: {length} in place of {size}"
+                    )
+
+    real = [each for each in case.operands if is_real(each.values)] or case.operands
+    for size in dict.fromkeys(size for each in real for size in reversed(each.shape)):
+        # An odd length leaves a tail already, and a length of 2 is more often a pair than a count.
+        if size >= 4 and size % 2 == 0:
+            # Just over half of a power of two leaves the last tile nearly empty, whatever its size.
+            yield Hazard(f"a tail on the axes of {size}", hint, variants(size, size // 2, "a tail"))
+    # In a short row, padding that is counted in weighs the most.
+    if case.main.shape and (width := case.main.shape[-1]) >= 32 and resizing.may_shrink(case, width):
+        yield Hazard("short rows", hint, variants(width, 16, "short rows"))
+
+
+def _long_rows(source: Source) -> Iterator[Hazard]:
+    case, main = source.case, source.case.main
+    if not main.shape or not 1 < (width := main.shape[-1]) < _LONG_ROWS[0]:
+        return
+
+    def fewer_rows(lengths: dict[resizing.Axis, int]) -> dict[resizing.Axis, int]:
+        for size in sorted(set(main.shape[:-1]), reverse=True):
+            if (
+                math.prod(resizing.shape_after(main, lengths)) > _ENOUGH
+                and size > 3
+                and resizing.may_shrink(case, size)
+            ):
+                lengths = dict.fromkeys(resizing.groups(case, size)[0], 3) | lengths
+        return lengths
+
+    def variants() -> Iterator[Case]:
+        remainders = source.remainders(width)
+        for start in (each for each in _LONG_ROWS if each > width):
+            # The last is for code that needs whole groups or heads.
+            for length in (*(start + each for each in remainders), (start // width + 1) * width):
+                for group in resizing.groups(case, width):
+                    lengths = fewer_rows(resizing.lengths_for(group, length) or {})
+                    total = sum(math.prod(resizing.shape_after(each, lengths)) for each in case.operands)
+                    if (main.name, len(main.shape) - 1) in lengths and total <= _TOO_MANY:
+                        name = f"long rows: {length} in place of {width}"
+                        yield resizing.resized(case, lengths, {width: length}, name).changed(rising)
+
+    def rising(operand: Operand) -> Operand:
+        """So that no block of a row can stand for the whole, and the largest values come late."""
+        if operand.name != main.name or not operand.is_data:
+            return operand
+        spread = np.random.default_rng(width).uniform(0.75, 1, operand.shape)
+        return operand.times(spread * np.linspace(0.5, 1, operand.shape[-1]))
+
+    hint = f"a row longer than a block: a loop stops early, or a sum has a narrow dtype. {_FIXED_SIZE}"
+    yield Hazard("long rows", hint, variants() if resizing.may_grow(case, width) else ())
+
+
+def _layouts(shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...], int]]:
+    """Each view's name, strides and offset. The gaps keep rows aligned, which many kernels ask for."""
+
+    def swapped(one: int, other: int) -> tuple[int, ...]:
+        order = list(range(len(shape)))
+        order[one], order[other] = order[other], order[one]
+        strides = dense_strides([shape[axis] for axis in order])
+        return tuple(strides[axis] for axis in order)
+
+    if len(shape) >= 2:
+        yield "a slice of wider rows", dense_strides((*shape[:-1], shape[-1] + 64)), 64
+        yield "transposed", swapped(-1, -2), 0
+    if len(shape) >= 3:
+        yield "transposed in its outer axes", swapped(-2, -3), 0
+    yield "every other element of a tensor", tuple(2 * step for step in dense_strides(shape)), 0
+
+
+def _views(source: Source) -> Iterator[Hazard]:
+    hint = "the view: the kernel ignores a stride. Pass it the strides, call .contiguous(), or raise"
+    # One input at a time, or refusing one view would hide the misreading of another.
+    for operand in source.case.operands:
+        for layout, strides, offset in _layouts(operand.shape) if operand.values.size > 1 else ():
+            name = f"input {operand.name} is {layout}"
+            view = replace(operand, strides=strides, offset=offset)
+            yield Hazard(name, hint, [_with(source.case, [view], name)], same_values=True)
+    if source.has_gradients:
+        name = "the incoming gradients are views"
+        yield Hazard(name, hint, [replace(source.case, name=name, strided_gradients=True)], same_values=True)
+
+
+def _with(case: Case, operands: Iterable[Operand], name: str) -> Case:
+    new = {each.name: each for each in operands}
+    return case.changed(lambda each: new.get(each.name, each), name)
+
+
+def _weights(source: Source) -> Iterator[Hazard]:
+    """Equal values stay equal, so a table keeps its structure."""
+
+    def near_zero(weight: Operand, name: str) -> Iterator[Case]:
+        sizes = np.abs(widened(weight.values))
+        kept = sizes > np.quantile(sizes, 0.05)
+        if kept.any():
+            yield _with(source.case, [weight.times(kept / 64)], name)
+        yield _with(source.case, [weight.times(1 / 64)], name)
+
+    hint = (
+        "the kernel assumes something of this input's values: its sign, its size, or that it can divide by it"
+    )
+    for weight in source.weights:
+        name = f"input {weight.name} is near zero"
+        yield Hazard(name, hint, near_zero(weight, name))
+        name = f"input {weight.name} is negated"
+        yield Hazard(name, hint, [_with(source.case, [weight.times(-1)], name)])
+
+
+def _dtypes(source: Source) -> Iterator[Hazard]:
+    narrow = [each for each in source.weights if each.values.dtype.name in HALVES]
+    vectors = [each for each in narrow if len(each.shape) == 1]
+
+    def variant(weights: Iterable[Operand]) -> Case:
+        wide = [each.holding(each.values.astype(np.float32)) for each in weights]
+        return _with(source.case, wide, f"float32 for input {' and '.join(each.name for each in wide)}")
+
+    if narrow:
+        hint = "the dtype: the kernel reads a float32 weight as if it had the activations' dtype"
+        choices = dict.fromkeys(tuple(each) for each in (narrow, vectors) if each)
+        yield Hazard("wider weights", hint, map(variant, choices), wider=True)
+
+
+FAMILIES: dict[str, Callable[[Source], Iterator[Hazard]]] = {
+    "repeats": _repeats,
+    "views": _views,
+    "weights": _weights,
+    "dtypes": _dtypes,
+    "tails": _tails,
+    "long-rows": _long_rows,
+}
