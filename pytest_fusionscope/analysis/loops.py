@@ -61,9 +61,15 @@ def loop_proposals(capture: Capture, explainer: Explainer | None) -> Iterator[Pr
     # One loop of the code runs in every step, and all those runs make one proposal.
     loops: dict[tuple[bytes, ...], list[Integers]] = defaultdict(list)
     shapes = capture.table.text("input_shapes").codes
+    # Each step's run is cut at the same places, which are slow to find.
+    cuts: dict[tuple[bytes, bytes], Integers] = {}
     for run in find_runs(tokens, _LONGEST_BODY):
         if run.coverage >= _LEAST_TURNS * run.period:
-            turns = _turns(capture, positions[run.start : run.end], run.period)
+            own = positions[run.start : run.end]
+            alike = capture.op.codes[own].tobytes(), shapes[own].tobytes()
+            if alike not in cuts:
+                cuts[alike] = np.searchsorted(own, _turns(capture, own, run.period))
+            turns = own[cuts[alike]]
             loops[capture.op.codes[turns[0]].tobytes(), shapes[turns].tobytes()].append(turns)
     for runs in loops.values():
         body = [stems[code] for code in capture.op.codes[runs[0][0]].tolist()]
