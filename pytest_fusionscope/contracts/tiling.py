@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from pytest_fusionscope.base.domain import Domain
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.contracts.tiling_plan import Plan, Platform, Route
+from pytest_fusionscope.contracts.tiling_plan import Plan, Platform, Route, Scratch, Write
 from pytest_fusionscope.contracts.tiling_rules import Problems, check_plan
 
 MAX_SHAPES = 100_000
+INT32_MAX = 2**31 - 1
 Shape = dict[str, Any]
 Planner = Callable[..., Plan]
 
@@ -30,6 +31,8 @@ class TilingReport:
     violations: tuple[Violation, ...]
     # Each shape that leaves cores idle, with its route and how many.
     idle_cores: tuple[tuple[Shape, str, int], ...]
+    # Each shape with a byte offset that an int32 cannot hold, with the tensor and its last offset.
+    large_offsets: tuple[tuple[Shape, str, int], ...]
 
     def __str__(self) -> str:
         lines = [f"{len(self.shapes)} shapes checked"]
@@ -45,6 +48,12 @@ class TilingReport:
                 f"{len(self.idle_cores)} shapes leave cores idle, "
                 f"up to {idle} at {_text(shape)} on route {route}"
             )
+        if self.large_offsets:
+            shape, tensor, offset = min(self.large_offsets, key=lambda entry: entry[2])
+            lines.append(
+                f"{len(self.large_offsets)} shapes have byte offsets of 2**31 or more, from {offset:,} "
+                f"in {tensor} at {_text(shape)}; the kernel must compute them in 64 bits"
+            )
         return "\n".join(lines)
 
 
@@ -53,6 +62,9 @@ def _text(shape: Shape) -> str:
 
 
 class TilingChecks:
+    def __init__(self, on_report: Callable[[TilingReport], object] = lambda report: None) -> None:
+        self._on_report = on_report
+
     def check(
         self,
         planner: Planner,
@@ -78,7 +90,7 @@ class TilingChecks:
                 raise FusionscopeError(
                     f"no shape of the sweep lies in {route.name}'s domain; add one to sizes"
                 )
-        violations, idle = [], []
+        violations, idle, large = [], [], []
         for shape in shapes:
             plan = planner(**shape)
             if not isinstance(plan, Plan):
@@ -92,12 +104,17 @@ class TilingChecks:
             violations += [Violation(code, shape, message) for code, message in problems]
             if plan.launched_cores < platform.cores:
                 idle.append((shape, plan.route, platform.cores - plan.launched_cores))
-        return TilingReport(tuple(shapes), tuple(violations), tuple(idle))
+            spans: list[Write | Scratch] = [*plan.writes, *plan.scratch]
+            offset, tensor = max(((s.start + s.size - 1, s.tensor) for s in spans if s.size), default=(0, ""))
+            if offset > INT32_MAX:
+                large.append((shape, tensor, offset))
+        return TilingReport(tuple(shapes), tuple(violations), tuple(idle), tuple(large))
 
     def assert_valid(self, planner: Planner, platform: Platform, **options: Any) -> TilingReport:
         """`check`, failing on any violation."""
         __tracebackhide__ = True
         report = self.check(planner, platform, **options)
+        self._on_report(report)
         if report.violations:
             raise AssertionError(str(report))
         return report

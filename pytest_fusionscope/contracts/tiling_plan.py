@@ -36,7 +36,7 @@ class Write:
     tensor: str
     start: int
     size: int
-    kind: Literal["dma", "scalar"] = "dma"
+    kind: Literal["dma", "scalar", "atomic"] = "dma"
     phase: int = 0
 
 

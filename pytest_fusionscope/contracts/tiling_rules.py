@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from pytest_fusionscope.contracts.tiling_plan import Plan, Platform, Route
+from pytest_fusionscope.contracts.tiling_plan import Plan, Platform, Route, Write
 
 Problems = Iterator[tuple[str, str]]
 
 
 def check_plan(plan: Plan, platform: Platform, route: Route | None) -> Problems:
-    for rule in (_launch, _ownership, _capacity, _writes_are_sound, _cache_lines, _scratch):
+    for rule in (_launch, _ownership, _capacity, _writes_are_sound, _overlaps, _cache_lines, _scratch):
         yield from rule(plan, platform)
     if route and plan.launched_cores < route.min_busy * platform.cores:
         message = (
@@ -71,37 +71,67 @@ def _capacity(plan: Plan, platform: Platform) -> Problems:
 def _writes_are_sound(plan: Plan, platform: Platform) -> Problems:
     for write in plan.writes:
         if (
-            write.kind not in ("dma", "scalar")
+            write.kind not in ("dma", "scalar", "atomic")
             or not 0 <= write.core < plan.launched_cores
             or min(write.start, write.size) < 0
         ):
-            yield "bad-write", f"{write} needs a launched core, kind 'dma' or 'scalar', and no negative range"
+            kinds = "kind 'dma', 'scalar' or 'atomic'"
+            yield "bad-write", f"{write} needs a launched core, {kinds}, and no negative range"
             return
+
+
+def _clash(writes: Iterable[Write], unit: int) -> tuple[Write, Write, int] | None:
+    """Two cores' writes that touch one unit of so many bytes, and that unit. Atomic adds may meet."""
+    # The last unit that each core has reached, with atomic adds and without.
+    reached: dict[tuple[int, bool], tuple[int, Write]] = {}
+    for write in sorted((each for each in writes if each.size > 0), key=lambda each: each.start):
+        first, last = write.start // unit, (write.start + write.size - 1) // unit
+        atomic = write.kind == "atomic"
+        reached = {key: entry for key, entry in reached.items() if entry[0] >= first}
+        for (core, also_atomic), (_, earlier) in reached.items():
+            if core != write.core and not (atomic and also_atomic):
+                return earlier, write, first
+        if last > reached.get((write.core, atomic), (-1,))[0]:
+            reached[write.core, atomic] = last, write
+    return None
+
+
+def _overlaps(plan: Plan, platform: Platform) -> Problems:
+    """Nothing orders two cores between barriers, so either value may stay."""
+    groups = defaultdict(list)
+    for write in plan.writes:
+        groups[write.tensor, write.phase].append(write)
+    for (tensor, phase), writes in groups.items():
+        if clash := _clash(writes, 1):
+            one, other, start = clash
+            end = min(one.start + one.size, other.start + other.size) - 1
+            yield (
+                "overlapping-writes",
+                f"cores {one.core} and {other.core} both write bytes {start:,} to {end:,} of {tensor} in "
+                f"phase {phase}; give each byte one core, or declare atomic adds as kind 'atomic'",
+            )
 
 
 def _cache_lines(plan: Plan, platform: Platform) -> Problems:
     """A scalar store goes through the core's cache, which writes the whole line back over its neighbour's."""
-    spans = defaultdict(list)
-    line = platform.cache_line_bytes
+    groups = defaultdict(list)
     for write in plan.writes:
-        if write.kind == "scalar" and write.size:
-            spans[write.tensor].append(
-                (write.start // line, (write.start + write.size - 1) // line, write.core)
+        if write.kind == "scalar":
+            groups[write.tensor].append(write)
+    for tensor, writes in groups.items():
+        if clash := _clash(writes, platform.cache_line_bytes):
+            one, other, line = clash
+            message = (
+                f"cores {one.core} and {other.core} make scalar stores into cache line {line} of {tensor}"
             )
-    for tensor, own in spans.items():
-        reach, holder = -1, -1
-        for first, last, core in sorted(own):
-            if first <= reach and core != holder:
-                message = f"cores {holder} and {core} make scalar stores into cache line {first} of {tensor}"
-                yield "shared-cache-line", f"{message}; use DMA, or let one core write the line"
-                break
-            if last > reach:
-                reach, holder = last, core
+            yield "shared-cache-line", f"{message}; use DMA, or let one core write the line"
 
 
 def _scratch(plan: Plan, platform: Platform) -> Problems:
     for scratch in plan.scratch:
-        later = (w for w in plan.writes if w.tensor == scratch.tensor and w.phase > scratch.last_phase)
+        # An atomic add keeps what was there.
+        stores = (w for w in plan.writes if w.tensor == scratch.tensor and w.kind != "atomic")
+        later = (w for w in stores if w.phase > scratch.last_phase)
         restored = scratch.start
         for write in sorted(later, key=lambda each: each.start):
             if write.start <= restored:

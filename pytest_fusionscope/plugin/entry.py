@@ -158,11 +158,11 @@ def fusion_numerics(request: pytest.FixtureRequest) -> NumericsChecks:
 
 
 @pytest.fixture
-def fusion_tiling() -> TilingChecks:
+def fusion_tiling(request: pytest.FixtureRequest) -> TilingChecks:
     """Check a tiling plan over a sweep of shapes."""
     from pytest_fusionscope.contracts.tiling import TilingChecks
 
-    return TilingChecks()
+    return TilingChecks(lambda report: request.node.add_report_section("call", "tiling", f"{report}\n"))
 
 
 @pytest.fixture

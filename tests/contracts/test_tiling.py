@@ -1,9 +1,12 @@
 from dataclasses import replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pytest_fusionscope import FusionscopeError
-from pytest_fusionscope.contracts import Route
+from pytest_fusionscope.contracts import Plan, Route, Scratch, Write
+from pytest_fusionscope.contracts.tiling import TilingChecks
 
 from swiglu_grad_plan import PLATFORM, ROUTES, SIZES, plan, plan_before, tile_buffers
 
@@ -77,3 +80,60 @@ def test_scalar_stores_a_line_apart_are_fine(fusion_tiling):
 def test_a_domain_that_the_sweep_misses_is_an_error(fusion_tiling):
     with pytest.raises(FusionscopeError, match="no shape of the sweep"):
         fusion_tiling.check(plan, PLATFORM, sizes=SIZES | {"weight": [False]}, routes=[Route("x", "weight")])
+
+
+def report_on(*writes, scratch=()):
+    return TilingChecks().check(lambda T: Plan("r", 3, 3, 3, {}, writes, scratch), PLATFORM, sizes={"T": [3]})
+
+
+@pytest.mark.parametrize(
+    ("second", "overlaps"),
+    [
+        (Write(1, "y", 99, 8), True),
+        (Write(1, "y", 100, 8), False),
+        (Write(1, "y", 99, 8, "atomic"), True),
+        (Write(0, "y", 99, 8), False),
+        (Write(1, "z", 99, 8), False),
+        (Write(1, "y", 99, 8, phase=1), False),
+        (Write(1, "y", 99, 0), False),
+    ],
+)
+def test_two_cores_may_not_write_one_byte_in_one_phase(second, overlaps):
+    said = str(report_on(Write(0, "y", 0, 100), second))
+    assert ("overlapping-writes" in said) == overlaps
+    assert ("cores 0 and 1 both write bytes 99 to 99 of y in phase 0" in said) == overlaps
+
+
+@given(
+    st.lists(
+        st.builds(
+            Write,
+            st.integers(0, 2),
+            st.just("y"),
+            st.integers(0, 30),
+            st.integers(0, 12),
+            st.sampled_from(["dma", "atomic"]),
+        ),
+        max_size=5,
+    )
+)
+def test_overlaps_agree_with_comparing_every_pair(writes):
+    expected = any(
+        set(range(a.start, a.start + a.size)) & set(range(b.start, b.start + b.size))
+        for a in writes
+        for b in writes
+        if a.core != b.core and "dma" in (a.kind, b.kind)
+    )
+    assert bool(report_on(*writes).violations) == expected
+
+
+def test_an_atomic_add_does_not_clear_scratch():
+    report = report_on(Write(0, "y", 0, 8, "atomic", phase=1), scratch=[Scratch("y", 0, 8)])
+    assert [each.code for each in report.violations] == ["scratch-not-recomputed"]
+
+
+def test_offsets_past_an_int32_are_reported_and_pass():
+    assert report_on(Write(0, "y", 2**31 - 4, 4)).large_offsets == ()
+    report = report_on(Write(0, "y", 2**31 - 4, 5))
+    assert (report.large_offsets, report.violations) == ((({"T": 3}, "y", 2**31),), ())
+    assert "from 2,147,483,648 in y at T=3; the kernel must compute them in 64 bits" in str(report)
