@@ -1,6 +1,6 @@
 """The tolerance rule: a kernel may err against float64 by a small multiple of what the reference errs.
 
-benchmarks/numerics.py measures the false alarms and the sensitivity that these figures give.
+benchmarks/tolerance.py measures the false alarms and the sensitivity that these figures give.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from pytest_fusionscope.contracts.operands import MASK_FILL
 from pytest_fusionscope.contracts.references import Array
 
 # A kernel that rounds at three or four places, where the reference rounds once, errs up to 2.5 times as much.
@@ -24,8 +23,8 @@ SUM_ROUNDINGS = 128
 # No reference is so poor that a kernel may be this far from both it and float64. It is under a tenth,
 # so that a result which is scaled by 1.1 fails.
 CEILING = 0.07
-# With fewer elements, the reference's error may be small by luck.
-FEW = 64
+# Some models mask with as little as -100.
+_OUTLIER = 50.0
 _finfo: Any = ml_dtypes.finfo
 
 
@@ -49,6 +48,8 @@ class Verdict:
     errors: Array
     # The root mean square of the relative errors that would have passed.
     allowed: float = 0.0
+    # How many times over the allowance it is.
+    excess: float = 0.0
 
 
 def _rms(values: Array) -> float:
@@ -61,12 +62,16 @@ def _equal(one: Array, other: Array) -> Array:
 
 
 def _ordinary(exact: Array) -> Array:
-    """All but infinities and a mask's fill, beside which any error would look small."""
-    size = np.abs(exact)
-    below = size < MASK_FILL
-    rest = size[below].max(initial=0.0)
-    apart = rest > 0 and size[size >= MASK_FILL].min(initial=np.inf) > 16 * rest
-    return np.asarray(below if apart else np.isfinite(exact))
+    """All but a mask's fill and outliers, beside which any error would look small. A gap sets them apart."""
+    sizes = np.abs(exact)
+    if sizes.max() < _OUTLIER:
+        return np.ones(sizes.shape, bool)
+    # What is less is a zero that float64 missed.
+    ranked = np.sort(sizes[np.isfinite(sizes) & (sizes > 1e-9)])
+    ratios, below = ranked[1:] / ranked[:-1], np.arange(1, len(ranked))
+    # Among the few least of any values, a small gap is chance.
+    gaps = (ranked[1:] >= _OUTLIER) & (ratios > np.where(below >= 8, 16, 4096))
+    return np.asarray(sizes < ranked[1:][gaps].min(initial=np.inf))
 
 
 def _scale(exact: Array, ordinary: Array, dtype: Any) -> Array:
@@ -97,14 +102,29 @@ def judge_real(got: Array, own: Array, exact: Array, dtype: Any, usual: Array | 
     # The reference's own overflow is no fault of the kernel's.
     mine[_equal(got, exact) | (_equal(got, own) & ~np.isfinite(own - exact))] = 0.0
     mean = MULTIPLE * max(_rms(theirs[ordinary]), unit / 2)
-    for kind, found, their, allowed in (
-        ("worst", mine.max(), theirs.max(), WORST_MULTIPLE * max(theirs.max(), unit)),
+    worst = WORST_MULTIPLE * max(float(theirs.max()), unit)
+    kind, found, their, allowed = max(
+        ("worst", float(mine.max()), float(theirs.max()), worst),
         ("mean", _rms(mine[ordinary]), _rms(theirs[ordinary]), mean),
-    ):
-        if found > allowed:
-            figures = f"{found:.3g}, the reference's is {their:.3g}, and {allowed:.3g} is allowed"
-            return Verdict(f"its {kind} relative error is {figures}", mine > allowed, mine, mean)
-    return Verdict("", np.zeros(got.shape, bool), mine, mean)
+        key=lambda figures: figures[1] / figures[3],
+    )
+    if usual is None:
+        figures = f"{found:.3g}, the reference's is {their:.3g}, and {allowed:.3g} is allowed"
+        reason = f"its {kind} relative error is {figures}"
+    else:
+        reason = f"its {kind} error is {found / allowed:.3g} times what is allowed"
+    wrong = mine > (worst if mine.max() > worst else mean)
+    return Verdict(reason if found > allowed else "", wrong, mine, mean, found / allowed)
+
+
+def may_be_luck(verdict: Verdict) -> bool:
+    """Whether the reference's error, which is one sample, may have been small by chance.
+
+    It varies most in a result of few elements, and somewhat in one that is made from few.
+    """
+    return bool(verdict.reason) and (
+        verdict.errors.size < 64 or (verdict.excess < 3 and verdict.errors.size <= 2**20)
+    )
 
 
 def judge_distance(got: Array, own: Array, exact: Array, dtype: Any) -> Verdict:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -89,10 +90,18 @@ class Expected:
         self.written = sorted({*self.outcome.written, *exact.written})
         self.own: dict[str, Array] = self.outcome.values(case, self.written)
         self.exact: dict[str, Array] = self.own | exact.values(case, self.written)
+        # Most calls on views, and most repeats, give the same bits again.
+        self._passed: dict[str, tuple[Array, Difference]] = {}
 
-    @property
-    def is_finite(self) -> bool:
-        return all(np.isfinite(_wide(each)).all() for each in self.exact.values())
+    @cached_property
+    def non_finite(self) -> set[tuple[str, str]]:
+        """Which results hold NaN, and which an infinity."""
+        return {
+            (subject, test.__name__)
+            for subject, values in (*self.exact.items(), *self.own.items())
+            for test in (np.isnan, np.isinf)
+            if test(_wide(values)).any()
+        }
 
     def compare(self, name: str, outcome: Outcome, standard: Standard, *, given: bool) -> Findings:
         findings = Findings(faults=[f"case {name!r}{each}" for each in self._misfits(outcome, standard)])
@@ -100,8 +109,16 @@ class Expected:
             return findings
         findings.faults = [f"case {name!r}: {each}" for each in self._side_effects(outcome, standard)]
         for subject, got in outcome.values(self.case, self.written).items():
-            if got.size and subject in self.own:
+            if subject in self._passed and same_bits(got, self._passed[subject][0]):
+                findings.differences.append(replace(self._passed[subject][1], case=name))
+            elif got.size and subject in self.own:
                 self.compare_values(name, subject, got, standard, findings, given=given)
+                if got.dtype != self.own[subject].dtype and not standard.rounds_results:
+                    findings.notes.append(
+                        f"case {name!r}: {subject} stays {got.dtype}, where the reference's widens"
+                    )
+                if not findings.faults:
+                    self._passed[subject] = got, findings.differences[-1]
         return findings
 
     def _misfits(self, outcome: Outcome, standard: Standard) -> Iterator[str]:
@@ -182,10 +199,10 @@ class Expected:
             return allowance.judge_discrete(mine, own, exact, (each for _, each in self._nearby(subject)))
         dtype = (self._narrow or self)._precision(subject)
         verdict = allowance.judge_real(mine, own, exact, dtype)
-        if verdict.reason and got.size < allowance.FEW and (pairs := list(self._nearby(subject))):
+        if allowance.may_be_luck(verdict) and (pairs := list(self._nearby(subject))):
             usual = allowance.noise(exact, pairs, self._nudge())
             verdict = allowance.judge_real(mine, own, exact, dtype, usual)
-        if not verdict.reason and (given or got.size >= allowance.FEW):
+        if not verdict.reason and given:
             far = allowance.judge_distance(mine, own, exact, dtype)
             return far if far.reason else verdict
         return verdict

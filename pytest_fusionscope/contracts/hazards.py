@@ -31,6 +31,8 @@ class Hazard:
     refusable: bool = True
     # Whether some inputs have a wider dtype, which the kernel need not keep.
     wider: bool = False
+    # The length that was changed, if one was.
+    size: int = 0
 
 
 @dataclass(frozen=True)
@@ -98,10 +100,12 @@ def _tails(source: Source) -> Iterator[Hazard]:
         # An odd length leaves a tail already, and a length of 2 is more often a pair than a count.
         if size >= 4 and size % 2 == 0:
             # Just over half of a power of two leaves the last tile nearly empty, whatever its size.
-            yield Hazard(f"a tail on the axes of {size}", hint, variants(size, size // 2, "a tail"))
+            yield Hazard(
+                f"a tail on the axes of {size}", hint, variants(size, size // 2, "a tail"), size=size
+            )
     # In a short row, padding that is counted in weighs the most.
     if case.main.shape and (width := case.main.shape[-1]) >= 32 and resizing.may_shrink(case, width):
-        yield Hazard("short rows", hint, variants(width, 16, "short rows"))
+        yield Hazard("short rows", hint, variants(width, 16, "short rows"), size=width)
 
 
 def _long_rows(source: Source) -> Iterator[Hazard]:
@@ -139,7 +143,7 @@ def _long_rows(source: Source) -> Iterator[Hazard]:
         return operand.times(spread * np.linspace(0.5, 1, operand.shape[-1]))
 
     hint = f"a row longer than a block: a loop stops early, or a sum has a narrow dtype. {_FIXED_SIZE}"
-    yield Hazard("long rows", hint, variants() if resizing.may_grow(case, width) else ())
+    yield Hazard("long rows", hint, variants() if resizing.may_grow(case, width) else (), size=width)
 
 
 def _layouts(shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...], int]]:
@@ -197,6 +201,18 @@ def _weights(source: Source) -> Iterator[Hazard]:
         yield Hazard(name, hint, [_with(source.case, [weight.times(-1)], name)])
 
 
+def _magnitudes(source: Source) -> Iterator[Hazard]:
+    """Values only: a saturated function's gradients are nothing but rounding."""
+    main, case = source.case.main, source.case.changed(Operand.without_gradient)
+    for size, factor, hint in (
+        ("large", 64, "overflow: exp without subtracting the maximum, or squares in float16"),
+        ("small", 1 / 256, "an epsilon that is missing, misplaced or of another value, or underflow"),
+    ):
+        if main.is_data:
+            name = f"input {main.name} is {size}"
+            yield Hazard(name, hint, [_with(case, [main.times(factor).without_gradient()], name)])
+
+
 def _dtypes(source: Source) -> Iterator[Hazard]:
     narrow = [each for each in source.weights if each.values.dtype.name in HALVES]
     vectors = [each for each in narrow if len(each.shape) == 1]
@@ -206,7 +222,7 @@ def _dtypes(source: Source) -> Iterator[Hazard]:
         return _with(source.case, wide, f"float32 for input {' and '.join(each.name for each in wide)}")
 
     if narrow:
-        hint = "the dtype: the kernel reads a float32 weight as if it had the activations' dtype"
+        hint = "the dtype: the kernel misreads a float32 weight, or lets it change a result's dtype"
         choices = dict.fromkeys(tuple(each) for each in (narrow, vectors) if each)
         yield Hazard("wider weights", hint, map(variant, choices), wider=True)
 
@@ -215,6 +231,7 @@ FAMILIES: dict[str, Callable[[Source], Iterator[Hazard]]] = {
     "repeats": _repeats,
     "views": _views,
     "weights": _weights,
+    "magnitudes": _magnitudes,
     "dtypes": _dtypes,
     "tails": _tails,
     "long-rows": _long_rows,

@@ -6,14 +6,13 @@ result must be the reference's result for one.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pytest_fusionscope.contracts import memory
 from pytest_fusionscope.contracts.comparison import Expected, Findings, Standard
 from pytest_fusionscope.contracts.operands import Case, Operand, to_device, to_numpy, widened
 from pytest_fusionscope.contracts.oracles import Oracle
@@ -29,26 +28,6 @@ _CHUNK = 2**24
 
 class CannotRun(Exception):
     """The reason why there is no large case."""
-
-
-def free_bytes(device: str | None) -> int | None:
-    if device and device != "cpu":
-        import torch
-
-        module = getattr(torch, device.partition(":")[0], None)
-        return int(module.mem_get_info(device)[0]) if module and hasattr(module, "mem_get_info") else None
-    try:
-        lines = Path("/proc/meminfo").read_text().splitlines()
-        free = next(int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable"))
-    except (OSError, StopIteration):
-        return (
-            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if hasattr(os, "sysconf") else None
-        )
-    try:
-        limit, used = (int(Path(f"/sys/fs/cgroup/memory.{name}").read_text()) for name in ("max", "current"))
-    except (OSError, ValueError):  # not in a container, or in one with no limit
-        return free
-    return min(free, limit - used)
 
 
 @dataclass(frozen=True)
@@ -81,9 +60,8 @@ class LargeCase:
         case = self.block.case.on(device) if device else self.block.case
         repeated = [each.values for each in case.operands if each.name in self.inputs]
         blocks = ELEMENTS // max(each.size for each in repeated) + 2
-        # Half as much again, for the kernel's own buffers.
-        needed = 1.5 * blocks * sum(each.nbytes for each in (*repeated, *map(self._own, self.outputs)))
-        free = free_bytes(case.main.device)
+        needed = blocks * sum(each.nbytes for each in (*repeated, *map(self._own, self.outputs)))
+        free = memory.free_bytes(case.main.device)
         if free is not None and needed > free:
             raise CannotRun(
                 f"it needs {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB are free"
@@ -96,7 +74,7 @@ class LargeCase:
             counts = (blocks, *[1] * (tensor.ndim - 1))
             return tensor.repeat(counts) if operand.device else np.tile(tensor, counts)
 
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), memory.within_free_memory(case.main.device):
             results = results_of(kernel(*case.filled(placed)))
         findings = Findings()
         for n in range(len(self.block.outcome.results)):

@@ -11,7 +11,7 @@ from pytest_fusionscope.contracts.allowance import MULTIPLE
 from pytest_fusionscope.contracts.comparison import GRADIENTS, Standard
 from pytest_fusionscope.contracts.differences import NumericsReport
 from pytest_fusionscope.contracts.hazards import FAMILIES
-from pytest_fusionscope.contracts.operands import Case, is_tensor, to_numpy
+from pytest_fusionscope.contracts.operands import Case, to_numpy
 from pytest_fusionscope.contracts.oracles import DTYPES, CallableOracle, Oracle, PatternOracle, RivalOracle
 from pytest_fusionscope.contracts.outcomes import Kernel
 from pytest_fusionscope.contracts.trial import Trial
@@ -137,9 +137,7 @@ def _run(
 def _named(
     name: str, inputs: Sequence[Any] | None, seed: int, standard: Standard, parameters: dict[str, Any]
 ) -> tuple[PatternOracle, list[Case]]:
-    arrays = [
-        each if is_tensor(each) and not hasattr(each, "detach") else to_numpy(each) for each in inputs or ()
-    ]
+    arrays = [to_numpy(each) for each in inputs or ()]
     # The rule needs the dtype that the kernel works in. A limit is stated in float32 unless `dtype` is.
     own = arrays[0].dtype.name if arrays and standard.uses_the_rule else None
     oracle = PatternOracle(name, parameters.pop("dtype", own if own in DTYPES else "float32"), parameters)

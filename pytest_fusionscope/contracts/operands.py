@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -108,13 +109,13 @@ class Operand:
         """Integers of one byte are quantised data."""
         return self.values.dtype.kind in "iu" and self.values.itemsize > 1
 
-    @property
+    @cached_property
     def is_data(self) -> bool:
         """Whether other values would be as valid: not so for an index or a mask."""
         if not is_real(self.values) or not self.values.size:
             return False
-        with np.errstate(invalid="ignore"):
-            return self.values.dtype.kind == "c" or not self.values.min() <= -MASK_FILL
+        with np.errstate(all="ignore"):
+            return self.values.dtype.kind == "c" or not self.values.astype(np.float32).min() <= -MASK_FILL
 
     def holding(self, values: Array) -> Operand:
         """With other values, which keep the layout if they keep the shape."""

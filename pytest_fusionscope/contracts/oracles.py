@@ -27,6 +27,10 @@ class Oracle(Protocol):
 
     def exact(self, case: Case) -> Outcome: ...
 
+    def constants(self, case: Case, size: int) -> set[float]:
+        """The numbers in the reference's code that could stand for this size."""
+        return set()
+
 
 def said(error: Exception) -> str:
     """An exception in one line. A compiler's message ends with its cause."""
@@ -35,7 +39,7 @@ def said(error: Exception) -> str:
     return " ".join([f"{type(error).__name__}:", *shown]).rstrip(":")[:300]
 
 
-class RivalOracle:
+class RivalOracle(Oracle):
     """Another kernel, whose bits are the answer."""
 
     def __init__(self, rival: Kernel, device: str | None) -> None:
@@ -49,7 +53,7 @@ class RivalOracle:
     exact = own
 
 
-class CallableOracle:
+class CallableOracle(Oracle):
     """A user's function. It is tried on `case` at once, to see whether it can serve as a reference."""
 
     def __init__(self, reference: Kernel, case: Case) -> None:
@@ -81,6 +85,20 @@ class CallableOracle:
 
     def own(self, case: Case) -> Outcome:
         return call(self._reference, case)
+
+    def constants(self, case: Case, size: int) -> set[float]:
+        if not case.main.device:
+            return set()
+        from pytest_fusionscope.contracts.torch_constants import Constants
+
+        constants = Constants(size)
+
+        def watched(*inputs: Any) -> Any:
+            with constants:
+                return self._reference(*inputs)
+
+        call(watched, case)
+        return constants.found
 
     def exact(self, case: Case) -> Outcome:
         if self._precision is None:
@@ -126,7 +144,7 @@ def _check_steady(first: Mapping[str, Array], second: Mapping[str, Array]) -> No
         )
 
 
-class PatternOracle:
+class PatternOracle(Oracle):
     def __init__(self, name: str, dtype: Any, parameters: Mapping[str, Any]) -> None:
         known = {re.sub(r"[\W_]", "", each).lower(): each for each in PATTERNS}
         self.name = known.get(re.sub(r"[\W_]", "", name).lower(), "")

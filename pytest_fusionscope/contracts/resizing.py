@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 
@@ -85,6 +85,13 @@ def resized(case: Case, lengths: Mapping[Axis, int], sizes: Mapping[int, int], n
 
     arguments = mapped(lambda _, v: sizes.get(v, v) if type(v) is int else v, case.filled(change))
     return replace(case, name=name, arguments=arguments)
+
+
+def halved_and_doubled(case: Case, size: int) -> Iterator[Case]:
+    for length, allowed in ((size // 2, may_shrink), (size * 2, may_grow)):
+        for group in groups(case, size) if allowed(case, size) else ():
+            if lengths := lengths_for(group, length):
+                yield resized(case, lengths, {size: length}, case.name)
 
 
 def _along(values: Array, axis: int, length: int) -> Array:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.contracts import large_case
+from pytest_fusionscope.contracts import large_case, memory, resizing
 from pytest_fusionscope.contracts.comparison import Expected, Findings, Standard
 from pytest_fusionscope.contracts.differences import Difference, NumericsReport
 from pytest_fusionscope.contracts.hazards import FAMILIES, Hazard, Source
@@ -103,7 +104,7 @@ class Trial:
             except Exception as error:
                 obstacle = obstacle or f"the reference raised {said(error)}"
                 continue
-            if expected is not given and not expected.is_finite and given.is_finite:
+            if expected.non_finite - given.non_finite:
                 obstacle = obstacle or "the reference's results are not finite"
                 continue
             try:
@@ -113,12 +114,32 @@ class Trial:
                     return False
                 refused = True
                 continue
-            return self._record(self._compare(hazard, case, expected, outcome, first), hazard.hint)
+            findings = self._compare(hazard, case, expected, outcome, first)
+            if findings.faults and hazard.size and self._reference_fixes(hazard.size, given.case, case):
+                self._skipped[hazard.name] = f"the reference has constants that hold only for {hazard.size}"
+                return True
+            return self._record(findings, hazard.hint)
         if not refused:
             self._skipped[hazard.name] = (
                 obstacle or "it would be too large, or would invalidate an integer input"
             )
         return True
+
+    def _reference_fixes(self, size: int, given: Case, resized: Case) -> bool:
+        """A reference that cuts at column 64 runs at other widths, but no longer means the same.
+
+        Then the kernel differs from it at round sizes too, where a wrong tail or loop would not show.
+        """
+        if not self._oracle.constants(given, size) & self._oracle.constants(resized, size):
+            return False
+        differs = []
+        for case in resizing.halved_and_doubled(given, size):
+            with suppress(Exception):
+                expected = Expected(self._oracle, case)
+                differs.append(
+                    expected.compare("", self._call(case, expected), self._standard, given=False).faults
+                )
+        return bool(differs) and all(differs)
 
     def _compare(
         self, hazard: Hazard, case: Case, expected: Expected, outcome: Outcome, first: Outcome
@@ -157,11 +178,9 @@ class Trial:
                 self._kernel, self._device, self._standard
             )
         except Exception as error:
-            no_memory = isinstance(error, MemoryError) or re.search(
-                "out of memory|allocate memory", str(error)
-            )
-            if no_memory or isinstance(error, large_case.CannotRun):
-                self._skipped[large_case.NAME] = reason = said(error) if no_memory else str(error)
+            if isinstance(error, large_case.CannotRun) or memory.ran_out(error):
+                reason = f"memory is too small: {said(error)}" if memory.ran_out(error) else str(error)
+                self._skipped[large_case.NAME] = reason
                 # It was asked for, so a pass must not stand for it in silence.
                 warnings.warn(f"the case {large_case.NAME} was not checked: {reason}", stacklevel=5)
             else:

@@ -1,6 +1,6 @@
 """How often the tolerance rule fails a right kernel, and the smallest scaling error that it catches.
 
-python benchmarks/numerics.py [--seeds 20] [--hazard-seeds 2]
+python benchmarks/tolerance.py [--seeds 20] [--hazard-seeds 2]
 """
 
 import argparse
@@ -128,7 +128,11 @@ OPERATORS = {
     ),
     "SwiGLU": (in_fp32(swiglu), [(8, 512)] * 2, {"rounds twice": swiglu}),
     "GELU": (lambda x: F.gelu(x, approximate="tanh"), [(8, 512)], {"spelled out": in_fp32(tanh_gelu)}),
-    "RoPE": (in_fp32(rope), [(2, 16, 64), (16, 64), (16, 64)], {"rounds thrice": rope}),
+    "RoPE": (
+        in_fp32(rope),
+        [(2, 16, 64), (16, 64), (16, 64)],
+        {"rounds thrice": lambda x, *tables: rope(x, *tables).to(x.dtype)},
+    ),
 }
 
 
