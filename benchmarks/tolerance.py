@@ -126,6 +126,11 @@ OPERATORS = {
         [(1, 2, 32, 16)] * 3,
         {"torch's": F.scaled_dot_product_attention, "in fp32": in_fp32(attention)},
     ),
+    "attention, fixed scale": (
+        lambda q, k, v: (q @ k.mT * 0.125).softmax(-1) @ v,
+        [(1, 2, 32, 64)] * 3,
+        {"torch's": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, scale=0.125)},
+    ),
     "SwiGLU": (in_fp32(swiglu), [(8, 512)] * 2, {"rounds twice": swiglu}),
     "GELU": (lambda x: F.gelu(x, approximate="tanh"), [(8, 512)], {"spelled out": in_fp32(tanh_gelu)}),
     "RoPE": (
@@ -180,9 +185,10 @@ def main():
                         print(f"  false alarm: {name}, {label}, seed {seed}: {said}")
                 for kernel in (reference, *kernels.values()):
                     scalings += 1
-                    if not failure(scaled(kernel, 1.1), reference, draw(shapes, dtype, seed, grad=False)):
-                        missed += 1
-                        print(f"  1.1 passed: {name}, seed {seed}")
+                    trial = scaled(kernel, 1.1), reference, draw(shapes, dtype, seed, grad=False)
+                    if not failure(*trial):
+                        missed += not failure(*trial, hazards=True)
+                        print(f"  1.1 passed on the given inputs alone: {name}, seed {seed}")
             least[name] = smallest_caught(reference, draw(shapes, dtype, 0, grad=False))
         print(
             f"{dtype}: false alarms {alarms[0]} of {runs[0]} on the given inputs, {alarms[1]} of {runs[1]} "

@@ -113,6 +113,8 @@ def _long_rows(source: Source) -> Iterator[Hazard]:
     if not main.shape or not 1 < (width := main.shape[-1]) < _LONG_ROWS[0]:
         return
 
+    shapes = {each.name: each.shape for each in case.operands}
+
     def fewer_rows(lengths: dict[resizing.Axis, int]) -> dict[resizing.Axis, int]:
         for size in sorted(set(main.shape[:-1]), reverse=True):
             if (
@@ -133,14 +135,20 @@ def _long_rows(source: Source) -> Iterator[Hazard]:
                     total = sum(math.prod(resizing.shape_after(each, lengths)) for each in case.operands)
                     if (main.name, len(main.shape) - 1) in lengths and total <= _TOO_MANY:
                         name = f"long rows: {length} in place of {width}"
-                        yield resizing.resized(case, lengths, {width: length}, name).changed(rising)
+                        yield resizing.resized(case, lengths, {width: length}, name).changed(varied)
 
-    def rising(operand: Operand) -> Operand:
-        """So that no block of a row can stand for the whole, and the largest values come late."""
-        if operand.name != main.name or not operand.is_data:
+    def varied(operand: Operand) -> Operand:
+        growth = max(np.divide(operand.shape, shapes[operand.name]), default=1) if operand.is_data else 1
+        if growth <= 1:
             return operand
-        spread = np.random.default_rng(width).uniform(0.75, 1, operand.shape)
-        return operand.times(spread * np.linspace(0.5, 1, operand.shape[-1]))
+        if operand.name != main.name:
+            # A product over the longer axis keeps its size, or it would saturate a softmax that follows.
+            return operand.times(growth**-0.5) if len(operand.shape) > 1 else operand
+        # No block of a row can stand for the whole, and the largest values come late.
+        rng = np.random.default_rng(width)
+        factors = rng.uniform(0.75, 1, operand.shape) * np.linspace(0.5, 1, operand.shape[-1])
+        signed = (widened(main.values).real < 0).mean() > 0.25
+        return operand.times(factors * rng.choice((-1, 1), operand.shape) if signed else factors)
 
     hint = f"a row longer than a block: a loop stops early, or a sum has a narrow dtype. {_FIXED_SIZE}"
     yield Hazard("long rows", hint, variants() if resizing.may_grow(case, width) else (), size=width)

@@ -89,7 +89,7 @@ def test_a_mask_hides_no_error(fill):
 def test_an_outlier_hides_no_error():
     (x,) = normal(256, dtype=ml_dtypes.bfloat16)
     x[0] = 3000
-    with pytest.raises(AssertionError, match=r"all in \[1:256\]"):
+    with pytest.raises(AssertionError, match=r"common factor of 1\.1"):
         check(lambda x: np.where(x == 3000, x, 1.1 * x).astype(x.dtype), np.copy, inputs=[x], hazards=False)
 
 
