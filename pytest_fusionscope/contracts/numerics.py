@@ -127,7 +127,8 @@ def _run(
             oracle = CallableOracle(reference, cases[0])
             notes = oracle.notes
     if rival:
-        oracle = RivalOracle(rival, device)
+        # What a pattern's kernel leaves in its inputs is no part of its answer.
+        oracle = RivalOracle(rival, device, results_only=isinstance(reference, str))
     trial = Trial(kernel, oracle, replace(standard, overwrites=_overwrites(overwrites, cases[0])), device)
     trial.notes += notes
     trial.run(cases, families, large=large)

@@ -42,13 +42,12 @@ def said(error: Exception) -> str:
 class RivalOracle(Oracle):
     """Another kernel, whose bits are the answer."""
 
-    def __init__(self, rival: Kernel, device: str | None) -> None:
-        self._rival, self._device = rival, device
+    def __init__(self, rival: Kernel, device: str | None, *, results_only: bool) -> None:
+        self._rival, self._device, self._results_only = rival, device, results_only
 
     def own(self, case: Case) -> Outcome:
-        # What it leaves in its inputs is no part of the answer, if it returns one.
         outcome = call(self._rival, case.on(self._device) if self._device else case)
-        return replace(outcome, written={}) if outcome.results else outcome
+        return replace(outcome, written={}) if self._results_only and outcome.results else outcome
 
     exact = own
 

@@ -315,6 +315,27 @@ def test_bits_are_compared_on_hazards_when_asked(fusion_numerics):
         fusion_numerics.assert_same_bits(scale, drops_the_tail, inputs=[X, W], hazards=True)
 
 
+def test_bits_are_compared_in_a_cache_too(fusion_numerics):
+    def storing(factor):
+        return lambda x, cache: np.copyto(cache, factor * x) or -x
+
+    fusion_numerics.assert_same_bits(storing(1), storing(1), inputs=[X, 0 * X])
+    with pytest.raises(AssertionError, match="input 1 after the call"):
+        fusion_numerics.assert_same_bits(storing(1), storing(2), inputs=[X, 0 * X])
+
+
+def test_pytest_shows_the_refusals_of_a_test_that_passes(pytester):
+    pytester.makepyfile(
+        """
+        import numpy as np
+
+        def test_it(fusion_numerics):
+            fusion_numerics.assert_close(lambda x: -x.reshape(8), np.negative, inputs=[np.ones(8)])
+        """
+    )
+    pytester.runpytest("-rP").stdout.fnmatch_lines(["refused 'a tail: 7 in place of 8': ValueError*"])
+
+
 def test_add_rms_norm(fusion_numerics):
     def kernel(x, residual, gamma):
         return norm(x + residual, gamma), x + residual
