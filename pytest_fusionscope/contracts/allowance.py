@@ -16,8 +16,6 @@ from pytest_fusionscope.contracts.references import Array
 
 # A kernel that rounds at three or four places, where the reference rounds once, errs up to 2.5 times as much.
 MULTIPLE = 4.0
-# Among many sums of a few rounded terms, one is unlucky.
-WORST_MULTIPLE = 8.0
 # Sums in fp32 and fp64 are made in the dtype itself, so their order alone moves them by this many roundings.
 SUM_ROUNDINGS = 128
 # No reference is so poor that a kernel may be this far from both it and float64. It is under a tenth,
@@ -82,6 +80,11 @@ def _scale(exact: Array, ordinary: Array, dtype: Any) -> Array:
     return np.asarray(np.maximum(np.where(np.isfinite(exact), np.abs(exact), 0.0), typical))
 
 
+def _worst_multiple(count: int) -> float:
+    """Among sums of a few rounded terms one is unlucky, and the more so the more there are."""
+    return max(2 * MULTIPLE, 0.75 * float(np.log2(count)))
+
+
 def noise(exact: Array, nearby: Iterable[tuple[Array, Array]], moved_by: float) -> Array:
     """Each element's usual error, from the reference's own and exact results on inputs moved a little."""
     errors, changes = zip(*((own - moved, moved - exact) for own, moved in nearby), strict=True)
@@ -102,7 +105,7 @@ def judge_real(got: Array, own: Array, exact: Array, dtype: Any, usual: Array | 
     # The reference's own overflow is no fault of the kernel's.
     mine[_equal(got, exact) | (_equal(got, own) & ~np.isfinite(own - exact))] = 0.0
     mean = MULTIPLE * max(_rms(theirs[ordinary]), unit / 2)
-    worst = WORST_MULTIPLE * max(float(theirs.max()), unit)
+    worst = _worst_multiple(got.size) * max(float(theirs.max()), unit)
     kind, found, their, allowed = max(
         ("worst", float(mine.max()), float(theirs.max()), worst),
         ("mean", _rms(mine[ordinary]), _rms(theirs[ordinary]), mean),

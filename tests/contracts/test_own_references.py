@@ -59,6 +59,15 @@ def test_the_allowance_by_hand(dtype, step):
             check(kernel, np.copy, inputs=ones, hazards=False)
 
 
+def test_the_worst_of_many_elements_may_be_worse():
+    """2**16 elements allow 12 roundings, which are 6 steps."""
+    options = {"inputs": [np.ones(2**16, np.float16)], "hazards": False}
+    step = np.float16(2**-10) * (np.arange(2**16) == 9)
+    check(lambda x: x + 6 * step, np.copy, **options)
+    with pytest.raises(AssertionError, match=r"all in \[9:10\]"):
+        check(lambda x: x + 7 * step, np.copy, **options)
+
+
 def test_a_poor_reference_widens_the_allowance_but_never_to_a_tenth():
     def poor(x):
         return x if x.dtype == np.float64 else x * (1 + np.float32(0.04) * (-1) ** np.arange(256, dtype="f4"))
