@@ -5,12 +5,14 @@ from pathlib import Path
 
 from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.analysis.pipeline import work_out
+from pytest_fusionscope.api import review as review_arms
+from pytest_fusionscope.api.guards import Guard
+from pytest_fusionscope.api.workspace import Workspace
 from pytest_fusionscope.backends.ascend.backend import ASCEND
 from pytest_fusionscope.base.progress import silent
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.capture.sources import find_sources
 from pytest_fusionscope.catalogue.extensions import Catalogue
-from pytest_fusionscope.review.comparison import compare
 
 from made_up import Kernel, write_capture
 
@@ -76,5 +78,18 @@ def unit(analysis, chain):
     return found
 
 
+def guard_says(before, after, *, time=True, **settings):
+    """Why a guard fails on `after`, with its record written on `before`. Empty if it passes."""
+    workspace = Workspace(settings)
+    [old], [new] = workspace.captures(before), workspace.captures(after)
+    with tempfile.TemporaryDirectory() as folder:
+        Guard(workspace, old).write_record(Path(folder, "record.json"))
+        return Guard(workspace, new).regressions_since(Path(folder, "record.json"), time=time)
+
+
+def compare(before, after, replaced=None, fused=None):
+    return review_arms(before, after, replaced=replaced, fused=fused).report
+
+
 def review(before, after, *, steps=4, replaced=None, fused=None):
-    return compare([made([before] * steps)], [made([after] * steps)], configuration(), replaced, fused)
+    return compare(made([before] * steps), made([after] * steps), replaced, fused)

@@ -132,6 +132,7 @@ def item_of(pool: Pool, costs: StepCosts) -> Item:
         shapes=shapes,
         unlisted_calls=unlisted_calls,
         row_matrix=_rows(capture, pool),
+        gone=tuple(each.positions[:, list(each.gone)] for each in pool if each.edit.kind is ItemKind.REMOVE),
     )
 
 

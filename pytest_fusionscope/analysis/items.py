@@ -84,6 +84,8 @@ class Item(Total, frozen=True, kw_only=True):
     unlisted_calls: float
     # 0-based data rows, a line for each site. Shorter sites are filled up with -1.
     row_matrix: np.ndarray = field(name="rows")
+    # Of a removal: the capture positions that no longer run, in a matrix for each place in the model.
+    gone: NotInJson[tuple[np.ndarray, ...]] = ()
 
     def __repr__(self) -> str:
         return f"<{self.kind}: {self.title}>"

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from pytest_fusionscope.api.workspace import Where, Workspace
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.report.documents import Json, document, document_text
-from pytest_fusionscope.report.review_report import combination_report
 from pytest_fusionscope.report.review_text import combination_text
-from pytest_fusionscope.review.combinations import Combination, measure
+from pytest_fusionscope.review.combinations import measure
+from pytest_fusionscope.review.results import Combination
 
 
 class CombinationResult:
@@ -20,8 +22,8 @@ class CombinationResult:
     """
 
     def __init__(self, combination: Combination, claim_us: float | None = None) -> None:
-        self._combination = combination
-        self._report = report = combination_report(combination, claim_us)
+        holds = None if claim_us is None else combination.supports(claim_us)
+        self._report = report = replace(combination, claim_us=claim_us, claim_holds=holds)
         self.singles_us = report.singles_us
         self.residual_us = report.residual_us
         self.combined_us = report.combined_us
@@ -42,7 +44,7 @@ class CombinationResult:
         return document_text(self._report)
 
     def supports_pct(self, claimed_pct: float) -> bool:
-        return self._combination.supports(claimed_pct / 100 * self._combination.total_us)
+        return self._report.supports(claimed_pct / 100 * self._report.total_us)
 
     def __repr__(self) -> str:
         return combination_text(self._report)

@@ -13,26 +13,25 @@ from pytest_fusionscope.api.workspace import PathLike, Where, Workspace, as_path
 from pytest_fusionscope.base.domain import Domain
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.findings import Finding
-from pytest_fusionscope.base.records import VerdictRecord, read_record, write_record
+from pytest_fusionscope.base.records import read_verdict_record, write_record
 from pytest_fusionscope.base.text import as_lines
 from pytest_fusionscope.base.verdicts import Outcome
 from pytest_fusionscope.report.documents import Json, document, document_text
 from pytest_fusionscope.report.escalation import escalation_note
 from pytest_fusionscope.report.html import in_a_frame, review_html
 from pytest_fusionscope.report.report_files import review_files
-from pytest_fusionscope.report.review_model import ComparisonReport, ReviewReport, SizesReport
-from pytest_fusionscope.report.review_report import comparison_report, filled
 from pytest_fusionscope.report.review_summary import verdict_line, why_no_review
 from pytest_fusionscope.report.review_text import comparison_text, short_title
 from pytest_fusionscope.report.terminal import table_text
-from pytest_fusionscope.review.comparison import compare
+from pytest_fusionscope.review.comparison import Compared, compare
+from pytest_fusionscope.review.follow_up import followed_up
 from pytest_fusionscope.review.isolation import leaks
 from pytest_fusionscope.review.records import record_of, regressions
-from pytest_fusionscope.review.results import Comparison
+from pytest_fusionscope.review.results import Comparison, OperatorDiff, Review
 from pytest_fusionscope.review.sizes import check_sizes
 
 __all__ = [
-    "ReviewReport",
+    "Review",
     "ReviewResult",
     "review",
     "review_in",
@@ -47,12 +46,13 @@ _TABLE_WIDTH = 110
 class ReviewResult:
     """docs/api.md lists what is public."""
 
-    def __init__(self, comparison: Comparison, report: ComparisonReport | None = None) -> None:
-        self._comparison = comparison
-        self.report = report or comparison_report(comparison)
-        self.reviews: Sequence[ReviewReport] = self.report.reviews
+    def __init__(self, compared: Compared, report: Comparison) -> None:
+        self._compared, self.report = compared, report
+        self.reviews: Sequence[Review] = self.report.reviews
         self.outcome: Outcome = self.report.outcome
         self.drift: float | None = self.report.drift
+        self.operators: Sequence[OperatorDiff] = self.report.operators
+        self.guard: str | None = self.report.guard
         self.findings: Sequence[Finding] = self.report.findings
 
     @property
@@ -79,21 +79,19 @@ class ReviewResult:
     def isolated_to(self, domain: str, dims: str | Sequence[str] | None, kernel: str) -> ReviewResult:
         parsed = Domain(domain)
         names = dims.replace(",", " ").split() if isinstance(dims, str) else dims
-        found = tuple(leaks(self._comparison, parsed, names or parsed.names, kernel))
-        return ReviewResult(self._comparison, replace(self.report, leaks=found, only_in=domain))
+        found = tuple(leaks(self._compared, parsed, names or parsed.names, kernel))
+        return ReviewResult(self._compared, replace(self.report, leaks=found, only_in=domain))
 
     def across_sizes(self, others: Iterable[ReviewResult]) -> ReviewResult:
-        sizes = check_sizes([self._comparison, *(other._comparison for other in others)])
-        return ReviewResult(self._comparison, replace(self.report, sizes=filled(SizesReport, sizes)))
+        sizes = check_sizes([self._compared, *(other._compared for other in others)])
+        return ReviewResult(self._compared, replace(self.report, sizes=sizes))
 
     def write_record(self, path: Path) -> None:
-        write_record(path, record_of(self._comparison))
+        write_record(path, record_of(self.report))
 
     def regressions_since(self, path: Path) -> str:
         """What got worse than the record says, in a line and then a table; empty if nothing did."""
-        found = regressions(
-            read_record(path, VerdictRecord), record_of(self._comparison), self._comparison.settings
-        )
+        found = regressions(read_verdict_record(path), record_of(self.report), self._compared.settings)
         rows = [list(map(str, regression)) for regression in found]
         if not rows:
             return ""
@@ -144,7 +142,8 @@ def review_in(
     old, new = workspace.captures(before), workspace.captures(after)
     if both := [one.id for one in old if any(one.identity == other.identity for other in new)]:
         raise FusionscopeError(f"{', '.join(both)} is in both the before and the after arm; name it in one")
-    result = ReviewResult(compare(old, new, configuration, replaced, fused))
+    compared = compare(old, new, configuration, replaced, fused)
+    result = ReviewResult(compared, followed_up(compared, configuration))
     if only_in:
         result = result.isolated_to(only_in, dims, kernel)
     others = [review_in(workspace, one, other, replaced, fused) for one, other in sizes]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 
@@ -15,17 +18,23 @@ from pytest_fusionscope.base.validation import (
     Fault,
     LaterSchemaError,
     NotNegative,
+    Switch,
     Text,
     Texts,
     faults,
     refuse_later,
 )
 from pytest_fusionscope.base.verdicts import Outcome, State, Verdict, WorkStatus
+from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.base.writing import write_atomically
 
 RECORD_SCHEMA = 1
-GUARD_SCHEMA = 1
+GUARD_SCHEMA = 2
+FOLDER = "fusion_records"
+_MAX_NAME = 100
 _GUARD = "guard"
+# A day. Start times are kept in nanoseconds, and must fit in 64 bits.
+_LONGEST_US = 86_400e6
 
 
 class RecordedReview(msgspec.Struct, frozen=True):
@@ -63,7 +72,7 @@ class VerdictRecord(msgspec.Struct, frozen=True):
 
 
 class RecordedOperator(msgspec.Struct, frozen=True):
-    """In the usual step. Times are null for a collective, which waits for its peers."""
+    """In the usual step. Times are null for a collective."""
 
     op: Text
     calls: Count
@@ -74,15 +83,92 @@ class RecordedOperator(msgspec.Struct, frozen=True):
     noise_us: NotNegative | None = None
 
 
-class GuardRecord(msgspec.Struct, frozen=True):
+class CountsRecord(msgspec.Struct, frozen=True):
+    """A guard's record of schema 1, which is read and no longer written."""
+
     operators: Annotated[tuple[RecordedOperator, ...], msgspec.Meta(description="a list of objects")]
     capture: Text = ""
     steps: Count = 0
+
+
+Times = Annotated[tuple[NotNegative, ...], msgspec.Meta(description="a list of numbers, each 0 or more")]
+
+
+class RecordedKernel(msgspec.Struct, frozen=True):
+    op: Text
+    name: Text
+    family: OpFamily
+    # Its shapes, dtypes and formats, of inputs and then of outputs, joined by "|". Once, or else for each
+    # step.
+    tensors: Texts
+    # For each step, what the step waited for all its launches.
+    time_us: Times
+    # Of one launch.
+    cycles: NotNegative | None = None
+    # Whether it runs on the Cube, where the capture showed that.
+    cube: Switch | None = None
+
+
+class RecordedSteps(msgspec.Struct, frozen=True):
+    """Steps of one kind."""
+
+    kernels: Annotated[tuple[RecordedKernel, ...], msgspec.Meta(description="a list of objects")]
+    # The launches of a step, as indices into `kernels`.
+    order: Annotated[
+        str, msgspec.Meta(pattern=r"^[0-9]{1,9}( [0-9]{1,9})*$", description="numbers between spaces")
+    ]
+    # For each step: the time between its kernels, and that before the next step, if there was one.
+    idle_us: Times
+    pause_us: Annotated[
+        tuple[NotNegative | None, ...], msgspec.Meta(description="a list of numbers or nulls")
+    ]
+
+    @property
+    def launches(self) -> list[int]:
+        return list(map(int, self.order.split()))
+
+
+class GuardRecord(msgspec.Struct, frozen=True):
+    kinds_of_step: Annotated[tuple[RecordedSteps, ...], msgspec.Meta(description="a list of objects")]
+    backend: Text
+    step_ids: Switch
+    capture: Text = ""
+    profiled_with: Annotated[dict[str, str], msgspec.Meta(description="an object of strings")] = {}
+    # Without step ids: the most launches of each operator before or after what repeats.
+    outside_steps: Annotated[dict[str, Count], msgspec.Meta(description="an object of whole numbers")] = {}
+    # The profiler lost rows, so a kind of step may be another that lacks some.
+    rows_lost: Switch = False
     kind: str = _GUARD
     schema: int = GUARD_SCHEMA
 
+    def contradictions(self) -> Iterator[Fault]:
+        if not self.kinds_of_step:
+            yield Fault("kinds_of_step", "a list of one or more")
+        for index, steps in enumerate(self.kinds_of_step):
+            here, count = f"kinds_of_step[{index}]", len(steps.idle_us)
+            if not 0 < count == len(steps.pause_us):
+                yield Fault(f"{here}.pause_us", "as long as idle_us, and not empty")
+            if set(steps.launches) != set(range(len(steps.kernels))):
+                yield Fault(f"{here}.order", "a list of each of the kernels, and of no other")
+            for at, kernel in enumerate(steps.kernels):
+                if len(kernel.time_us) != count or max(kernel.time_us, default=0) > _LONGEST_US:
+                    yield Fault(f"{here}.kernels[{at}].time_us", "a time for each step")
+                if len(kernel.tensors) not in (1, count) or any(
+                    each.count("|") != 5 for each in kernel.tensors
+                ):
+                    yield Fault(f"{here}.kernels[{at}].tensors", "six cells, once or for each step")
+            if max((*steps.idle_us, *filter(None, steps.pause_us)), default=0) > _LONGEST_US:
+                yield Fault(f"{here}.idle_us", "a time for each step")
 
-R = TypeVar("R", VerdictRecord, GuardRecord)
+
+Record = VerdictRecord | GuardRecord | CountsRecord
+# By kind: the field that lists its entries, and theirs.
+_ENTRIES: dict[type, tuple[str, type[msgspec.Struct]]] = {
+    VerdictRecord: ("reviews", RecordedReview),
+    CountsRecord: ("operators", RecordedOperator),
+    GuardRecord: ("kinds_of_step", RecordedSteps),
+    RecordedSteps: ("kernels", RecordedKernel),
+}
 
 
 class MalformedRecord(FusionscopeError):
@@ -94,37 +180,63 @@ class MalformedRecord(FusionscopeError):
         super().__init__("\n".join(finding.render(str(path)) for finding in self.findings))
 
 
-def read_any_record(path: Path) -> VerdictRecord | GuardRecord:
+def as_file_name(test: str) -> str:
+    safe = re.sub(r"[^A-Za-z0-9_.-]+", "-", test).strip("-.")
+    if safe == test and len(test) <= _MAX_NAME:
+        return test
+    # Two parameter ids may differ only in what a file name cannot hold.
+    return f"{safe[:_MAX_NAME]}-{hashlib.sha256(test.encode()).hexdigest()[:8]}"
+
+
+def path_of_record(module: Path, test: str) -> Path:
+    """One file per test, so that workers never write the same one."""
+    return module.parent / FOLDER / module.stem / f"{as_file_name(test)}.json"
+
+
+def read_any_record(path: Path) -> Record:
     stored = read_json(path)
-    if isinstance(stored, dict) and stored.get("kind") == _GUARD:
-        return _converted(path, stored, GuardRecord, GUARD_SCHEMA, "operators", RecordedOperator)
-    return _converted(path, stored, VerdictRecord, RECORD_SCHEMA, "reviews", RecordedReview)
-
-
-def read_record(path: Path, kind: type[R]) -> R:
-    record = read_any_record(path)
-    if not isinstance(record, kind):
-        raise MalformedRecord(path, [Fault("kind", f'"{_GUARD}"' if kind is GuardRecord else "left out")])
+    is_guard = isinstance(stored, dict) and stored.get("kind") == _GUARD
+    kinds: dict[int, type[Record]] = (
+        {1: CountsRecord, GUARD_SCHEMA: GuardRecord} if is_guard else {1: VerdictRecord}
+    )
+    schema = stored.get("schema") if isinstance(stored, dict) else None
+    refuse_later(schema, max(kinds), path)
+    if schema not in list(kinds):
+        raise MalformedRecord(path, [Fault("schema", " or ".join(map(str, kinds)))])
+    stored["schema"] = int(stored["schema"])
+    kind = kinds[stored["schema"]]
+    if found := _faults(stored, kind):
+        raise MalformedRecord(path, found)
+    record: Record = msgspec.convert(stored, kind)
+    if isinstance(record, GuardRecord) and (found := list(record.contradictions())):
+        raise MalformedRecord(path, found)
     return record
 
 
-def _converted(
-    path: Path, stored: Any, kind: type[R], known_schema: int, listed: str, entry: type[msgspec.Struct]
-) -> R:
-    schema = stored.get("schema") if isinstance(stored, dict) else None
-    refuse_later(schema, known_schema, path)
-    if schema != known_schema:
-        raise MalformedRecord(path, [Fault("schema", str(known_schema))])
-    stored["schema"] = known_schema
-    entries = stored[listed] if isinstance(stored.get(listed), list) else []
+def read_verdict_record(path: Path) -> VerdictRecord:
+    record = read_any_record(path)
+    if not isinstance(record, VerdictRecord):
+        raise MalformedRecord(path, [Fault("kind", "left out")])
+    return record
+
+
+def read_guard_record(path: Path) -> GuardRecord | CountsRecord:
+    record = read_any_record(path)
+    if isinstance(record, VerdictRecord):
+        raise MalformedRecord(path, [Fault("kind", f'"{_GUARD}"')])
+    return record
+
+
+def _faults(stored: dict[str, Any], kind: type[msgspec.Struct]) -> list[Fault]:
+    """Those of its entries, or else its own."""
+    listed, entry = _ENTRIES.get(kind, ("", kind))
+    entries = stored[listed] if listed and isinstance(stored.get(listed), list) else []
     found = [
         Fault(f"{listed}[{index}].{field}", expected)
         for index, each in enumerate(entries)
-        for field, expected in (faults(each, entry) if isinstance(each, dict) else ())
+        for field, expected in (_faults(each, entry) if isinstance(each, dict) else ())
     ]
-    if found := found or list(faults(stored, kind)):
-        raise MalformedRecord(path, found)
-    return msgspec.convert(stored, kind)
+    return found or list(faults(stored, kind))
 
 
 def write_record(path: Path, record: VerdictRecord | GuardRecord) -> None:

@@ -99,6 +99,13 @@ def loses_values(before: str, after: str) -> bool:
     return _BYTES[after] <= 1 or ("INT" in after and "INT" not in before)
 
 
+def holds_values_of(dtype: str, other: str) -> bool:
+    """Whether it is the same dtype, or a wider one of the same kind. Neither 16-bit float holds the other."""
+    if dtype == other or not (dtype in _BYTES and other in _BYTES):
+        return dtype == other
+    return _BYTES[dtype] > _BYTES[other] and ("INT" in dtype) == ("INT" in other) and other != "BOOL"
+
+
 def largest(tensors: Tensors | None) -> Tensor | None:
     sized = [tensor for tensor in tensors or () if tensor.elements is not None]
     return max(sized, key=lambda tensor: tensor.elements or 0, default=None)

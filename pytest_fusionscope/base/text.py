@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -36,3 +37,8 @@ def printable(text: str) -> str:
 def as_lines(lines: Iterable[str]) -> str:
     """Join lines that may hold a user's text. The result may be one of the lines of a longer text."""
     return _Lines("\n".join(map(printable, lines)))
+
+
+def literal(text: str) -> str:
+    """As Python code."""
+    return json.dumps(text, ensure_ascii=False)

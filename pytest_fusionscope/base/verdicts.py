@@ -50,79 +50,61 @@ class State(TextEnum):
 class Cause(Enum):
     """A row of the table. Several rows may lead to one verdict, each with advice of its own."""
 
-    SURVIVORS = auto()
+    UNFUSED = auto()
     INCOMPARABLE = auto()
     UNEQUAL_WORK = auto()
-    WORK_VANISHED = auto()
-    EXPOSED = auto()
     STEP_SLOWER = auto()
-    STEP_IN_DOUBT = auto()
+    IN_DOUBT = auto()
     GAIN = auto()
-    UNFUSED = auto()
-    WORK_UNVERIFIED = auto()
-    NO_COUNTS = auto()
+    EVIDENCE_MISSING = auto()
     HIDDEN = auto()
-    LOOKS_FASTER = auto()
-    TOO_NOISY = auto()
     BUSY_HIGHER = auto()
     EPILOGUE_GREW = auto()
-    FEWER_CORES = auto()
     UNEXPLAINED_LOSS = auto()
-    LOOKS_SLOWER = auto()
     FLAT = auto()
 
 
 class Facts(NamedTuple):
     outcome: Outcome
     work: WorkStatus
-    # Unfused sites still run.
-    survivors: bool = False
+    # Unfused sites still run, or a fusion came apart for no gain.
+    unfused: bool = False
     # The arms are not in steady state, or did not run under like conditions.
     incomparable: bool = False
-    # Nothing computes any more what no model can do without, such as a norm or a rotation.
-    work_vanished: bool = False
-    # It is the before side that is fused, and stock operators do its work after.
-    unfused: bool = False
+    # The step got slower, and no other change's loss accounts for it. Or it now waits for new work.
+    step_slower: bool = False
+    # The step may be slower, a function may be lost, or a kernel that went may be a lost row.
+    in_doubt: bool = False
+    busy_known: bool = True
+    # The noise could hide a gain or a loss that matters.
+    too_noisy: bool = False
     # The members ran behind other work.
     hidden: bool = False
-    step_slower: bool = False
-    # The step looks slower, but not beyond its noise.
-    step_in_doubt: bool = False
-    busy_known: bool = True
     busy_higher: bool = False
+    # The time outside the core's work grew, or fewer cores run.
     epilogue_grew: bool = False
-    fewer_cores: bool = False
-    # The noise is larger than the benefit that was predicted.
-    too_noisy: bool = False
-    # The times differ by a margin that matters, though within the noise.
-    looks_faster: bool = False
-    looks_slower: bool = False
 
 
 def decide(facts: Facts) -> tuple[Verdict, Cause]:
     """The first row that applies wins."""
     lost, flat = facts.outcome is Outcome.LOSS, facts.outcome is Outcome.INDISTINGUISHABLE
+    is_unknown = facts.work is WorkStatus.UNVERIFIED or not facts.busy_known
+    is_blurred = flat and facts.too_noisy and not facts.hidden
+    is_void = facts.incomparable or (
+        facts.outcome is Outcome.UNKNOWN and facts.work is not WorkStatus.UNEQUAL
+    )
     table = (
-        (facts.survivors, Verdict.NOT_ENGAGED, Cause.SURVIVORS),
-        (facts.incomparable, Verdict.NEEDS_EVIDENCE, Cause.INCOMPARABLE),
-        (facts.work is WorkStatus.UNEQUAL, Verdict.UNEQUAL_WORK, Cause.UNEQUAL_WORK),
-        (facts.outcome is Outcome.UNKNOWN, Verdict.NEEDS_EVIDENCE, Cause.INCOMPARABLE),
-        (facts.work_vanished, Verdict.NEEDS_EVIDENCE, Cause.WORK_VANISHED),
-        (lost and facts.hidden, Verdict.STEP_LOSS, Cause.EXPOSED),
-        (facts.step_slower and not lost, Verdict.STEP_LOSS, Cause.STEP_SLOWER),
-        (facts.step_in_doubt and not lost, Verdict.NEEDS_EVIDENCE, Cause.STEP_IN_DOUBT),
-        (facts.outcome is Outcome.GAIN, Verdict.CONFIRMED, Cause.GAIN),
         (facts.unfused, Verdict.NOT_ENGAGED, Cause.UNFUSED),
-        (flat and facts.looks_faster and not facts.hidden, Verdict.NEEDS_EVIDENCE, Cause.LOOKS_FASTER),
-        (facts.work is WorkStatus.UNVERIFIED, Verdict.NEEDS_EVIDENCE, Cause.WORK_UNVERIFIED),
-        (not facts.busy_known, Verdict.NEEDS_EVIDENCE, Cause.NO_COUNTS),
-        (facts.hidden, Verdict.HIDDEN, Cause.HIDDEN),
-        (flat and facts.too_noisy, Verdict.NEEDS_EVIDENCE, Cause.TOO_NOISY),
+        (is_void, Verdict.NEEDS_EVIDENCE, Cause.INCOMPARABLE),
+        (facts.work is WorkStatus.UNEQUAL, Verdict.UNEQUAL_WORK, Cause.UNEQUAL_WORK),
+        (facts.step_slower, Verdict.STEP_LOSS, Cause.STEP_SLOWER),
+        (facts.in_doubt, Verdict.NEEDS_EVIDENCE, Cause.IN_DOUBT),
+        (facts.outcome is Outcome.GAIN, Verdict.CONFIRMED, Cause.GAIN),
+        (is_unknown or is_blurred, Verdict.NEEDS_EVIDENCE, Cause.EVIDENCE_MISSING),
+        (flat and facts.hidden, Verdict.HIDDEN, Cause.HIDDEN),
         (facts.busy_higher, Verdict.KERNEL_DEFECT, Cause.BUSY_HIGHER),
         (facts.epilogue_grew, Verdict.EPILOGUE_DEFECT, Cause.EPILOGUE_GREW),
-        (facts.fewer_cores, Verdict.EPILOGUE_DEFECT, Cause.FEWER_CORES),
         (lost, Verdict.NEEDS_EVIDENCE, Cause.UNEXPLAINED_LOSS),
-        (facts.looks_slower, Verdict.NEEDS_EVIDENCE, Cause.LOOKS_SLOWER),
     )
     rows = ((verdict, cause) for applies, verdict, cause in table if applies)
     return next(rows, (Verdict.STRUCTURAL_LIMIT, Cause.FLAT))

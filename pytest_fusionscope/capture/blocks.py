@@ -53,7 +53,8 @@ def find_blocks(capture: Capture) -> list[Block]:
     step = capture.steps.numbers[rows] if capture.steps.edges_known else np.zeros(len(rows), np.int8)
     step_starts = (np.flatnonzero(np.diff(step)) + 1).tolist()
     free = np.ones(len(rows), bool)
-    repeating = _tile(_layer_runs(tokens), tokens, step_starts, free, may_be_cut=not capture.steps.numbered)
+    may_be_cut = not capture.steps.numbered and len(capture.steps) == 1
+    repeating = _tile(_layer_runs(tokens), tokens, step_starts, free, may_be_cut=may_be_cut)
     pools = _pool_shape_variants(
         [*repeating, *_remainders(tokens, step_starts, free)], capture.op.codes[rows]
     )

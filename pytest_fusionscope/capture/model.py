@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,7 +20,7 @@ from pytest_fusionscope.capture.lost_rows import places_of_stand_ins
 from pytest_fusionscope.capture.signatures import Signatures, signatures, stable_op
 from pytest_fusionscope.capture.sources import as_unicode
 from pytest_fusionscope.capture.step_ids import after_warm_up
-from pytest_fusionscope.capture.steps import Steps, find_steps
+from pytest_fusionscope.capture.steps import ABOUT_LOST_ROWS, Steps, find_steps
 from pytest_fusionscope.capture.table import (
     ORDER_LOST,
     TENSOR_COLUMNS,
@@ -69,6 +69,10 @@ class Capture:
     impossible: Mask
     findings: tuple[Finding, ...]
     strangers: Strangers
+    # Its process's number in the job, where the run says it.
+    rank: int | None = None
+    # The profiler's settings that cost the host time, as far as the run states them.
+    profiled_with: dict[str, str] = field(default_factory=dict)
     # Set on a copy in which rows of other steps stand in for lost ones.
     stand_ins: StandIns | None = None
 
@@ -96,6 +100,11 @@ class Capture:
     def identity(self) -> tuple[object, ...]:
         """Equal for one capture, whatever path led to it."""
         return self.files[0].resolve(), int(self.table.row[0])
+
+    @property
+    def lost_rows(self) -> bool:
+        """Whether the profiler seems to have dropped some."""
+        return any(finding.code in ABOUT_LOST_ROWS for finding in (*self.findings, *self.steps.findings))
 
     @property
     def file_label(self) -> str:

@@ -54,6 +54,33 @@ def skipped_steps(table: KernelTable) -> list[Finding]:
 
 
 def with_steps_filled(table: KernelTable) -> tuple[KernelTable, list[Finding]]:
+    """With an id for each row after the warm-up, and no id for two steps."""
+    table, filled = _without_blanks(table)
+    table, restarted = _without_restarts(table)
+    return table, filled + restarted
+
+
+def _without_restarts(table: KernelTable) -> tuple[KernelTable, list[Finding]]:
+    """Where streams interleave at a step's edge, an id comes back too, but only for a few rows."""
+    step = table.number("step")
+    starts = np.flatnonzero(np.append(True, step[1:] != step[:-1]) & ~np.isnan(step))
+    ids, lengths = step[starts], np.diff(starts, append=len(step))
+    drops = np.flatnonzero(np.diff(ids) < 0) + 1
+    if not len(drops) or (ids[drops] != ids[0]).any() or (2 * lengths[drops] <= lengths[0]).any():
+        return table, []
+    # One id is skipped between two rounds, so that no period is taken across them.
+    rounds = np.searchsorted(starts[drops], np.arange(len(step)), "right")
+    renumbered = step + rounds * (ids.max() - ids[0] + 2)
+    message = (
+        f"the step ids begin again at {ids[0]:.0f}, as when exports are joined, "
+        "so later steps are numbered on"
+    )
+    return replace(table, numbers={**table.numbers, "step": renumbered}), [
+        warning("step-ids-restart", message)
+    ]
+
+
+def _without_blanks(table: KernelTable) -> tuple[KernelTable, list[Finding]]:
     """A profiler ends a step at its last kernel with a launch event, and a graph's replay has none.
 
     So a blank row belongs to the step that began before it. Those before the first step are warm-up.

@@ -42,6 +42,8 @@ def find_repeats(capture: Capture, rows: Integers) -> Repeats | None:
     by_shape = _longest_run(shapes.view(np.int64))
     if by_shape and 2 * by_shape.coverage >= len(shapes):
         edges = edges[by_shape.start % by_shape.period :: by_shape.period]
+    if run.end == len(rows) and not run.start:
+        edges = _from_the_start_of_a_step(capture, rows, edges)
     repeats = rows[edges[0] : edges[-1]].reshape(len(edges) - 1, -1)
 
     # A model launches other kernels before its layers and after them. Before its steps, only a warm-up does.
@@ -55,10 +57,27 @@ def find_repeats(capture: Capture, rows: Integers) -> Repeats | None:
         and repeats.shape[1] > 1
         and _run_one_model(capture, repeats)
     )
+    return Repeats(spans_between(edges), are_steps, _pause_in(capture, repeats) == 0)
+
+
+def _pause_in(capture: Capture, repeats: Integers) -> int | None:
+    """The place in a repeat before which the device waits far longer than at any other."""
     idle_ns = np.median(capture.idle_before_ns[repeats[1:]], axis=0)
-    return Repeats(
-        spans_between(edges), are_steps, bool(idle_ns[0] > _PAUSE_FACTOR * idle_ns[1:].max(initial=0))
-    )
+    place = int(idle_ns.argmax())
+    return place if idle_ns[place] > _PAUSE_FACTOR * np.delete(idle_ns, place).max(initial=0) else None
+
+
+def _from_the_start_of_a_step(capture: Capture, rows: Integers, edges: Integers) -> Integers:
+    """A capture may start within a step. A step begins at a pause, or else where it splits no layer."""
+    pause = _pause_in(capture, rows[edges[0] : edges[-1]].reshape(len(edges) - 1, -1))
+    if pause is not None:
+        return edges + pause if edges[-1] + pause <= len(rows) else edges
+
+    def in_layers(edges: Integers) -> int:
+        run = _longest_run(capture.operators.codes[rows[edges[0] : edges[1]]])
+        return run.coverage if run else 0
+
+    return max(edges, edges + len(rows) - edges[-1], key=in_layers)
 
 
 def _longest_run(tokens: Integers) -> PeriodicStretch | None:

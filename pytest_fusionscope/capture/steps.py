@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from pytest_fusionscope.capture.model import Capture
 
 ROWS_LOST, INCOMPLETE_STEPS, STEPS_DIFFER = "rows-lost", "incomplete-steps", "steps-differ"
+ABOUT_LOST_ROWS = (ROWS_LOST, INCOMPLETE_STEPS, STEPS_DIFFER)
 STEPS_INFERRED, STEPS_UNKNOWN = "steps-inferred", "steps-unknown"
 _STEPS_NAMED = 3
 

@@ -12,7 +12,6 @@ from pytest_fusionscope.api.options import as_pytest_flags, given_settings
 from pytest_fusionscope.api.report_folder import analysis_reports, naming_stale
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.text import printable
-from pytest_fusionscope.base.writing import write_atomically
 from pytest_fusionscope.cli.inputs import workspace_for
 from pytest_fusionscope.cli.running import (
     exit_status,
@@ -53,7 +52,7 @@ def init(args: argparse.Namespace) -> int:
     flags = [f"--fusion-profile={args.path}", *as_pytest_flags(given_settings(args))]
     command, any_test = shlex.join(["pytest", str(args.out), *flags]), bool(starter.claims or starter.guards)
     if any_test:
-        write_atomically(args.out, starter.text(command))
+        starter.write(args.out, command, force=args.force)
     if args.json:
         print_json(
             {"file": str(args.out) if any_test else None, "claims": starter.claims, "guards": starter.guards}
@@ -64,6 +63,6 @@ def init(args: argparse.Namespace) -> int:
             f"run them with\n  {printable(command)}"
         )
     else:
-        nothing = "no unit to claim and no fused kernel to guard, so no file was written"
+        nothing = "nothing computes in this capture, so no file was written"
         print("\n".join([nothing, *starter.analysis.finding_lines()]))
     return exit_status(any_test)

@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_fusionscope.base.findings import Finding
-from pytest_fusionscope.base.records import GuardRecord, MalformedRecord, RecordedReview, read_any_record
+from pytest_fusionscope.base.records import (
+    CountsRecord,
+    GuardRecord,
+    MalformedRecord,
+    RecordedReview,
+    read_any_record,
+)
 from pytest_fusionscope.base.verdicts import (
     ACCEPTANCE_REPEATS,
     CLOSING,
@@ -22,7 +28,7 @@ from pytest_fusionscope.base.verdicts import (
 
 # Figures are stored to three decimals.
 _ROUNDING_US = 0.002
-_NOT_RECORDED = ("survivors", "incomparable", "hidden", "step_slower", "epilogue_grew")
+_NOT_RECORDED = ("unfused", "incomparable", "hidden", "step_slower", "epilogue_grew")
 
 
 def check_record(path: Path) -> list[Finding]:
@@ -31,6 +37,8 @@ def check_record(path: Path) -> list[Finding]:
     except MalformedRecord as malformed:
         return malformed.findings
     if isinstance(record, GuardRecord):
+        return []
+    if isinstance(record, CountsRecord):
         remedy = "rewrite the record with `pytest --fusion-update`"
         return [
             Finding("FR006", f"{fault}; {remedy}", column=field) for field, fault in _guard_faults(record)
@@ -42,7 +50,7 @@ def check_record(path: Path) -> list[Finding]:
     ]
 
 
-def _guard_faults(record: GuardRecord) -> Iterator[tuple[str, str]]:
+def _guard_faults(record: CountsRecord) -> Iterator[tuple[str, str]]:
     if not any(operator.calls for operator in record.operators):
         yield "operators", "no operator runs in its step, so it guards nothing"
     seen = set()

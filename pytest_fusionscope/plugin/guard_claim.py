@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from pathlib import Path
+from functools import partial
 
 import pytest
 
@@ -42,20 +42,18 @@ class GuardClaim:
             )
             warnings.warn(pytest.PytestWarning(message), stacklevel=2)
 
-    def assert_absent(self, chain: str) -> None:
-        """This chain of operators runs nowhere."""
+    def assert_absent(self, chain: str, *, at_most: int = 0) -> None:
+        """This chain of operators runs nowhere, or `at_most` times a step, as work that was hoisted does."""
         __tracebackhide__ = True
+        if isinstance(at_most, bool) or not isinstance(at_most, int) or at_most < 0:
+            raise ValueError(f"at_most must be a whole number, 0 or more, not {at_most!r}")
         self._warn_of_rows()
-        if fault := self._guard.present(chain):
+        if fault := self._guard.present(chain, at_most):
             raise AssertionError(fault)
 
     def assert_no_regression(self, *, time: bool = False) -> None:
-        """Each operator runs as often as the record says, and with `time` no slower."""
+        """No fusion came apart and no work changed since the record. With `time`, the step is no slower."""
         __tracebackhide__ = True
-
-        def regressions_since(path: Path) -> str:
-            table = self._guard.regressions_since(path, time=time)
-            return table and f"some operators no longer run as the record says\n{table}"
-
         self._warn_of_rows()
+        regressions_since = partial(self._guard.regressions_since, time=time)
         record_files.check(self._item, "guard", self._guard.write_record, regressions_since)

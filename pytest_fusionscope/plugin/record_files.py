@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
-import hashlib
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pytest
 
-from pytest_fusionscope.base.records import MalformedRecord
+from pytest_fusionscope.base.records import FOLDER, MalformedRecord, as_file_name, path_of_record
 
-FOLDER = "fusion_records"
-_MAX_NAME = 100
 _WAS_READ = pytest.StashKey[bool]()
 
 
+def _name(item: pytest.Item) -> str:
+    return ".".join(item.nodeid.split("::")[1:]) or item.name
+
+
 def file_stem(item: pytest.Item) -> str:
-    name = ".".join(item.nodeid.split("::")[1:]) or item.name
-    safe = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-.")
-    if safe == name and len(name) <= _MAX_NAME:
-        return name
-    # Two parameter ids may differ only in what a file name cannot hold.
-    return f"{safe[:_MAX_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return as_file_name(_name(item))
 
 
 def record_path(item: pytest.Item) -> Path:
-    """One file per test, so that workers never write the same one."""
-    return item.path.parent / FOLDER / item.path.stem / f"{file_stem(item)}.json"
+    return path_of_record(item.path, _name(item))
 
 
 def check(

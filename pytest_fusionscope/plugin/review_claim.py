@@ -9,7 +9,7 @@ import pytest
 
 from pytest_fusionscope.api.profile import Profile
 from pytest_fusionscope.api.reviews import (
-    ReviewReport,
+    Review,
     ReviewResult,
     short_title,
     verdict_line,
@@ -60,7 +60,7 @@ class ReviewClaim:
         __tracebackhide__ = True
         raise AssertionError(f"{printable(cause)}\nclaim: {claim}\n{self._result}")
 
-    def _assert_each(self, claim: str, fault: Callable[[ReviewReport], str | None]) -> None:
+    def _assert_each(self, claim: str, fault: Callable[[Review], str | None]) -> None:
         __tracebackhide__ = True
         if not self.reviews:
             self._fail(why_no_review(self._result.report), claim)
@@ -122,7 +122,7 @@ class ReviewClaim:
             raise AssertionError(printable(sizes.message))
 
 
-def _work_fault(review: ReviewReport) -> str | None:
+def _work_fault(review: Review) -> str | None:
     if review.work is WorkStatus.EQUAL:
         return None
     if review.verdict is Verdict.UNEQUAL_WORK:
@@ -130,7 +130,7 @@ def _work_fault(review: ReviewReport) -> str | None:
     return f"the work of {short_title(review)} is {review.work}: {review.work_arithmetic}"
 
 
-def _busy_fault(review: ReviewReport) -> str | None:
+def _busy_fault(review: Review) -> str | None:
     title = short_title(review)
     if review.work is WorkStatus.UNEQUAL:
         return _work_fault(review)

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 
 from pytest_fusionscope.base.verdicts import ESCALATING
 from pytest_fusionscope.report.formatting import UNKNOWN, markdown_text, number
-from pytest_fusionscope.report.review_model import ComparisonReport, ReviewReport
 from pytest_fusionscope.report.review_text import busy_rows, comparison_facts, review_facts
+from pytest_fusionscope.review.results import Comparison, Review
 
 
-def escalation_note(comparison: ComparisonReport) -> str:
+def escalation_note(comparison: Comparison) -> str:
     """Markdown for the kernel's author; empty when no verdict is a defect."""
     defects = [review for review in comparison.reviews if review.verdict in ESCALATING]
     return "\n".join(line for review in defects for line in _escalation(comparison, review))
 
 
-def _escalation(comparison: ComparisonReport, review: ReviewReport) -> Iterator[str]:
+def _escalation(comparison: Comparison, review: Review) -> Iterator[str]:
     assert review.before and review.after
     sides = (("before", review.before), ("after", review.after))
     facts = dict(review_facts(review))

@@ -16,8 +16,8 @@ from pytest_fusionscope.report.formatting import TimeUnit
 from pytest_fusionscope.report.hazards import Hazards
 from pytest_fusionscope.report.operator_text import operator_lines
 from pytest_fusionscope.report.ranks import group_views, lead_sentence, shared_faults
-from pytest_fusionscope.report.review_model import ComparisonReport
 from pytest_fusionscope.report.strips import block_strips, colour, item_strips
+from pytest_fusionscope.review.results import Comparison
 
 _MAX_ITEMS = 50
 # A block stays unfolded if it is among this many heaviest, and has this share of the compute.
@@ -94,7 +94,7 @@ def ranks_html(captures: Sequence[Analysis], *, linked: bool = True) -> str:
     )
 
 
-def review_html(comparison: ComparisonReport) -> str:
+def review_html(comparison: Comparison) -> str:
     return _render("review.html", comparison=comparison, text=review_text, summary=review_summary)
 
 

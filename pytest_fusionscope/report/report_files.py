@@ -11,8 +11,8 @@ from pytest_fusionscope.report.html import ranks_html, review_html, scope_html
 from pytest_fusionscope.report.plan_markdown import groups_markdown, plan_markdown
 from pytest_fusionscope.report.ranks import compare_ranks, groups_of
 from pytest_fusionscope.report.review_markdown import review_markdown
-from pytest_fusionscope.report.review_model import ComparisonReport
 from pytest_fusionscope.report.scope_markdown import scope_markdown
+from pytest_fusionscope.review.results import Comparison
 
 
 def analysis_files(captures: Sequence[Analysis]) -> dict[str, str]:
@@ -44,7 +44,7 @@ def _capture_files(capture: Analysis) -> dict[str, str]:
     }
 
 
-def review_files(comparison: ComparisonReport) -> dict[str, str]:
+def review_files(comparison: Comparison) -> dict[str, str]:
     return {
         "fusion_review.html": review_html(comparison),
         "fusion_review.md": review_markdown(comparison),

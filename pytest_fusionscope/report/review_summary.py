@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from pytest_fusionscope.base.verdicts import Outcome, State, Verdict, WorkStatus
-from pytest_fusionscope.report.review_model import ComparisonReport, ReviewReport
 from pytest_fusionscope.report.review_text import NO_FUSION, claim_lines, headline, short_title
-from pytest_fusionscope.review.workloads import DIFFERENT_WORKLOADS, NEEDS_NAMES
+from pytest_fusionscope.review.results import Comparison, Review
 
 STATES = {State.ACCEPTED: "acceptance-grade", State.EXPLORATORY: "exploratory"}
 _MEND = "Keep the idea and mend the kernel: escalation.md has the evidence for its author."
@@ -21,41 +20,40 @@ _NEXT_STEPS = {
     Verdict.STEP_LOSS: "Hold the change back until you have mended what slows the step.",
 }
 _NEAR_TO_NOTHING = 0.05
-# The warnings that stop a comparison. The others only qualify it.
-_VOIDING = (NEEDS_NAMES, DIFFERENT_WORKLOADS)
 
 
-def failing_first(comparison: ComparisonReport) -> list[ReviewReport]:
+def failing_first(comparison: Comparison) -> list[Review]:
     return sorted(comparison.reviews, key=lambda review: review.closes)
 
 
-def verdict_line(review: ReviewReport) -> str:
+def verdict_line(review: Review) -> str:
     return f"{review.verdict} for {short_title(review)}: {review.reason}"
 
 
-def why_no_review(comparison: ComparisonReport) -> str:
+def why_no_review(comparison: Comparison) -> str:
     """Where the arms could not be compared, nothing is known about a fusion."""
     if comparison.outcome is Outcome.UNKNOWN:
-        causes = [f.message for f in comparison.findings if f.severity == "error" or f.code in _VOIDING]
+        causes = [comparison.incomparable] if comparison.incomparable else []
         causes += [each.reason for each in comparison.reviews if each.verdict is Verdict.UNEQUAL_WORK]
         return ": ".join([headline(comparison), *causes[:1]])
     return NO_FUSION
 
 
-def cause(comparison: ComparisonReport) -> str | None:
+def cause(comparison: Comparison) -> str | None:
     """The first thing that makes the review fail; None if it holds."""
     if comparison.holds:
         return None
     causes = [
         *(verdict_line(review) for review in comparison.reviews if not review.closes),
         *comparison.objections,
+        *filter(None, (comparison.slower, comparison.in_doubt)),
         *(claim_lines(comparison) if comparison.leaks else ()),
         *([comparison.sizes.message] if comparison.sizes and not comparison.sizes.holds else []),
     ]
     return causes[0] if causes else why_no_review(comparison)
 
 
-def next_step(review: ReviewReport) -> str:
+def next_step(review: Review) -> str:
     if review.verdict is Verdict.CONFIRMED and review.work is not WorkStatus.EQUAL:
         return (
             "Check the model's outputs, since the work is unverified. Then keep the change, and add a guard."
@@ -63,7 +61,7 @@ def next_step(review: ReviewReport) -> str:
     return _NEXT_STEPS[review.verdict]
 
 
-def overall_next_step(comparison: ComparisonReport) -> str:
+def overall_next_step(comparison: Comparison) -> str:
     reviews = failing_first(comparison)
     if reviews and not reviews[0].closes:
         return next_step(reviews[0])
@@ -73,7 +71,7 @@ def overall_next_step(comparison: ComparisonReport) -> str:
             reviews, key=lambda r: (r.verdict is not Verdict.CONFIRMED, r.work is WorkStatus.EQUAL)
         )
         return next_step(asking[0]) if asking else "Nothing is left to do."
-    if reviews or comparison.leaks or comparison.objections or comparison.outcome is Outcome.UNKNOWN:
+    if reviews or comparison.leaks or not comparison.sound:
         return "Mend that, then review again."
     return (
         "Check that the fused kernel runs in the after arm. If it does, name it with --replaced and --fused."

@@ -7,23 +7,24 @@ from collections.abc import Iterator
 from pytest_fusionscope.base.text import printable
 from pytest_fusionscope.base.verdicts import Outcome, Verdict
 from pytest_fusionscope.report.formatting import UNKNOWN, number, span
-from pytest_fusionscope.report.review_model import (
-    CombinationReport,
-    ComparisonReport,
-    ReviewReport,
-    SideReport,
+from pytest_fusionscope.review.results import (
+    PIPES,
+    UNAVAILABLE,
+    Combination,
+    Comparison,
+    OperatorDiff,
+    Review,
+    ShownSide,
 )
-from pytest_fusionscope.review.drift import RANK_DRIFT
-from pytest_fusionscope.review.sides import PIPES
 
-UNAVAILABLE = "unavailable"
 NO_FUSION = "no fusion found: no kernels were replaced by others"
 _DRIFT_WORTH_SAYING_PCT = 2
 _MOST_NAMED = 10
+_OPERATORS_SHOWN = 5
 _OPPOSED = {Outcome.GAIN, Outcome.LOSS}
 
 
-def short_title(review: ReviewReport) -> str:
+def short_title(review: Review) -> str:
     """Arms that share no kernel make the whole step one change, which would fill the screen."""
 
     title = review.title
@@ -33,10 +34,10 @@ def short_title(review: ReviewReport) -> str:
     return title
 
 
-def busy_rows(review: ReviewReport) -> list[tuple[str, float | None, float | None]]:
+def busy_rows(review: Review) -> list[tuple[str, float | None, float | None]]:
     """Busy cycles per site, by pipe, leaving out pipes that neither side used."""
 
-    def cycles(side: SideReport | None, pipe: str) -> float | None:
+    def cycles(side: ShownSide | None, pipe: str) -> float | None:
         return side.busy_cycles.get(pipe) if side else None
 
     rows = [(pipe, cycles(review.before, pipe), cycles(review.after, pipe)) for pipe in PIPES]
@@ -47,7 +48,7 @@ def _megabytes(byte_count: float | None) -> str:
     return UNKNOWN if byte_count is None else f"{byte_count / 1e6:,.2f} MB"
 
 
-def review_facts(review: ReviewReport) -> Iterator[tuple[str, str]]:
+def review_facts(review: Review) -> Iterator[tuple[str, str]]:
     if review.before_us is None or review.after_us is None:
         return
     noise = number(review.noise_us, 2, " us") + ("" if review.noise_known else " (a fixed allowance)")
@@ -91,43 +92,70 @@ def review_facts(review: ReviewReport) -> Iterator[tuple[str, str]]:
         )
 
 
-def headline(comparison: ComparisonReport) -> str:
+def headline(comparison: Comparison) -> str:
     """What happened to the step. Its period is what the user waits for, so that comes first."""
     if comparison.outcome is Outcome.UNKNOWN:
         unequal = any(review.verdict is Verdict.UNEQUAL_WORK for review in comparison.reviews)
         return "the arms do not do the same work" if unequal else "the arms cannot be compared"
+    if comparison.slower:
+        return f"the step got slower: {comparison.slower}"
+    if comparison.in_doubt:
+        return f"the step may have got slower: {comparison.in_doubt}"
     moved = {Outcome.GAIN: "fell", Outcome.LOSS: "rose", Outcome.INDISTINGUISHABLE: "went"}
-    old, new = comparison.step_us
-    compute = f"its compute {moved[comparison.outcome]} from {old:,.1f} to {new:,.1f} us"
-    outcome, figures = comparison.outcome, compute
-    if comparison.period_outcome is not Outcome.UNKNOWN:
-        was, now = (number(each, 0 if (each or 0) >= 100 else 1) for each in comparison.step_period_us)
-        period = f"its period {moved[comparison.period_outcome]} from {was} to {now} us"
+    (old, new), outcome = comparison.step_us, comparison.outcome
+    figures = compute = f"its compute {moved[outcome]} from {old:,.1f} to {new:,.1f} us"
+    was, now = comparison.step_period_us
+    if was and now and comparison.period_outcome is not Outcome.UNKNOWN:
+        digits = 0 if min(was, now) >= 100 else 1
+        period = (
+            f"its period {moved[comparison.period_outcome]} from {was:,.{digits}f} to {now:,.{digits}f} us"
+        )
         if comparison.period_outcome is Outcome.INDISTINGUISHABLE:
             figures = f"{compute}; {period}, within its noise"
+            # Compute that only became idle time is no gain for the step.
+            outcome = outcome if was - now > (old - new) / 2 else Outcome.INDISTINGUISHABLE
         else:
-            figures = (
-                f"{period}, {'though' if {outcome, comparison.period_outcome} == _OPPOSED else 'and'} "
-                f"{compute}"
-            )
+            joining = "though" if {outcome, comparison.period_outcome} == _OPPOSED else "and"
+            figures = f"{period}, {joining} {compute}"
             outcome = comparison.period_outcome
-    if outcome is not Outcome.LOSS and any(
-        review.verdict is Verdict.STEP_LOSS for review in comparison.reviews
-    ):
-        return f"the step got slower: {comparison.objections[0]}"
-    if outcome is not Outcome.LOSS and comparison.slowed_alone:
-        return f"the step may have got slower: {comparison.slowed_alone}"
-    verb = {Outcome.GAIN: "gained", Outcome.LOSS: "got slower"}.get(
-        outcome, "did not change beyond its noise"
+    verb = "gained" if outcome is Outcome.GAIN else "did not change beyond its noise"
+    return f"the step {verb}: {figures}{_drift_aside(comparison)}"
+
+
+def _drift_aside(comparison: Comparison) -> str:
+    clock, drift = (100 * ((factor or 1) - 1) for factor in (comparison.clock, comparison.drift))
+    if abs(clock) >= _DRIFT_WORTH_SAYING_PCT:
+        return f" (at one clock: the same cycles took {clock:+.0f}% after, which is divided out)"
+    return (
+        f" (the untouched kernels moved by {drift:+.0f}% too)"
+        if abs(drift) >= _DRIFT_WORTH_SAYING_PCT
+        else ""
     )
-    if any(finding.code == RANK_DRIFT for finding in comparison.findings):
-        return f"the step {verb}: {figures} (the compute has each capture's own drift divided out)"
-    drift = 100 * ((comparison.drift or 1) - 1)
-    aside = f" (untouched kernels moved by {drift:+.0f}%, which only the compute has divided out)"
-    return f"the step {verb}: {figures}{aside if abs(drift) >= _DRIFT_WORTH_SAYING_PCT else ''}"
 
 
-def comparison_facts(comparison: ComparisonReport) -> Iterator[tuple[str, str]]:
+def moved_operators(comparison: Comparison) -> list[OperatorDiff]:
+    return [each for each in comparison.operators if each.moved]
+
+
+def operator_text(each: OperatorDiff) -> str:
+    calls = "" if each.calls[0] == each.calls[1] else " in {:g} -> {:g} calls".format(*each.calls)
+    return f"{each.op} {each.time_us[0]:,.1f} -> {each.time_us[1]:,.1f} us{calls}"
+
+
+def operator_lines(comparison: Comparison) -> Iterator[str]:
+    moved = moved_operators(comparison)
+    for label, sign in (("more time", 1), ("less time", -1)):
+        own = [each for each in moved if sign * (each.time_us[1] - each.time_us[0]) > 0]
+        if own:
+            more = f"; and {len(own) - _OPERATORS_SHOWN} more" * (len(own) > _OPERATORS_SHOWN)
+            yield f"{label} a step: {'; '.join(map(operator_text, own[:_OPERATORS_SHOWN]))}{more}"
+
+
+def left_to_do(comparison: Comparison) -> list[str]:
+    return [f"{item.title} ({span(item.saved_us)} us a step)" for item in comparison.next_items]
+
+
+def comparison_facts(comparison: Comparison) -> Iterator[tuple[str, str]]:
     before_us, after_us = comparison.step_us
     yield "arms", f"{', '.join(comparison.before)} -> {', '.join(comparison.after)}"
     if comparison.step_of:
@@ -142,14 +170,19 @@ def comparison_facts(comparison: ComparisonReport) -> Iterator[tuple[str, str]]:
     yield "drift", comparison.drift_note
 
 
-def untold_objections(comparison: ComparisonReport) -> list[str]:
+def untold_objections(comparison: Comparison) -> list[str]:
     """Those that no finding and no verdict's reason holds already."""
     told = [finding.message for finding in comparison.findings] + [r.reason for r in comparison.reviews]
+    told.append(headline(comparison))
     return [text for text in comparison.objections if not any(text in each for each in told)]
 
 
-def comparison_text(comparison: ComparisonReport) -> str:
-    lines = [headline(comparison), *(f"{label}: {text}" for label, text in comparison_facts(comparison))]
+def comparison_text(comparison: Comparison) -> str:
+    lines = [
+        headline(comparison),
+        *operator_lines(comparison),
+        *(f"{label}: {text}" for label, text in comparison_facts(comparison)),
+    ]
     lines += [f"{finding.severity}: {finding.code}: {finding.message}" for finding in comparison.findings]
     lines += [f"error: {text}" for text in untold_objections(comparison)]
     for review in comparison.reviews:
@@ -161,10 +194,20 @@ def comparison_text(comparison: ComparisonReport) -> str:
         ]
     if not comparison.reviews and comparison.outcome is not Outcome.UNKNOWN:
         lines += ["", NO_FUSION]
-    return "\n".join(map(printable, [*lines, *claim_lines(comparison)]))
+    lines += claim_lines(comparison)
+    if comparison.holds and comparison.guard:
+        lines += [
+            "",
+            "keep it in place with this test:",
+            *(f"  {line}" for line in comparison.guard.splitlines()),
+        ]
+        lines.append(
+            f"left to do: {'; '.join(left_to_do(comparison)) or 'the plan of the after arm is empty'}"
+        )
+    return "\n".join(map(printable, lines))
 
 
-def claim_lines(comparison: ComparisonReport) -> Iterator[str]:
+def claim_lines(comparison: Comparison) -> Iterator[str]:
     """The answers to `only_in` and `sizes`."""
     if comparison.leaks == ():
         yield f"nothing changed outside {comparison.only_in}"
@@ -173,7 +216,7 @@ def claim_lines(comparison: ComparisonReport) -> Iterator[str]:
         yield f"across sizes, {comparison.sizes.message}"
 
 
-def combination_text(combination: CombinationReport) -> str:
+def combination_text(combination: Combination) -> str:
     kind = "measured savings" if combination.measured else "predicted ceilings"
     lines = [
         (

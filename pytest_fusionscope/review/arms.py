@@ -9,21 +9,22 @@ from functools import cached_property
 
 import numpy as np
 
-from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.analysis.recordings import Recordings
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import MIN_REPEATS
 from pytest_fusionscope.capture.table import Floats, Integers, Mask
+from pytest_fusionscope.dataflow.boundary import has_operands
+from pytest_fusionscope.dataflow.graph import Graph
+from pytest_fusionscope.dataflow.linking import Linker
+from pytest_fusionscope.review import thresholds
 from pytest_fusionscope.review.kinds import Kinds
 from pytest_fusionscope.review.steps import SteppedCapture
-
-# With a new length at each step, some lengths repeat by chance.
-_OFTEN = 0.1
 
 
 def often_enough(steps: int, of: int) -> bool:
     """Whether a shape runs in enough of an arm's steps to be judged on its own."""
-    return steps >= min(MIN_REPEATS, of) and steps >= _OFTEN * of
+    return steps >= min(MIN_REPEATS, of) and steps >= thresholds.COMMON_SHARE * of
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,7 @@ class AlikeSteps:
     """
 
     known: Kinds
+    recordings: Recordings
     # By capture: its number in the arm, and a matrix of capture positions.
     rows: dict[Capture, tuple[int, Integers]]
     # From each step's first kernel to the next step's; NaN where that one was not recorded.
@@ -86,14 +88,28 @@ class AlikeSteps:
     def kernel(self, place: int, step: int = 0) -> Kernel:
         return self.known.kernel(int(self.kinds[step, place]))
 
-    def family(self, place: int) -> OpFamily:
-        return self.capture.family_at(int(self.first_rows[place]))
+    @cached_property
+    def graph(self) -> Graph:
+        """Of the first step, with a recording's links where the capture has one that fits."""
+        kernels = list(map(self.known.kernel, self.kinds[0].tolist()))
+        return Linker(self.recordings.for_capture(self.capture).clues).chain(kernels)
 
-    def sizes(self, place: int, step: int = 0) -> set[int]:
-        return self.known.sizes(int(self.kinds[step, place]))
+    def is_recorded(self, places: Sequence[int]) -> bool:
+        """Whether a recording says which tensors these kernels take and give."""
+        if not self.recordings.for_capture(self.capture).clues.explainer:
+            return False
+        return all(place in self.graph.facts for place in places if has_operands(self.kernel(place)))
+
+    @cached_property
+    def span_us(self) -> Floats:
+        """From each step's first start to its last end."""
+        first = self.matrix(lambda capture, rows: capture.table.start_ns[rows.min(axis=1)])
+        return np.asarray(
+            (self.matrix(lambda capture, rows: capture.end_ns[rows].max(axis=1)) - first) / 1000
+        )
 
 
-def alike_steps(runs: Sequence[SteppedCapture], kinds: Kinds) -> list[AlikeSteps]:
+def alike_steps(runs: Sequence[SteppedCapture], kinds: Kinds, recordings: Recordings) -> list[AlikeSteps]:
     """The most frequent first."""
     # Outputs alone tell a prefill from a decode, and stay the same while a KV cache grows.
     keys = [
@@ -112,10 +128,13 @@ def alike_steps(runs: Sequence[SteppedCapture], kinds: Kinds) -> list[AlikeSteps
     for number, own in enumerate(keys):
         for step, key in enumerate(own):
             groups[key if often_enough(times[key], total) else key[0]][number].append(step)
-    return sorted((_lined_up(runs, steps, kinds) for steps in groups.values()), key=len, reverse=True)
+    alike = (AlikeSteps(kinds, recordings, *_lined_up(runs, steps)) for steps in groups.values())
+    return sorted(alike, key=len, reverse=True)
 
 
-def _lined_up(runs: Sequence[SteppedCapture], steps: dict[int, list[int]], kinds: Kinds) -> AlikeSteps:
+def _lined_up(
+    runs: Sequence[SteppedCapture], steps: dict[int, list[int]]
+) -> tuple[dict[Capture, tuple[int, Integers]], Floats]:
     number = next(iter(steps))
     first, model = runs[number], slice(*runs[number].steps.spans[steps[number][0]])
     rows, periods = {}, []
@@ -131,7 +150,7 @@ def _lined_up(runs: Sequence[SteppedCapture], steps: dict[int, list[int]], kinds
             index[:, np.argsort(wanted[model], kind="stable")] = in_order
         rows[run.capture] = number, run.steps.rows[index]
         periods.append(_periods_us(run)[own])
-    return AlikeSteps(kinds, rows, np.concatenate(periods))
+    return rows, np.concatenate(periods)
 
 
 def _periods_us(run: SteppedCapture) -> Floats:

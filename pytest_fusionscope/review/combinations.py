@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import combinations, permutations
 
 from pytest_fusionscope.analysis.configuration import Configuration
@@ -11,44 +10,17 @@ from pytest_fusionscope.analysis.lookup import find_in_block, kernels_of, neares
 from pytest_fusionscope.analysis.results import BlockPlan, Located
 from pytest_fusionscope.analysis.rivals import residual_us
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.base.verdicts import Outcome, Verdict
 from pytest_fusionscope.base.vocabulary import Rule
 from pytest_fusionscope.benefit.thresholds import CANNOT_PAY
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.review.comparison import compare
+from pytest_fusionscope.review.results import Combination
 from pytest_fusionscope.scope.declared import split_chain
 from pytest_fusionscope.scope.matching import Candidate
 
 # Every order of building is tried, so the count is kept small.
 MAX_CANDIDATES = 6
-
-
-@dataclass(frozen=True)
-class Combination:
-    """Savings in microseconds: ceilings per repeat of the block when predicted, per step when measured.
-
-    A residual is what a candidate adds once all the others are in. `additive` is None if the noise hides it.
-    """
-
-    measured: bool
-    singles_us: dict[str, float]
-    residual_us: dict[str, float | None]
-    combined_us: float
-    additive: bool | None
-    total_us: float
-    noise_us: float | None
-    # For each pair of candidates that share kernels, the data rows that they share.
-    shared_sites: dict[tuple[str, str], list[int]]
-    scope: str
-    findings: tuple[Finding, ...] = ()
-
-    @property
-    def combined_pct(self) -> float:
-        return 100 * self.combined_us / self.total_us if self.total_us else 0.0
-
-    def supports(self, claim_us: float) -> bool:
-        return claim_us <= self.combined_us + ((self.noise_us or 0.0) if self.measured else 1e-9)
 
 
 def predict(blocks: Sequence[BlockPlan], chains: Sequence[str]) -> Combination:
@@ -117,32 +89,31 @@ def measure(
         raise FusionscopeError("a combination takes two or more arms, each with one candidate applied")
     singles = {name: compare(base, captures, configuration) for name, captures in arms.items()}
     together = compare(base, combined, configuration)
-    for name, comparison in (*singles.items(), ("combined", together)):
+    for name, (comparison, *_) in (*singles.items(), ("combined", together)):
         if comparison.outcome is Outcome.UNKNOWN:
             causes = [r.work_arithmetic for r in comparison.reviews if r.verdict is Verdict.UNEQUAL_WORK]
             causes += [finding.message for finding in comparison.findings]
             raise FusionscopeError(f"arm {name} cannot be compared with the baseline: {'; '.join(causes)}")
-    saved = {name: comparison.step.saved for name, comparison in singles.items()}
-    noise_us = max(comparison.step.noise for comparison in (*singles.values(), together))
-    additive: bool | None = abs(together.step.saved - sum(saved.values())) <= noise_us
+    saved = {name: each.saved_us for name, each in singles.items()}
+    noise_us = max(each.step.compute.noise for each in (*singles.values(), together))
+    additive: bool | None = abs(together.saved_us - sum(saved.values())) <= noise_us
     if additive and min(map(abs, saved.values())) <= noise_us:
         additive = None
     # With three or more rivals, what the others save together was not measured.
     residuals: dict[str, float | None] = {
-        name: together.step.saved - (sum(saved.values()) - own) if len(saved) == 2 or additive else None
+        name: together.saved_us - (sum(saved.values()) - own) if len(saved) == 2 or additive else None
         for name, own in saved.items()
     }
-    findings = dict.fromkeys(f for comparison in (*singles.values(), together) for f in comparison.findings)
-    scope = f"a step of {', '.join(together.before_ids)}"
+    findings = dict.fromkeys(f for each in (*singles.values(), together) for f in each.comparison.findings)
     return Combination(
-        True,
-        saved,
-        residuals,
-        together.step.saved,
-        additive,
-        together.step.before,
-        noise_us,
-        {},
-        scope,
-        tuple(findings),
+        measured=True,
+        singles_us=saved,
+        residual_us=residuals,
+        combined_us=together.saved_us,
+        additive=additive,
+        total_us=together.step.compute.before,
+        noise_us=noise_us,
+        shared_sites={},
+        scope=f"a step of {', '.join(together.comparison.before)}",
+        findings=tuple(findings),
     )

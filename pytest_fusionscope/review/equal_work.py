@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
+from pytest_fusionscope.base.tensors import holds_values_of
 from pytest_fusionscope.base.verdicts import WorkStatus
-from pytest_fusionscope.capture.boundary import Amounts, Size, Work, work_of
-from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.dataflow.boundary import Amounts, Size
+from pytest_fusionscope.review import thresholds
+from pytest_fusionscope.review.work import Work
 
-# Tiles are padded, and shapes that vary agree only on average.
-_SAME_AMOUNT = 0.02
-# A tensor under this share of a side's inputs is a weight or a scale, which a fusion may fold away.
-_SMALL = 0.02
 _ROUNDING = 1e-9
-_WORST_FIRST = (WorkStatus.UNEQUAL, WorkStatus.UNVERIFIED, WorkStatus.EQUAL)
+UNEQUAL, UNVERIFIED, EQUAL = _WORST_FIRST = WorkStatus.UNEQUAL, WorkStatus.UNVERIFIED, WorkStatus.EQUAL
+_Doubt = tuple[WorkStatus, str]
 
 
 class WorkCheck(NamedTuple):
@@ -23,12 +22,12 @@ class WorkCheck(NamedTuple):
     # What is missing, if anything, and the figures of both sides.
     why: str
     sums: str = ""
-    # The arms that record no shapes.
+    # The arms that do not record all their shapes.
     shapeless: tuple[str, ...] = ()
-    # How many inputs and results the after side has beyond those of the before side.
-    surplus: float = 0.0
-    # Whether some input has no match after.
-    operands_gone: bool = False
+    # The elements at the boundary that only one side has.
+    unmatched: float = 0.0
+    # The before side's inputs that have no match after.
+    unread: tuple[Size, ...] = ()
 
     @property
     def arithmetic(self) -> str:
@@ -37,144 +36,145 @@ class WorkCheck(NamedTuple):
     @property
     def misfit(self) -> tuple[int, float]:
         """The lower, the better the two sides explain each other."""
-        return -_WORST_FIRST.index(self.status), self.surplus
-
-
-_Doubt = tuple[WorkStatus, str]
-
-
-def names_of(kernels: Sequence[Kernel]) -> str:
-    return " ".join(kernel.op for kernel in kernels)
-
-
-def works_of(before: Sequence[Kernel], after: Sequence[Kernel]) -> tuple[Work, Work]:
-    return work_of(before, computes=names_of(after)), work_of(after, computes=names_of(before))
+        return -_WORST_FIRST.index(self.status), self.unmatched
 
 
 def compare_work(
-    before: Work, after: Work, calls: tuple[float, float] = (1, 1), *, averaged: bool = False
+    before: Work,
+    after: Work,
+    calls: tuple[float, float] = (1, 1),
+    *,
+    averaged: bool = False,
+    no_longer_saved: Collection[int] = (),
 ) -> WorkCheck:
-    """Each side is a step's total over its `calls`. `averaged` says that its shapes vary between steps."""
-    shapeless = tuple(arm for arm, work in (("before", before), ("after", after)) if work.shapeless)
-    if shapeless:
-        return _without_shapes(before, after, calls, shapeless)
-    tolerance = _SAME_AMOUNT if averaged else _ROUNDING
-    inputs, surplus_inputs = _input_doubts(before, after, min(1.0, calls[1] / calls[0]), tolerance)
-    results, surplus_results = _result_doubts(before, after, tolerance)
-    doubts = [*_cube_doubts(before, after, takes_everything=not inputs), *results, *inputs]
-    if before.resizing_collectives and after.resizing_collectives and after.cubes >= min(before.cubes, 1):
-        doubts = [
-            (WorkStatus.UNVERIFIED, f"{why}, which a gather or a scatter may explain") for _, why in doubts
-        ]
-    doubts += _collective_doubts(before, after)
-    status, why = min(doubts, key=lambda doubt: _WORST_FIRST.index(doubt[0]), default=(WorkStatus.EQUAL, ""))
-    sums = f"before {_sum(before, calls[0])}; after {_sum(after, calls[1])}"
-    return WorkCheck(status, why, sums, (), surplus_inputs + surplus_results, bool(inputs))
+    """Each side is a step's total over its `calls`. `averaged` says that its shapes vary between steps.
 
-
-def removed_work(before: Work) -> WorkCheck:
-    if before.cubes:
-        return WorkCheck(WorkStatus.UNEQUAL, "Cube work is gone, and no kernel does it in its place")
-    return WorkCheck(WorkStatus.UNVERIFIED, "a capture cannot show that the removed kernels changed no value")
-
-
-def _without_shapes(
-    before: Work, after: Work, calls: tuple[float, float], arms: tuple[str, ...]
-) -> WorkCheck:
-    if before.cubes and not (after.cubes or after.possible_cubes):
-        return WorkCheck(
-            WorkStatus.UNEQUAL, "Cube work is gone: no kernel of the after side uses the Cube", shapeless=arms
+    A backward pass need not read what a changed forward pass no longer stores. Those are given by size.
+    """
+    tolerance = thresholds.SAME_AMOUNT if averaged else _ROUNDING
+    inputs, results = _Match({}, {}), _Match({}, {})
+    old, new = before.tensors, after.tensors
+    doubts: list[_Doubt] = []
+    if not after.without_outputs:
+        results = _matched(
+            _plus(old.results, old.possible_results), _plus(new.results, new.possible_results), tolerance
         )
-    for status, why in _collective_doubts(before, after):
-        if status is WorkStatus.UNEQUAL:
-            return WorkCheck(status, why, shapeless=arms)
-    counted = f"calls a step: {calls[0]:g} before, {calls[1]:g} after"
-    if calls[1] < calls[0]:
-        return WorkCheck(WorkStatus.UNEQUAL, counted, shapeless=arms)
-    return WorkCheck(
-        WorkStatus.UNVERIFIED, f"{counted}; shapes are not recorded {' and '.join(arms)}", shapeless=arms
-    )
+        doubts += _result_doubts(before, after, results, tolerance)
+    if not after.without_inputs:
+        wanted = _plus(old.inputs, old.possible_inputs)
+        inputs = _matched(wanted, _plus(new.inputs, new.possible_inputs, new.indices), tolerance)
+        doubts += _input_doubts(before, after, inputs, min(1.0, calls[1] / calls[0]), no_longer_saved)
+    doubts = [*_product_doubts(before, after, inputs.missing), *doubts]
+    if before.resizing_collectives and after.resizing_collectives and after.cubes >= min(before.cubes, 1):
+        doubts = [(UNVERIFIED, f"{why}, which a gather or a scatter may explain") for _, why in doubts]
+    if before.collectives and not after.collectives:
+        why = "a collective is gone, and no kernel is known to communicate in its place"
+        doubts.append((UNVERIFIED if after.custom else UNEQUAL, why))
+    if before.ops == after.ops and before.causal != after.causal and not (before.masks or after.masks):
+        doubts.append((UNEQUAL, "only one side's attention is causal"))
+    sides = {"before": before, "after": after}
+    shapeless = tuple(arm for arm, work in sides.items() if work.without_inputs or work.without_outputs)
+    sums = f"before {_sum(before, after, calls[0])}; after {_sum(after, before, calls[1])}"
+    if shapeless:
+        sums = f"calls a step: {calls[0]:g} before, {calls[1]:g} after"
+        doubts.insert(0, (UNVERIFIED, f"shapes are not recorded {' and '.join(shapeless)}"))
+        if calls[1] < calls[0]:
+            doubts.append((UNEQUAL, "there are fewer calls"))
+    status, why = min(doubts, key=lambda doubt: _WORST_FIRST.index(doubt[0]), default=(EQUAL, ""))
+    unmatched = sum(abs(_elements(each.missing) - _elements(each.spare)) for each in (inputs, results))
+    return WorkCheck(status, why, sums, shapeless, unmatched, tuple(inputs.missing))
 
 
-def _sum(work: Work, calls: float) -> str:
-    amount, unit = (work.macs, "MACs") if work.macs else (_elements(work.results), "output elements")
+class _Match(NamedTuple):
+    """What is left of each side."""
+
+    missing: Amounts
+    spare: Amounts
+
+
+def _sum(work: Work, other: Work, calls: float) -> str:
+    counted = f"{calls:g} call{'s' * (calls != 1)}"
     if work.unread_cubes:
-        return f"{calls:g} call{'s' * (calls != 1)} of unknown MACs"
-    return f"{calls:g} call{'s' * (calls != 1)} x {amount / calls:,.0f} {unit} = {amount:,.0f}"
+        return f"{counted} of unknown MACs"
+    # A result that may not be needed counts as far as the other side gives it too.
+    given = _elements(work.tensors.results)
+    most = given + _elements(work.tensors.possible_results)
+    elements = min(given, most, key=lambda own: abs(own - _elements(other.tensors.results)))
+    amount, unit = (work.macs, "MACs") if work.macs else (elements, "output elements")
+    return f"{counted} x {amount / calls:,.0f} {unit} = {amount:,.0f}"
 
 
-def _collective_doubts(before: Work, after: Work) -> list[_Doubt]:
-    status = WorkStatus.UNVERIFIED if after.custom else WorkStatus.UNEQUAL
-    gone = before.collectives and not after.collectives
-    return (
-        [(status, "a collective is gone, and no kernel is known to communicate in its place")] if gone else []
-    )
-
-
-def _cube_doubts(before: Work, after: Work, *, takes_everything: bool) -> Iterator[_Doubt]:
+def _product_doubts(before: Work, after: Work, unread: Amounts) -> Iterator[_Doubt]:
     if before.cubes and not (after.cubes or after.macs):
         # A kernel that still takes the weights may multiply on the vector unit.
-        status = WorkStatus.UNVERIFIED if takes_everything else WorkStatus.UNEQUAL
-        yield status, "Cube work is gone, and no Cube work stands in its place"
+        may_multiply = after.possible_cubes if after.without_inputs else not unread
+        yield (
+            UNVERIFIED if may_multiply else UNEQUAL,
+            "a matrix product is gone, and none stands in its place",
+        )
     elif before.unread_cubes or after.unread_cubes:
         side = "before" if before.unread_cubes else "after"
-        yield WorkStatus.UNVERIFIED, f"the operands of the {side} side do not give its MACs"
-    elif (before.cubes or after.cubes) and abs(before.macs - after.macs) > _SAME_AMOUNT * before.macs:
-        confirmed = not (before.unconfirmed_cubes or after.unconfirmed_cubes)
-        sure = before.cubes and (confirmed or (after.macs < before.macs and not takes_everything))
-        yield WorkStatus.UNEQUAL if sure else WorkStatus.UNVERIFIED, "the MACs differ"
-    elif after.macs < before.macs and after.cubes < before.cubes and not takes_everything:
-        yield WorkStatus.UNEQUAL, "a small product is gone with its operands"
+        yield UNVERIFIED, f"the operands of the {side} side do not give its MACs"
+    elif (before.cubes or after.cubes) and abs(
+        before.macs - after.macs
+    ) > thresholds.SAME_AMOUNT * before.macs:
+        # A kernel of one's own may list anything beside its product, so only its operands can convict it.
+        confirmed = not (before.unconfirmed_cubes or after.unconfirmed_cubes or after.custom)
+        lacks_a_weight = after.macs < before.macs and any(size.elements in before.weights for size in unread)
+        yield UNEQUAL if before.cubes and (confirmed or lacks_a_weight) else UNVERIFIED, "the MACs differ"
 
 
-def _input_doubts(before: Work, after: Work, share: float, tolerance: float) -> tuple[list[_Doubt], float]:
+def _input_doubts(
+    before: Work, after: Work, match: _Match, share: float, no_longer_saved: Collection[int]
+) -> Iterator[_Doubt]:
     """`share` is under 1 where fewer calls may read once what each call read before."""
-    doubts: list[_Doubt] = []
-    small = _SMALL * _elements(before.inputs)
-    missing, spare = _unmatched(before.inputs, after.inputs, tolerance)
-    # Two reads that only seemed different may be one input, so what is surely gone is counted apart.
-    certain = _scaled(before.certain_inputs, share)
-    taken = _plus(after.inputs, {size: count for size, count in after.inner.items() if size in certain})
-    for size in missing:
-        deficit = _elements(certain, size.dtype) - _elements(taken, size.dtype)
-        is_mask = Size("BOOL", size.elements) in spare  # an additive mask may become a boolean one
-        gone = size in certain and min(deficit, size.elements * missing[size]) > small and not is_mask
-        doubts.append(_lost("input", size, spare, WorkStatus.UNEQUAL if gone else WorkStatus.UNVERIFIED))
-    known = {size[:2] for size in (*before.inputs, *before.inner, *before.results, *before.possible_results)}
-    strange = {size: count for size, count in spare.items() if size[:2] not in known}
-    if _elements(strange) > small:
-        doubts.append(
-            (WorkStatus.UNVERIFIED, f"the after side takes a new input, {max(strange, key=_length)}")
+    old, new = before.tensors, after.tensors
+    # What may have been read twice, and what the after side makes on its way, is not surely gone.
+    gone = {
+        size: count
+        - old.possible_inputs.get(size, 0)
+        - (1 - share) * old.inputs.get(size, 0)
+        - new.inner.get(size, 0)
+        for size, count in match.missing.items()
+        if size.elements not in no_longer_saved
+    }
+    gone = {size: count for size, count in gone.items() if count > _ROUNDING}
+    masks = [size for size in match.spare if size.dtype in ("BOOL", "UINT8")]
+    if gone and before.masks and (masks or after.causal):
+        gone = {size: count for size, count in gone.items() if size not in before.masks}
+    for size in match.missing:
+        # A new operand that is large enough may hold it, padded or packed with something else.
+        room = _elements(
+            {other: n for other, n in match.spare.items() if holds_values_of(other.dtype, size.dtype)}
         )
-    if before.indexed and not after.indexed:
-        doubts.append((WorkStatus.UNVERIFIED, "the after side takes none of the indices"))
-    return doubts, sum(spare.values())
+        is_lost = size in gone and room < _elements({s: n for s, n in gone.items() if s.dtype == size.dtype})
+        yield _lost("input", size, match.spare, UNEQUAL if is_lost else UNVERIFIED)
+    known = {
+        size.elements for each in (old.inputs, old.inner, old.results, old.possible_results) for size in each
+    }
+    strange = {s: n for s, n in match.spare.items() if s.elements not in known and s not in new.indices}
+    if _elements(strange) > thresholds.SAME_AMOUNT * _elements(_plus(old.inputs, old.possible_inputs)):
+        yield UNVERIFIED, f"the after side takes a new input, {max(strange, key=_length)}"
+    if old.indices and not (new.indices or any("INT" in size.dtype for size in match.spare)):
+        yield UNEQUAL if before.ops == after.ops else UNVERIFIED, "the after side takes none of the indices"
 
 
-def _result_doubts(before: Work, after: Work, tolerance: float) -> tuple[list[_Doubt], float]:
-    given = _plus(after.results, after.possible_results)
-    wanted = _plus(before.results, before.possible_results)
-    lacking, spare = _unmatched(wanted, given, tolerance)
-    missing, spare = _unmatched(before.results, given, tolerance) if lacking else ({}, spare)
+def _result_doubts(before: Work, after: Work, match: _Match, tolerance: float) -> Iterator[_Doubt]:
+    old, new = before.tensors, after.tensors
+    missing, spare = match
+    if missing:
+        missing, spare = _matched(old.results, _plus(new.results, new.possible_results), tolerance)
     # Every kernel stores what it writes, so a chain gives its intermediates too, though maybe not these.
-    unwritten, _ = _unmatched(missing, after.inner, tolerance)
-    doubts = [
-        _lost("result", size, spare, WorkStatus.UNEQUAL if size in unwritten else WorkStatus.UNVERIFIED)
-        for size in missing
-    ]
-    unkept, spare = _unmatched(
-        before.possible_results if lacking else {}, _plus(spare, after.inner), tolerance
-    )
-    doubts += [
-        (WorkStatus.UNVERIFIED, f"{size} is no longer written, and may be read elsewhere") for size in unkept
-    ]
-    _, spare = _unmatched(wanted, after.results, tolerance)
-    _, strange = _unmatched(before.inner, spare, tolerance)
-    if not missing and _elements(strange) > _elements(before.results) / 2:
-        doubts.append(
-            (WorkStatus.UNVERIFIED, f"the after side gives a new result, {max(strange, key=_length)}")
-        )
-    return doubts, sum(spare.values())
+    unwritten = _matched(missing, new.inner, tolerance).missing
+    for size in missing:
+        yield _lost("result", size, spare, UNEQUAL if size in unwritten else UNVERIFIED)
+    for size in _matched(
+        old.possible_results if match.missing else {}, _plus(spare, new.inner), tolerance
+    ).missing:
+        yield UNVERIFIED, f"{size} is no longer written, and may be read elsewhere"
+    strange = _matched(old.inner, {s: n for s, n in match.spare.items() if s in new.results}, tolerance).spare
+    if not missing and _elements(strange) > _elements(old.results) / 2:
+        yield UNVERIFIED, f"the after side gives a new result, {max(strange, key=_length)}"
 
 
 def _lost(role: str, size: Size, spare: Amounts, status: WorkStatus) -> _Doubt:
@@ -183,59 +183,56 @@ def _lost(role: str, size: Size, spare: Amounts, status: WorkStatus) -> _Doubt:
     return status, f"the {role} {size} {what}"
 
 
-def _unmatched(wanted: Amounts, offered: Amounts, tolerance: float) -> tuple[Amounts, Amounts]:
-    """What is left of each once equal sizes cancel, and then pieces that are packed or split in one dtype."""
-    missing, spare = _less(wanted, offered, tolerance), _less(offered, wanted, tolerance)
-    for dtype in {size.dtype for size in missing}:
+def _matched(wanted: Amounts, offered: Amounts, tolerance: float) -> _Match:
+    """Equal sizes cancel first, and then pieces that are packed or split. A wider dtype serves too."""
+    missing, spare = dict(wanted), dict(offered)
+    pairs = [(size, size) for size in wanted if size in offered]
+    pairs += [
+        (size, other)
+        for size in wanted
+        for other in offered
+        if other != size and other.elements == size.elements and holds_values_of(other.dtype, size.dtype)
+    ]
+    for size, other in pairs:
+        count = min(missing[size], spare[other])
+        missing[size] -= count
+        spare[other] -= count
+    missing = {size: count for size, count in missing.items() if count > tolerance * wanted[size]}
+    spare = {size: count for size, count in spare.items() if count > tolerance * offered[size]}
+    for dtype in dict.fromkeys(size.dtype for size in missing):
         while packed := _packed(missing, spare, dtype, tolerance):
-            missing, spare = (
-                {size: count for size, count in each.items() if size not in packed}
-                for each in (missing, spare)
-            )
-    return missing, spare
+            missing = {size: count for size, count in missing.items() if size not in packed[0]}
+            spare = {size: count for size, count in spare.items() if size not in packed[1]}
+    return _Match(missing, spare)
 
 
-def _packed(missing: Amounts, spare: Amounts, dtype: str, tolerance: float) -> list[Size]:
+def _packed(
+    missing: Amounts, spare: Amounts, dtype: str, tolerance: float
+) -> tuple[list[Size], list[Size]] | None:
     """The largest pieces of each side that add up to the same, so that a small operand spoils no sum."""
-    one, other = (
-        sorted((s for s in each if s.dtype == dtype), key=_length, reverse=True) for each in (missing, spare)
-    )
-    allowed, counts = (
-        _SAME_AMOUNT if any(size.padded for size in (*one, *other)) else tolerance,
-        missing | spare,
-    )
-    totals = [list(accumulate(size.elements * counts[size] for size in sizes)) for sizes in (one, other)]
+    one = sorted((size for size in missing if size.dtype == dtype), key=_length, reverse=True)
+    other = sorted((size for size in spare if holds_values_of(size.dtype, dtype)), key=_length, reverse=True)
+    allowed = thresholds.SAME_AMOUNT if any(size.padded for size in (*one, *other)) else tolerance
+    old = list(accumulate(size.elements * missing[size] for size in one))
+    new = list(accumulate(size.elements * spare[size] for size in other))
+    if tolerance > _ROUNDING and old and new and abs(old[-1] - new[-1]) <= allowed * old[-1]:
+        return one, other
     ends = [0, 0]
-    if (
-        tolerance > _ROUNDING
-        and all(totals)
-        and abs(totals[0][-1] - totals[1][-1]) <= allowed * totals[0][-1]
-    ):
-        return one + other
-    while ends[0] < len(one) and ends[1] < len(other):
-        was, now = totals[0][ends[0]], totals[1][ends[1]]
+    while ends[0] < len(old) and ends[1] < len(new):
+        was, now = old[ends[0]], new[ends[1]]
         if abs(was - now) <= allowed * was:
-            return one[: ends[0] + 1] + other[: ends[1] + 1]
+            return one[: ends[0] + 1], other[: ends[1] + 1]
         ends[now < was] += 1
-    return []
+    return None
 
 
-def _less(amounts: Amounts, other: Amounts, tolerance: float) -> Amounts:
-    left = {size: count - other.get(size, 0.0) for size, count in amounts.items()}
-    return {size: count for size, count in left.items() if count > tolerance * amounts[size]}
-
-
-def _plus(amounts: Amounts, other: Amounts) -> Amounts:
-    return {size: amounts.get(size, 0.0) + other.get(size, 0.0) for size in (*amounts, *other)}
-
-
-def _scaled(amounts: Amounts, factor: float) -> Amounts:
-    return {size: count * factor for size, count in amounts.items()}
+def _plus(*each: Amounts) -> Amounts:
+    return {size: sum(amounts.get(size, 0.0) for amounts in each) for own in each for size in own}
 
 
 def _length(size: Size) -> int:
     return size.elements
 
 
-def _elements(amounts: Amounts, dtype: str | None = None) -> float:
-    return sum(size.elements * count for size, count in amounts.items() if dtype in (None, size.dtype))
+def _elements(amounts: Amounts) -> float:
+    return sum(size.elements * count for size, count in amounts.items())

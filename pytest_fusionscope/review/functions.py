@@ -2,130 +2,169 @@
 
 from __future__ import annotations
 
+import math
+import re
+from collections import Counter
 from collections.abc import Sequence
 
 from pytest_fusionscope.base.vocabulary import OpFamily
-from pytest_fusionscope.capture.boundary import joins_two
+from pytest_fusionscope.capture.backend import Launch
 from pytest_fusionscope.capture.kernels import Kernel
-from pytest_fusionscope.catalogue.name_parts import mentions, operators_in, parts_of
-from pytest_fusionscope.catalogue.operators import CUBE_FAMILIES, is_already_fused, listed_family, stem
+from pytest_fusionscope.catalogue.name_parts import operators_in, parts_of
+from pytest_fusionscope.catalogue.operators import entry_of, general_name, is_backward, listed_family, stem
+from pytest_fusionscope.dataflow.boundary import has_operands, is_copy
 
-# Each function, the operator that computes it, and words for those that may hold it as a part.
-_FUNCTIONS = {
-    "an RMS norm": ("rmsnorm", ()),
-    "a layer norm": ("layernorm", ()),
-    "a group norm": ("groupnorm", ()),
-    "a GELU": ("gelu", ()),
-    "a SiLU": ("silu", ()),
-    "a ReLU": ("relu", ()),
-    "a sigmoid": ("sigmoid", ("silu", "gelu")),
-    "a tanh": ("tanh", ("gelu",)),
-    "a softmax": ("softmax", ("attention",)),
-    "a rotation": ("rope", ()),
-    "a clamp": ("clamp", ("quant",)),
+_SEVERAL_NODES = re.compile(r"(?:[A-Z][A-Za-z0-9]{0,40}_\d{1,9}){2,9}")
+_PLAIN = "add sub mul div pow neg"
+_NORM = (
+    f"{_PLAIN} reducemean reducesum reducevar reducestd lpnorm squaresum squareddifference rsqrt sqrt "
+    "reciprocal"
+)
+_QUANTISER = f"{_PLAIN} abs reducemax reciprocal round rint clamp clampmin clampmax maximum minimum cast"
+# The operators in which each function is written out.
+_INGREDIENTS = {
+    function: frozenset(words.split())
+    for function, words in {
+        "rmsnorm": _NORM,
+        "layernorm": _NORM,
+        "groupnorm": _NORM,
+        "batchnorm": _NORM,
+        "gelu": f"{_PLAIN} tanh erf sigmoid",
+        "silu": f"{_PLAIN} sigmoid exp reciprocal",
+        "sigmoid": f"{_PLAIN} exp reciprocal",
+        "relu": "maximum clamp clampmin",
+        "clamp": "maximum minimum clampmin clampmax",
+        "softmax": f"{_PLAIN} exp reducemax reducesum reciprocal",
+        "rope": _PLAIN,
+        "quantize": _QUANTISER,
+        "dequantize": _PLAIN,
+    }.items()
 }
-# Plain arithmetic, and the families of which each operator accounts for one: a bias, or a scale.
-_ARITHMETIC = {"an Add": ("add", CUBE_FAMILIES), "a Mul": ("mul", {OpFamily.QUANTISE})}
-# Caching, folding and deleting copies remove none of these.
-_INDISPENSABLE = frozenset(
+# What an operator does through an argument: a bias, or a scale.
+_OPTIONS = {
+    OpFamily.MATMUL: {"add", "dequantize"},
+    OpFamily.CONV: {"add", "batchnorm"},
+    OpFamily.QUANTISE: {"mul", "div"},
+}
+# Kernels of these families compute one function, which their name says.
+_NAMED = frozenset(
     {
+        OpFamily.ELEMENTWISE,
+        OpFamily.ACTIVATION,
         OpFamily.NORM,
         OpFamily.ROPE,
         OpFamily.SOFTMAX,
-        OpFamily.ACTIVATION,
-        OpFamily.POOL,
-        OpFamily.SCATTER,
+        OpFamily.REDUCTION,
         OpFamily.QUANTISE,
-        OpFamily.FUSED,
-        OpFamily.COMMUNICATION,
-        OpFamily.FUSED_COMMUNICATION,
+        OpFamily.POOL,
     }
 )
-# With one of these, a removed chain makes a constant: zeros, a mask or a table.
-_CONSTANT = frozenset({"@fill", "cos", "sin", "tril", "triu"})
-# Stock operators that a framework may fall back to writing out.
-_DECOMPOSABLE = frozenset(
-    {OpFamily.ATTENTION, OpFamily.NORM, OpFamily.ROPE, OpFamily.SOFTMAX, OpFamily.ACTIVATION}
-)
+_MOVING = frozenset({OpFamily.SLICE, OpFamily.ASSEMBLE, OpFamily.FILL})
+
+
+def computes(kernel: Kernel) -> bool:
+    """More than a copy, or a call's helper."""
+    return kernel.family is OpFamily.COMMUNICATION or (has_operands(kernel) and not is_copy(kernel))
+
+
+def says_causal(name: str) -> bool:
+    return "causal" in name.lower()
+
+
+def is_own(kernel: Kernel) -> bool:
+    """Someone wrote it for this model, so its name proves nothing."""
+    is_named_freely = (
+        kernel.family in (OpFamily.UNKNOWN, OpFamily.FUSED) or "_" in kernel.op or kernel.uses_cube
+    )
+    return is_named_freely and kernel.family is not OpFamily.COMMUNICATION and not listed_family(kernel.op)
+
+
+def is_renamed(was: Kernel, now: Kernel) -> bool:
+    """Two kernels of one's own with the same operands, whose names do not say different things."""
+    old, new = (set(operators_in(kernel.op)) for kernel in (was, now))
+    is_alike = (was.inputs, was.outputs) == (now.inputs, now.outputs) and (old == new or not (old and new))
+    return is_alike and is_own(was) and is_own(now)
+
+
+def fused_in(name: str, op: str, launch: Launch) -> tuple[str, ...]:
+    """A graph compiler lists in a kernel's name the nodes that it fused, as in `MatMul_3Gelu_4`."""
+    nodes = operators_in(name) if _SEVERAL_NODES.fullmatch(name) else ()
+    return launch.parts or (nodes if stem(op) in nodes else ())
+
+
+def _parts(kernel: Kernel) -> tuple[str, ...]:
+    """The basic operators that its type or its name lists."""
+    names = map(stem, fused_in(kernel.name, kernel.op, kernel.launch) or (kernel.op,))
+    entries = ((name, entry_of(name)) for name in names)
+    # A name that ends in "Quant" does not say which quantiser it holds.
+    return tuple(
+        "quantize" if part.startswith("dynamic") else part
+        for name, entry in entries
+        for part in parts_of(stem(entry.extends or entry.counts_as or name))
+        or (stem(entry.kind) if entry.kind in ("add", "sub") else general_name(name),)
+    )
+
+
+def unexplained(before: Sequence[Kernel], after: Sequence[Kernel]) -> int:
+    """How many of the operators that the after side's names list the before side lacks."""
+    old, new = (
+        Counter(
+            part for k in side if computes(k) for part in (operators_in(k.op) if is_own(k) else _parts(k))
+        )
+        for side in (before, after)
+    )
+    return len(new.keys() - old.keys())
 
 
 def came_apart(before: Sequence[Kernel], after: Sequence[Kernel]) -> tuple[str, ...]:
-    """The fused operators whose work more launches of stock operators now do."""
-    old, new = ({stem(kernel.op) for kernel in side} for side in (before, after))
-    gone = [kernel for kernel in before if stem(kernel.op) not in new]
-    fused = [kernel for kernel in gone if _is_fused(kernel)]
-    # Another stock operator with Casts or copies around it is a swap, not a decomposition.
-    launches = [
-        sum(not (k.family is OpFamily.LAYOUT or "cast" in k.words) for k in side) for side in (before, after)
-    ]
-    has_more = len(after) > len(before) if fused else launches[1] > launches[0]
-    fused = fused or [kernel for kernel in gone if kernel.family in _DECOMPOSABLE]
-    # A new fused kernel has an author, who may have a defect to mend. A graph compiler's has none.
-    has_new_kernel = any(
-        _is_fused(kernel)
-        and not any(stem(kernel.op) in name for name in old)
-        and kernel.op != "AutomaticBufferFusionOp"
-        for kernel in after
+    """The operators whose work more launches of plainer stock operators now do."""
+
+    def most_parts(side: Sequence[Kernel]) -> float:
+        return max(math.inf if is_own(kernel) else len(_parts(kernel)) for kernel in side)
+
+    # Another stock operator with Casts or copies around it is a swap, unless they were parts of the first.
+    launches = [sum(map(computes, side)) for side in (before, after)]
+    has_more = launches[1] > launches[0] or (
+        len(after) > len(before) and most_parts(after) < most_parts(before)
     )
-    return tuple(dict.fromkeys(kernel.op for kernel in fused)) if has_more and not has_new_kernel else ()
-
-
-def _is_fused(kernel: Kernel) -> bool:
-    """Or it may be: a kernel that no table lists is taken for someone's own."""
-    is_stock = listed_family(kernel.op) or kernel.family is OpFamily.COMMUNICATION
-    return is_already_fused(kernel.op, kernel.family) or not is_stock
-
-
-def indispensable(removed: Sequence[Kernel]) -> tuple[str, ...]:
-    """Those of the removed operators that a model cannot do without."""
-    is_constant = any(kernel.words & _CONSTANT for kernel in removed)
-    needed = (
-        kernel.op
-        for kernel in removed
-        if (kernel.family in _INDISPENSABLE and not kernel.words & {"batchnorm", "viewcopy"})
-        or (joins_two(kernel) and not is_constant)
-    )
-    return tuple(dict.fromkeys(needed))
+    # A new kernel of one's own has an author, who may have a defect to mend.
+    if not has_more or any(map(is_own, after)) or most_parts(after) > most_parts(before):
+        return ()
+    return tuple(dict.fromkeys(kernel.op for kernel in before if computes(kernel)))
 
 
 def lost_functions(
     before: Sequence[Kernel], after: Sequence[Kernel], *, operands_gone: bool
 ) -> tuple[str, ...]:
-    """What the before side computes, and the after side's stock operators do not."""
-    computing = [kernel for kernel in after if kernel.family not in (OpFamily.LAYOUT, OpFamily.COMMUNICATION)]
-    if not computing or not all(map(_name_says_all, computing)):
+    """The before side's operators that the after side's stock operators do not account for."""
+    working = [kernel for kernel in after if computes(kernel) and kernel.family not in _MOVING]
+    if not all(map(_name_says_all, working)):
         return ()
-    old, new = list(map(_text, before)), list(map(_text, computing))
-    lost, written_out = [], mentions(" ".join(new), "attention")
-    for function, (operator, holders) in _FUNCTIONS.items():
-        was, now = (sum(operator in operators_in(text) for text in texts) for texts in (old, new))
-        written_out |= now > was
+    old, new = (Counter(part for kernel in side for part in _parts(kernel)) for side in (before, working))
+    allowed = set().union(*(_INGREDIENTS.get(function, ()) for function in new - old))
+    allowed = allowed.union(*(_OPTIONS.get(listed_family(part) or OpFamily.OTHER, ()) for part in new))
+    has_attention = any(kernel.family is OpFamily.ATTENTION for kernel in working)
+    lost = []
+    for kernel in filter(_computes_a_function, before):
+        if has_attention and kernel.family not in (OpFamily.NORM, OpFamily.ROPE):
+            continue  # its scale, its mask, its soft cap and its dropout are arguments
         # One launch may stand for several side by side, but then it takes all their operands.
-        if was > now and (not now or operands_gone) and not mentions(" ".join(new), *holders):
-            lost.append(function)
-    if written_out:
-        return tuple(lost)
-    # Siblings bring an Add each, which one packed launch does at once.
-    siblings = sum(kernel.family is computing[0].family for kernel in before)
-    for function, (operator, families) in _ARITHMETIC.items():
-        was = sum(_is_plain(kernel, operator) for kernel in before)
-        now = sum(part == operator or listed_family(part) in families for part in operators_in(" ".join(new)))
-        if was - now >= max(siblings, 1):
-            lost.append(function)
-    return tuple(lost)
+        is_one_of_several = not operands_gone and sum(other.op == kernel.op for other in before) > 1
+        parts = set(_parts(kernel)) - allowed - {"cast"}
+        if any(new[part] < old[part] and not (new[part] and is_one_of_several) for part in parts):
+            lost.append(kernel.op)
+    return tuple(dict.fromkeys(lost))
+
+
+def _computes_a_function(kernel: Kernel) -> bool:
+    """Arithmetic on indices and masks is left to the check of the operands."""
+    result = kernel.outputs[0].dtype if kernel.outputs else ""
+    return kernel.family in _NAMED and computes(kernel) and result not in ("BOOL", "INT32", "INT64")
 
 
 def _name_says_all(kernel: Kernel) -> bool:
     """Plain arithmetic may be any function, written out. What also communicates has options of its own."""
+    if kernel.family in (OpFamily.COMMUNICATION, OpFamily.ATTENTION):
+        return not is_own(kernel) and not is_backward(kernel.op)
     is_open = kernel.family in (OpFamily.ELEMENTWISE, OpFamily.FUSED_COMMUNICATION)
     return not is_open and bool(parts_of(stem(kernel.op)))
-
-
-def _text(kernel: Kernel) -> str:
-    """A graph compiler lists in a kernel's name the operators that it fused in. A library names its call."""
-    is_listed = not kernel.launch.call and stem(kernel.op) in kernel.name.lower()
-    return kernel.name if is_listed and len(kernel.name) > len(kernel.op) else kernel.op
-
-
-def _is_plain(kernel: Kernel, word: str) -> bool:
-    return kernel.family is OpFamily.ELEMENTWISE and word in kernel.words

@@ -1,130 +1,188 @@
-"""What a guard stores of a capture, and what counts as a regression against that."""
+"""A guard's record holds a capture's steps. Read back, it is the before arm of a comparison."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from statistics import median
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
-from pytest_fusionscope.base.records import GuardRecord, RecordedOperator
-from pytest_fusionscope.base.settings import Settings
+from pytest_fusionscope.analysis.configuration import Configuration
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.base.findings import warning
+from pytest_fusionscope.base.records import GuardRecord, RecordedKernel, RecordedSteps
+from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.capture.counters import Counters, no_counters
+from pytest_fusionscope.capture.cube_work import uses_cube
+from pytest_fusionscope.capture.families import FAMILIES, Strangers, in_families
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.repeats import MIN_REPEATS, contents
-from pytest_fusionscope.capture.signatures import stable_op
-from pytest_fusionscope.capture.steps import Steps
-from pytest_fusionscope.review.drift import MIN_CONTROL_KINDS, MOST_DRIFT, SAME_FACTOR
+from pytest_fusionscope.capture.steps import ROWS_LOST
+from pytest_fusionscope.capture.table import (
+    TENSOR_COLUMNS,
+    Floats,
+    Integers,
+    KernelTable,
+    Labels,
+    column_medians,
+)
+from pytest_fusionscope.review import thresholds
+from pytest_fusionscope.review.arms import AlikeSteps, alike_steps
 from pytest_fusionscope.review.kinds import Kinds
-from pytest_fusionscope.review.records import Regression
+from pytest_fusionscope.review.steps import SteppedCapture
 
-# Every operator of a step is tested at once, so each gets twice a review's deviations, and at least this.
-_LEAST_NOISE = 0.05
-# A slowdown under this share of the step is not worth a failure.
-_LEAST_SHARE = 0.001
+_BETWEEN_CELLS = "|"
 
 
-def guard_record(capture: Capture, steps: Steps, settings: Settings) -> GuardRecord:
-    op, rows = capture.operators, steps.rows
-    codes, size = op.codes[rows], len(op.values)
-    examples = steps.spans[np.unique(steps.kinds, return_index=True)[1]].tolist()
-    outside = [] if steps.numbered else [(0, steps.spans[0, 0]), (steps.spans[-1, 1], len(rows))]
-    calls = np.array([np.bincount(codes[low:high], minlength=size) for low, high in (*examples, *outside)])
-    # The usual step is the shortest of the frequent kinds of step, at its most frequent size.
-    seen = np.bincount(steps.kinds)
-    usual = min(np.flatnonzero(2 * seen >= seen.max()), key=lambda kind: calls[kind].sum())
-    chosen, kinds = steps.spans[steps.kinds == usual], Kinds([capture])
-    loads = contents(kinds.output_elements[kinds.of[capture][rows]], chosen)
-    [(load, times_seen)] = Counter(loads).most_common(1)
-    if times_seen >= MIN_REPEATS:
-        chosen = chosen[loads == load]
-    durations = capture.duration_us[rows]
-    times = np.array([np.bincount(codes[low:high], durations[low:high], size) for low, high in chosen])
-    noise = 2 * settings.noise_sigmas * times.std(axis=0, ddof=1) if len(chosen) >= MIN_REPEATS else None
-    collectives = set(op.codes[capture.communication].tolist())
-    entries = []
-    for code in np.flatnonzero(calls.any(axis=0)).tolist():
-        count, time_us = int(calls[usual, code]), float(np.median(times[:, code]))
-        timed = count and code not in collectives
-        entries.append(
-            RecordedOperator(
-                op.values[code],
-                count,
-                int(calls[:, code].max()),
-                round(time_us, 3) if timed else None,
-                round(max(float(noise[code]), _LEAST_NOISE * time_us), 3)
-                if timed and noise is not None
-                else None,
+def guard_record(capture: Capture, configuration: Configuration) -> GuardRecord:
+    kinds = Kinds([capture])
+    groups = alike_steps([SteppedCapture.of(capture, kinds)], kinds, configuration.recordings)
+    share = min(1.0, thresholds.RECORDED_STEPS / len(capture.steps))
+    # Steps that were inferred are kept with ids only if too few are kept to infer them again.
+    has_ids = capture.steps.numbered or len(groups) > 1
+    steps = tuple(_recorded(group, math.ceil(share * len(group))) for group in groups)
+    return GuardRecord(
+        steps,
+        capture.backend.name,
+        has_ids,
+        capture.id,
+        capture.profiled_with,
+        _outside(capture),
+        capture.lost_rows,
+    )
+
+
+def _outside(capture: Capture) -> dict[str, int]:
+    steps, most = capture.steps.by_repeats(), Counter[str]()
+    for rows in () if steps.numbered else (steps.rows[: steps.spans[0, 0]], steps.rows[steps.spans[-1, 1] :]):
+        most |= Counter(map(capture.operators.__getitem__, rows.tolist()))
+    return dict(most)
+
+
+def more_outside(record: GuardRecord, capture: Capture, expected: Collection[str]) -> str | None:
+    """What repeats may be layers, and the one layer that lost its fusion then lies outside the steps."""
+    most = Counter(record.outside_steps)
+    for steps in record.kinds_of_step:
+        most |= Counter(steps.kernels[at].op for at in steps.launches)
+    for op, calls in _outside(capture).items():
+        if calls > most[op] and op not in expected:
+            return (
+                f"{op} is launched {calls} times outside what repeats, "
+                f"against at most {most[op]} in the record"
+            )
+    return None
+
+
+def _recorded(group: AlikeSteps, count: int) -> RecordedSteps:
+    chosen = np.unique(np.linspace(0, len(group) - 1, count).round().astype(int))
+    capture, known, exposed_us = group.capture, group.known, group.exposed_us[chosen]
+    cycles = column_medians(capture.counters(group.rows[capture][1][chosen]).cycles)
+    # One entry serves all the places that hold the same kernel in each step.
+    entries: dict[tuple[int, ...], list[int]] = {}
+    for place, column in enumerate(group.kinds[chosen].T.tolist()):
+        entries.setdefault(tuple(column), []).append(place)
+    order, kernels = np.zeros(exposed_us.shape[1], int), []
+    for number, (column, places) in enumerate(entries.items()):
+        order[places] = number
+        kernel, label = known.kernel(column[0]), known.labels[known.label[column[0]]]
+        own = column if len(set(column)) > 1 else column[:1]
+        tensors = (
+            _BETWEEN_CELLS.join(c.replace(_BETWEEN_CELLS, "?") for c in known.cells[kind]) for kind in own
+        )
+        counted = cycles[places][~np.isnan(cycles[places])]
+        kernels.append(
+            RecordedKernel(
+                label.op,
+                label.name,
+                kernel.family,
+                tuple(tensors),
+                _rounded(exposed_us[:, places].sum(axis=1)),
+                round(float(counted.mean())) if len(counted) else None,
+                uses_cube(kernel),
             )
         )
-    return GuardRecord(tuple(sorted(entries, key=lambda entry: entry.op)), capture.id, len(chosen))
+    span_us = group.span_us[chosen]
+    pauses = tuple(None if math.isnan(each) else each for each in _rounded(group.period_us[chosen] - span_us))
+    idle_us = _rounded(span_us - exposed_us.sum(axis=1))
+    return RecordedSteps(tuple(kernels), " ".join(map(str, order.tolist())), idle_us, pauses)
 
 
-def steps_as_recorded(steps: Steps, recorded: GuardRecord) -> Steps:
-    """Without ids, a record counts in a repeat or in the whole capture, and its size says in which."""
-    if steps.repeats is None:
-        return steps
-    launches = sum(entry.calls for entry in recorded.operators)
-    return min(steps.by_repeats(), steps.as_one(), key=lambda reading: abs(reading.lengths[0] - launches))
+def _rounded(times_us: Floats) -> tuple[float, ...]:
+    return tuple(np.maximum(times_us, 0).round(3).tolist())
 
 
-def without_serial_numbers(record: GuardRecord) -> GuardRecord:
-    """A stored record may list one generated kernel under several numbers."""
-    merged: dict[str, list[RecordedOperator]] = defaultdict(list)
-    for entry in record.operators:
-        merged[stable_op(entry.op)].append(entry)
+@dataclass(frozen=True, eq=False, repr=False)
+class _RecordedCapture(Capture):
+    """Its kernels run one after another, each for as long as the step waited for it."""
 
-    def total(times: list[float | None]) -> float | None:
-        known = [time for time in times if time is not None]
-        return sum(known) if known else None
+    def counters(self, rows: Integers) -> Counters:
+        return replace(no_counters(self.duration_us[rows]), cycles=self.table.number("cycles")[rows])
 
-    operators = (
-        RecordedOperator(
-            op,
-            sum(entry.calls for entry in entries),
-            sum(entry.most_calls for entry in entries),
-            total([entry.time_us for entry in entries]),
-            total([entry.noise_us for entry in entries]),
+
+def as_capture(record: GuardRecord, path: Path, today: Capture) -> Capture:
+    if record.backend != today.backend.name:
+        raise FusionscopeError(
+            f"{path} is of the backend {record.backend}, and {today.id} of {today.backend.name}; "
+            "keep a record for each, or write it again with --fusion-update"
         )
-        for op, entries in merged.items()
+    kernels: list[tuple[RecordedKernel, str]] = []
+    launched, durations, starts, ids = [], [], [], []
+    now_us, step_id = 0.0, 0
+    for steps, step in _in_order(record):
+        order = np.array(steps.launches)
+        launched.append(order + len(kernels))
+        kernels += [(kernel, kernel.tensors[step % len(kernel.tensors)]) for kernel in steps.kernels]
+        durations.append(
+            (np.array([kernel.time_us[step] for kernel in steps.kernels]) / np.bincount(order))[order]
+        )
+        ends = np.cumsum(durations[-1]) + np.linspace(0, steps.idle_us[step], len(order))
+        starts.append(now_us + ends - durations[-1])
+        ids.append(np.full(len(order), step_id if record.step_ids else np.nan))
+        # No period is taken across an id that is skipped.
+        pause_us = steps.pause_us[step]
+        now_us, step_id = now_us + ends[-1] + (pause_us or 0.0), step_id + 1 + (pause_us is None)
+    rows = np.concatenate(launched)
+    cells = zip(*(tensors.split(_BETWEEN_CELLS) for _, tensors in kernels), strict=True)
+    texts = {column: Labels.of(values, rows) for column, values in zip(TENSOR_COLUMNS, cells, strict=True)}
+    texts["name"] = Labels.of((kernel.name for kernel, _ in kernels), rows)
+    numbers = {
+        "duration_us": np.concatenate(durations),
+        "step": np.concatenate(ids).astype(float),
+        "cycles": np.array([kernel.cycles for kernel, _ in kernels], float)[rows],
+    }
+    table = KernelTable(
+        np.arange(len(rows)), np.rint(1000 * np.concatenate(starts)).astype(np.int64), texts, numbers
     )
-    return GuardRecord(tuple(operators), record.capture, record.steps)
-
-
-def moved_calls(recorded: GuardRecord, current: GuardRecord) -> Iterator[Regression]:
-    old, new = ({each.op: each for each in record.operators} for record in (recorded, current))
-    for op in sorted(old.keys() | new.keys()):
-        was, now = (each.get(op, RecordedOperator(op, 0, 0)) for each in (old, new))
-        if was.calls != now.calls:
-            yield Regression(op, "calls a step", was.calls, now.calls)
-        elif now.most_calls > was.most_calls:
-            yield Regression(op, "calls in an unusual step", was.most_calls, now.most_calls)
-
-
-def slower_operators(recorded: GuardRecord, current: GuardRecord, settings: Settings) -> Iterator[Regression]:
-    """Against the record's own noise, with clock drift divided out."""
-    now = {each.op: each for each in current.operators}
-    timed = [
-        (each, each.time_us, time_us)
-        for each in recorded.operators
-        if each.time_us
-        and each.op in now
-        and now[each.op].calls == each.calls
-        and (time_us := now[each.op].time_us)
-    ]
-    drift = _drift([new / old for _, old, new in timed])
-    least_us = _LEAST_SHARE * sum(old for _, old, _ in timed)
-    for each, old, new in timed:
-        noise = settings.shape_noise_pct / 100 * old if each.noise_us is None else each.noise_us
-        if new / drift - old > max(noise, least_us):
-            yield Regression(each.op, "us a step", old, round(new / drift, 3))
-
-
-def _drift(ratios: list[float]) -> float:
-    """The factor by which most operators moved together, or 1."""
-    factor = median(ratios) if ratios else 1.0
-    agreeing = sum(abs(ratio / factor - 1) <= SAME_FACTOR for ratio in ratios)
-    is_clock = (
-        agreeing >= max(MIN_CONTROL_KINDS, 2 * len(ratios) / 3) and 1 / MOST_DRIFT <= factor <= MOST_DRIFT
+    family = Labels(
+        np.array([FAMILIES.index(kernel.family) for kernel, _ in kernels], np.int8)[rows], FAMILIES
     )
-    return factor if is_clock else 1.0
+    is_stranger = in_families(family, OpFamily.UNKNOWN, OpFamily.FUSED)
+    on_cube, is_vector = (
+        np.array([kernel.cube is each for kernel, _ in kernels])[rows] for each in (True, False)
+    )
+    nothing = np.zeros(len(rows), bool)
+    return _RecordedCapture(
+        today.backend,
+        "the record",
+        path.parent,
+        (path,),
+        table,
+        Labels.of((kernel.op for kernel, _ in kernels), rows),
+        family,
+        in_families(family, OpFamily.COMMUNICATION),
+        nothing,
+        nothing,
+        (warning(ROWS_LOST, "the recorded capture lost rows"),) * record.rows_lost,
+        Strangers(uses_cube=is_stranger & on_cube, opaque=is_stranger & ~is_vector),
+        profiled_with=record.profiled_with,
+    )
+
+
+def _in_order(record: GuardRecord) -> Iterator[tuple[RecordedSteps, int]]:
+    """The rarest kinds lie in the middle, where no step is taken for one that the profiler cut short."""
+    usual, *others = ([(steps, step) for step in range(len(steps.idle_us))] for steps in record.kinds_of_step)
+    yield from usual[:1]
+    yield from (step for steps in others for step in steps)
+    yield from usual[1:]

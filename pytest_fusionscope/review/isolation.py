@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
@@ -14,16 +15,16 @@ from pytest_fusionscope.base.tensors import describe
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.capture.table import Integers
+from pytest_fusionscope.review.comparison import Compared, Stage
 from pytest_fusionscope.review.pairing import StepPair
-from pytest_fusionscope.review.results import Comparison, Stage
-from pytest_fusionscope.review.samples import Sample, change
+from pytest_fusionscope.review.samples import Sample, difference
 
 
-def leaks(comparison: Comparison, domain: Domain, dims: Sequence[str], kernel: str = "*") -> list[str]:
+def leaks(compared: Compared, domain: Domain, dims: Sequence[str], kernel: str = "*") -> list[str]:
     """What changed outside the domain. `dims` names the axes of each kernel's first input."""
     found: list[str] = []
     checked = False
-    for stage in comparison.stages:
+    for stage in compared.stages:
         for pair in stage.pairing.pairs:
             for token in np.union1d(pair.old, pair.new).tolist():
                 places = np.flatnonzero(pair.old == token), np.flatnonzero(pair.new == token)
@@ -37,7 +38,7 @@ def leaks(comparison: Comparison, domain: Domain, dims: Sequence[str], kernel: s
                         for k in np.unique(group.kinds[:, own]).tolist()
                         if not _inside(group.known.kernel(k), domain, dims)
                     ]
-                    found += _problems(comparison, stage, pair, places, outside) if outside else ()
+                    found += _problems(compared, stage, pair, places, outside) if outside else ()
     if not checked:
         raise FusionscopeError(f"no kernel matches {kernel!r}, so there is nothing to check")
     return list(dict.fromkeys(found))
@@ -56,22 +57,29 @@ def _sizes(shape: tuple[int, ...], dims: Sequence[str]) -> dict[str, int]:
 
 
 def _problems(
-    comparison: Comparison,
+    compared: Compared,
     stage: Stage,
     pair: StepPair,
     places: tuple[Integers, Integers],
     outside: list[int],
 ) -> Iterator[str]:
     """`outside` holds the kinds at these places that lie outside the domain."""
-    known, settings = pair.before.known, comparison.settings
+    known, settings = pair.before.known, compared.settings
     example = known.kernel(outside[0])
     where = (
         f"{example.name} at {describe(example.inputs)}"
         if example.inputs
         else f"{example.name}, whose shape is not recorded,"
     )
-    if len(places[0]) != len(places[1]):
-        yield f"{where} changed kernel: {len(places[0])} launches a step before, {len(places[1])} after"
+    old, new = (
+        Counter(known.label[group.kinds[0, own]].tolist())
+        for (group, _), own in zip(pair.sides, places, strict=True)
+    )
+    if old != new:
+        moved = f"{old.total()} launches a step before, {new.total()} after"
+        if old.total() == new.total():
+            moved = f"{known.labels[max(old - new)].name} became {known.labels[max(new - old)].name}"
+        yield f"{where} changed kernel: {moved}"
         return
     samples = []
     for group, own in zip((pair.before, pair.after), places, strict=True):
@@ -82,10 +90,10 @@ def _problems(
         samples.append(
             Sample(means, group.capture_numbers, stage.pairing.strata[group], group in stage.pairing.mixed)
         )
-    old, new = samples[0], samples[1].divided_by_capture(stage.drift.times)
-    time = change(old, new, settings, settings.shape_noise_pct, partners=stage.drift.partners)
+    was, now = (sample.levelled(levels) for sample, levels in zip(samples, stage.drift.times, strict=True))
+    time = difference(was, now, settings, settings.shape_noise_pct)
     # Every kernel of the step is tested at once, so the allowance is at least that of a total.
-    if time and -time.saved > max(time.noise, settings.total_noise_pct / 100 * time.before):
+    if time and time.rise > max(time.noise, settings.total_noise_pct / 100 * time.before):
         yield (
             f"{where} got slower: {time.before:.2f} to {time.after:.2f} us, "
             f"with a noise of {time.noise:.2f} us"

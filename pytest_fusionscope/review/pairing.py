@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Floats, Integers, Mask
+from pytest_fusionscope.review import thresholds
 from pytest_fusionscope.review.arms import AlikeSteps
 from pytest_fusionscope.review.kinds import Kinds
-from pytest_fusionscope.review.samples import LEFT_OUT
+from pytest_fusionscope.review.samples import LEFT_OUT, Sample
 from pytest_fusionscope.review.tokens import Tokens
-
-_BUCKETS = 2039
-_STEPS_SAMPLED = 8
-# With this many sizes in common, the steps of other sizes can be spared.
-_ENOUGH_SIZES = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +43,7 @@ class StepPair:
     @cached_property
     def one_load(self) -> bool:
         """False for a prefill against a decode: most kernels that share a name do not share a shape."""
-        old, new = (group.known.name[group.kinds[0]] for group, _ in self.sides)
+        old, new = (group.known.operator[group.kinds[0]] for group, _ in self.sides)
         same_name = np.isin(old, new).sum() + np.isin(new, old).sum()
         return bool(2 * (np.isin(self.old, self.new).sum() + np.isin(self.new, self.old).sum()) >= same_name)
 
@@ -91,6 +88,31 @@ class Pairing:
 
     def groups(self, side: int) -> list[AlikeSteps]:
         return list(dict.fromkeys(pair.sides[side][0] for pair in self.pairs))
+
+    def captures(self, side: int) -> dict[int, Capture]:
+        """By their numbers in the arm."""
+        return {number: c for group in self.groups(side) for c, (number, _) in group.rows.items()}
+
+    def samples(self, value: Callable[[AlikeSteps], Floats]) -> tuple[Sample, Sample]:
+        """Of a figure for each step."""
+        old, new = (
+            Sample.joined(
+                [
+                    Sample(value(g), g.capture_numbers, self.strata[g], g in self.mixed)
+                    for g in self.groups(side)
+                ]
+            )
+            for side in (0, 1)
+        )
+        return old, new
+
+    def unpaired(self, side: int) -> list[tuple[AlikeSteps, Mask]]:
+        """The groups that hold steps with no like in the other arm, and which steps those are."""
+        left = (
+            (g, self.strata[g] == LEFT_OUT if g in self.strata else np.ones(len(g), bool))
+            for g in self.arms[side]
+        )
+        return [(group, steps) for group, steps in left if steps.any()]
 
 
 def pair_steps(before: Sequence[AlikeSteps], after: Sequence[AlikeSteps], kinds: Kinds) -> Pairing:
@@ -153,7 +175,7 @@ def _matched_sizes(family: Sequence[StepPair]) -> tuple[dict[AlikeSteps, Integer
     common = np.intersect1d(old, new)
     covered = min(np.isin(old, common).mean(), np.isin(new, common).mean())
     # A size read from the changed kernels themselves may be unmatched because they do other work.
-    can_spare = family[0].has_witnesses and (covered >= 0.5 or len(common) >= _ENOUGH_SIZES)
+    can_spare = family[0].has_witnesses and (covered >= 0.5 or len(common) >= thresholds.ENOUGH_LOADS)
     every = sizes[0] | sizes[1]
     if covered == 1 or can_spare:
         return {group: np.where(np.isin(own, common), own, -1) for group, own in every.items()}, True
@@ -161,10 +183,10 @@ def _matched_sizes(family: Sequence[StepPair]) -> tuple[dict[AlikeSteps, Integer
 
 
 def _one_to_one(likeness: Floats) -> list[tuple[int, int]]:
-    """The most alike first, and equals in the order given."""
+    """The most alike first, and equals in the order given, which is that of how often they run."""
     pairs: dict[int, int] = {}
     taken = set()
-    for flat in np.argsort(-likeness.round(6), axis=None, kind="stable").tolist():
+    for flat in np.argsort(-likeness.round(12), axis=None, kind="stable").tolist():
         old, new = divmod(flat, likeness.shape[1])
         if old not in pairs and new not in taken:
             pairs[old] = new
@@ -174,29 +196,25 @@ def _one_to_one(likeness: Floats) -> list[tuple[int, int]]:
     return sorted(pairs.items())
 
 
-def _sample(group: AlikeSteps) -> Integers:
-    return group.kinds[:: -(-len(group) // _STEPS_SAMPLED)].ravel()
-
-
 def _sizes(group: AlikeSteps) -> set[int]:
-    return set().union(*map(group.known.sizes, np.unique(_sample(group)).tolist()))
+    return set().union(*map(group.known.sizes, np.unique(group.kinds).tolist()))
 
 
 def _likeness(before: Sequence[AlikeSteps], after: Sequence[AlikeSteps]) -> Floats:
-    """By the same kernels first, then by tensor sizes, then by names. Among equals, by how often they run."""
-
-    def profile(group: AlikeSteps) -> Floats:
-        kinds = _sample(group)
-        features = (
-            group.known.identity[kinds],
-            np.array([size % _BUCKETS for size in _sizes(group)], np.int64),
-            group.known.name[kinds],
-        )
-        counts = [np.bincount(numbers % _BUCKETS, minlength=_BUCKETS) for numbers in features]
-        return np.concatenate(
-            [each / (np.linalg.norm(each) or 1) / 2**index for index, each in enumerate(counts)]
-        )
-
-    old, new = (np.array(list(map(profile, arm))) for arm in (before, after))
-    shares = [np.array(list(map(len, arm))) / sum(map(len, arm)) for arm in (before, after)]
-    return np.asarray(old @ new.T + 0.01 * np.minimum.outer(*shares))
+    """By the same kernels first, then by tensor sizes, then by operators."""
+    groups, known = [*before, *after], before[0].known
+    features = (
+        [known.identity[group.kinds[0]] for group in groups],
+        [
+            np.array(sorted(set().union(*map(known.sizes, set(group.kinds[0].tolist())))), np.int64)
+            for group in groups
+        ],
+        [known.operator[group.kinds[0]] for group in groups],
+    )
+    likeness = np.zeros((len(before), len(after)))
+    for feature in reversed(features):
+        seen = np.unique(np.concatenate(feature))
+        counts = np.array([np.bincount(np.searchsorted(seen, own), minlength=len(seen)) for own in feature])
+        unit = counts / np.maximum(np.linalg.norm(counts, axis=1, keepdims=True), 1)
+        likeness = unit[: len(before)] @ unit[len(before) :].T + likeness / 4
+    return np.asarray(likeness)

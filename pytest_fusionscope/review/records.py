@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from pytest_fusionscope.base.records import RecordedReview, VerdictRecord
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.verdicts import WorkStatus
 from pytest_fusionscope.capture.signatures import VARYING
-from pytest_fusionscope.review.results import Comparison, Review
+from pytest_fusionscope.review.results import Comparison, Regression, Review
 
 
 def record_of(comparison: Comparison) -> VerdictRecord:
     entries = sorted(map(_entry, comparison.reviews), key=lambda entry: entry.title)
-    return VerdictRecord(tuple(entries), comparison.before_ids, comparison.after_ids)
+    return VerdictRecord(tuple(entries), comparison.before, comparison.after)
 
 
 def _entry(review: Review) -> RecordedReview:
@@ -48,13 +47,6 @@ def _worth_of_mending(review: Review) -> float | None:
     if recoverable is None or gain is None:
         return None
     return gain if gain > 0.05 * recoverable else recoverable
-
-
-class Regression(NamedTuple):
-    subject: str
-    field: str
-    old: object
-    new: object
 
 
 def regressions(recorded: VerdictRecord, current: VerdictRecord, settings: Settings) -> Iterator[Regression]:

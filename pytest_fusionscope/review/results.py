@@ -1,58 +1,81 @@
-"""A review's results, as frozen values."""
+"""A review's results. docs/reports.md says what the fields mean. Pairs are before and after."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from pytest_fusionscope.analysis.results import ShownKernel
+from pytest_fusionscope.base.fields import InJsonIfSet, NotInJson, Result
 from pytest_fusionscope.base.findings import Finding
-from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.verdicts import CLOSING, Outcome, State, Verdict, WorkStatus
-from pytest_fusionscope.review.drift import Drift
-from pytest_fusionscope.review.measuring import AtShape
-from pytest_fusionscope.review.pairing import Pairing
-from pytest_fusionscope.review.samples import Change
-from pytest_fusionscope.review.sides import Side
-from pytest_fusionscope.review.whole_step import WholeStep
+from pytest_fusionscope.benefit.models import Range
+
+UNAVAILABLE = "unavailable"
+PIPES = ("mac", "vec", "load", "store", "scalar")
 
 
-@dataclass(frozen=True)
-class Review:
-    """One fusion or removal. Times are per site, with drift divided out. None is unknown."""
+class ShownSide(Result, frozen=True, kw_only=True):
+    kernels: tuple[ShownKernel, ...]
+    first_rows: tuple[int, ...]
+    # Per site, by pipe; a pipe whose counters are unavailable is absent.
+    busy_cycles: dict[str, float]
+    hidden_share: float
+
+
+class AtShape(Result, frozen=True, kw_only=True):
+    shape: str
+    steps: int
+    before_us: float
+    after_us: float
+
+
+class Review(Result, frozen=True, kw_only=True):
+    """One change. Times are per site, with drift divided out. None is unknown."""
 
     replaced: tuple[str, ...]
     fused: tuple[str, ...]
+    shape: str = ""
+    # Where several shapes are pooled: each of them, the quickest first.
+    shapes: tuple[AtShape, ...] = ()
     verdict: Verdict
     reason: str
-    shape: str = ""
-    shapes: tuple[AtShape, ...] = ()
     outcome: Outcome = Outcome.UNKNOWN
     state: State = State.EXPLORATORY
-    work: WorkStatus = WorkStatus.UNVERIFIED
-    work_arithmetic: str = ""
     before_us: float | None = None
     after_us: float | None = None
     noise_us: float | None = None
     noise_known: bool = False
-    repeats: tuple[int, int] = (0, 0)
-    predicted_us: tuple[float, float] | None = None
+    predicted_us: Range | None = None
     likely_us: float | None = None
     estimated_by: str | None = None
-    # The pipe that does the work: mac, or vec for a pure-Vec unit.
-    core_pipe: str = "vec"
+    work: WorkStatus = WorkStatus.UNVERIFIED
+    work_arithmetic: str = ""
     busy_ratio: float | None = None
-    busy_higher: bool = False
     load_busy_ratio: float | None = None
     epilogue_us: tuple[float, float] | None = None
-    traffic_bytes: tuple[float | None, float | None] = (None, None)
     cores: tuple[int, int] | None = None
     idle_cores: int | None = None
     recoverable_us: float | None = None
     mended_gain_us: float | None = None
     notes: tuple[str, ...] = ()
     suspects: tuple[str, ...] = ()
-    before: Side | None = field(default=None, repr=False)
-    after: Side | None = field(default=None, repr=False)
+    # The pipe that does the work, if its counts are known.
+    busy: str = UNAVAILABLE
+    sites: tuple[float, float] = (0, 0)
+    traffic_bytes: tuple[float | None, float | None] = (None, None)
+    # The before arm's captures that it is about, where the arms hold several stages.
+    stage: tuple[str, ...] | None = None
+    repeats: NotInJson[tuple[int, int]] = (0, 0)
+    core_pipe: NotInJson[str] = "vec"
+    busy_higher: NotInJson[bool] = False
+    before: NotInJson[ShownSide | None] = None
+    after: NotInJson[ShownSide | None] = None
+    # Why a guard fails on it: one that compares no times, and one that does.
+    unfuses: NotInJson[str | None] = None
+    harms: NotInJson[bool] = False
+
+    def __repr__(self) -> str:
+        return f"<{self.verdict}: {self.title}>"
 
     @property
     def closes(self) -> bool:
@@ -60,85 +83,114 @@ class Review:
 
     @property
     def title(self) -> str:
-        nothing = "?" if self.after_us is None else "removed"
-        return f"{'+'.join(self.replaced) or '?'} -> {'+'.join(self.fused) or nothing}"
+        old, new = ("?", "?") if self.after_us is None else ("nothing", "removed")
+        return f"{'+'.join(self.replaced) or old} -> {'+'.join(self.fused) or new}"
 
 
-@dataclass(frozen=True)
-class Stage:
-    """The captures of both arms that run the same part of the job."""
+class OperatorDiff(Result, frozen=True, kw_only=True):
+    """In a step."""
 
-    before_ids: tuple[str, ...]
-    after_ids: tuple[str, ...]
-    step: WholeStep
-    drift: Drift
+    op: str
+    calls: tuple[float, float]
+    time_us: tuple[float, float]
+    # Its calls changed, or its time by more than one part of a step does between runs.
+    moved: NotInJson[bool]
+
+
+class SizeCheck(Result, frozen=True, kw_only=True):
+    holds: bool
+    message: str
+
+
+class NextItem(Result, frozen=True, kw_only=True):
+    title: str
+    saved_us: Range
+
+
+class Comparison(Result, frozen=True, kw_only=True):
+    before: tuple[str, ...]
+    after: tuple[str, ...]
+    outcome: Outcome
+    drift: float | None
+    drift_note: str
+    step_us: tuple[float, float]
+    step_noise_us: float
+    step_period_us: tuple[float | None, float | None]
+    period_outcome: Outcome
+    repeats: tuple[int, int]
+    operators: tuple[OperatorDiff, ...]
     reviews: tuple[Review, ...]
-    # True if the arms cannot be compared.
-    void: bool
-    pairing: Pairing = field(repr=False)
-
-    @property
-    def outcome(self) -> Outcome:
-        return Outcome.UNKNOWN if self.void else self.step.compute.outcome
-
-
-@dataclass(frozen=True)
-class Comparison:
-    stages: Sequence[Stage]
     findings: tuple[Finding, ...]
-    settings: Settings = field(repr=False)
-
-    @property
-    def before_ids(self) -> tuple[str, ...]:
-        return tuple(each for stage in self.stages for each in stage.before_ids)
-
-    @property
-    def after_ids(self) -> tuple[str, ...]:
-        return tuple(each for stage in self.stages for each in stage.after_ids)
-
-    @property
-    def leading(self) -> Stage:
-        """The stage that speaks for the job: a void one, one that lost, or the one with most compute."""
-        return max(
-            self.stages,
-            key=lambda s: (s.void, bool(s.step.slower), s.outcome is Outcome.LOSS, s.step.compute.after),
-        )
-
-    @property
-    def outcome(self) -> Outcome:
-        return self.leading.outcome
-
-    @property
-    def step(self) -> Change:
-        return self.leading.step.compute
-
-    @property
-    def drift(self) -> float | None:
-        return self.leading.drift.time
-
-    @property
-    def reviews(self) -> tuple[Review, ...]:
-        return tuple(review for stage in self.stages for review in stage.reviews)
-
-    @property
-    def objections(self) -> list[str]:
-        """What speaks against the change as a whole, whatever its sites' own figures say."""
-        found = [finding.message for finding in self.findings if finding.severity == "error"]
-        if self.reviews:
-            found += [stage.step.slower for stage in self.stages if stage.step.slower and not stage.void]
-        return found + [
-            r.reason for r in self.reviews if r.verdict in (Verdict.STEP_LOSS, Verdict.NOT_ENGAGED)
-        ]
+    # What speaks against the change as a whole, whatever its sites' own figures say.
+    objections: tuple[str, ...]
+    # Of a review that passes: a test that keeps the change in place, and what the after arm's plan begins
+    # with.
+    guard: str | None = None
+    next_items: tuple[NextItem, ...] = ()
+    # What changed outside the domain `only_in`, where one was declared.
+    leaks: InJsonIfSet[tuple[str, ...] | None] = None
+    only_in: NotInJson[str | None] = None
+    sizes: InJsonIfSet[SizeCheck | None] = None
+    # The after arm's captures that the step's figures are from, unless they are all of them.
+    step_of: NotInJson[tuple[str, ...] | None]
+    # What was divided out of the step, since cycle counts show that only the clock moved.
+    clock: NotInJson[float]
+    # How the step got slower, or else why it may have.
+    slower: NotInJson[str | None]
+    in_doubt: NotInJson[str | None]
+    # Why the arms' times mean nothing, other than for unequal work.
+    incomparable: NotInJson[str | None]
+    # A guard's objection to a step that could not be compared.
+    unfuses: NotInJson[str | None]
 
     @property
     def sound(self) -> bool:
-        """Nothing is wrong, though there may be no fusion."""
-        return (
-            self.outcome is not Outcome.UNKNOWN
-            and not self.objections
-            and all(r.closes for r in self.reviews)
-        )
+        """Nothing is wrong, though there may be no change."""
+        is_no_slower = self.outcome is not Outcome.UNKNOWN and not (self.slower or self.in_doubt)
+        return is_no_slower and not self.objections and all(review.closes for review in self.reviews)
 
     @property
     def holds(self) -> bool:
-        return bool(self.reviews) and self.sound
+        """Whether `fusionscope review` exits 0."""
+        if self.leaks or (self.sizes and not self.sizes.holds):
+            return False
+        # A new route inside one kernel replaces nothing, and `only_in` can hold all the same.
+        return self.sound and (bool(self.reviews) or self.leaks is not None)
+
+
+class Combination(Result, frozen=True, kw_only=True):
+    """Savings in microseconds: ceilings per repeat of the block when predicted, per step when measured.
+
+    A residual is what a candidate adds once all the others are in. `additive` is None if the noise hides it.
+    """
+
+    measured: bool
+    singles_us: dict[str, float]
+    residual_us: dict[str, float | None]
+    combined_us: float
+    additive: bool | None
+    total_us: float
+    noise_us: float | None
+    scope: str
+    findings: tuple[Finding, ...] = ()
+    # Whether they save `claim_us` together, where that was claimed.
+    claim_holds: bool | None = None
+    claim_us: NotInJson[float | None] = None
+    # For each pair of candidates that share kernels, the data rows that they share.
+    shared_sites: NotInJson[dict[tuple[str, str], list[int]]]
+
+    @property
+    def combined_pct(self) -> float:
+        return 100 * self.combined_us / self.total_us if self.total_us else 0.0
+
+    def supports(self, claim_us: float) -> bool:
+        return claim_us <= self.combined_us + ((self.noise_us or 0.0) if self.measured else 1e-9)
+
+
+class Regression(NamedTuple):
+    """A figure that differs from a stored record's."""
+
+    subject: str
+    field: str
+    old: object
+    new: object

@@ -1,34 +1,25 @@
-"""Repeated measurements, and whether two arms differ by more than the uncertainty of that difference."""
+"""The one comparison: two samples give a difference and its noise.
+
+A site, an operator, a rank, the compute, the idle time and the period are all its subjects.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 
 import numpy as np
 
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.verdicts import Outcome
 from pytest_fusionscope.capture.repeats import MIN_REPEATS
-from pytest_fusionscope.capture.table import Floats, Integers, Mask, robust_deviation
+from pytest_fusionscope.capture.table import Floats, Integers, Mask
+from pytest_fusionscope.review import thresholds
 
 # The stratum of a step that has no like in the other arm.
 LEFT_OUT = -1
-# The median absolute deviation of fewer values than this can be near 0 by luck.
-_ROBUST_FROM = 10
-# A value this many deviations of the others away from the median.
-_HICCUP = 6
-# A rank that takes next to no time gives nothing to divide by.
-_LEAST_LEVEL = 0.01
-
-# For each rank, the numbers of its captures in each arm.
-Partners = Sequence[tuple[list[int], list[int]]]
-
-
-def by_step(factors: Mapping[int, float], captures: Integers) -> Floats:
-    """Each step's factor, from its capture's. A capture that has none gets 1."""
-    return np.array([factors.get(n, 1.0) for n in range(int(captures.max(initial=0)) + 1)])[captures]
 
 
 @dataclass(frozen=True)
@@ -38,18 +29,19 @@ class Sample:
     values: Floats
     # The number of the capture that each step is from.
     captures: Integers
-    # Steps of one kind share a stratum, in both arms.
+    # Steps that do the same work share a stratum, in both arms.
     strata: Integers
-    # True where a stratum holds steps of several loads, whose median would stand for none of them.
+    # True where a median would stand for none of a stratum's steps, or would pass over the slow ones.
     by_mean: bool = False
 
     @staticmethod
     def joined(parts: Sequence[Sample]) -> Sample:
-        values, captures, strata = (
-            np.concatenate([getattr(part, name) for part in parts])
-            for name in ("values", "captures", "strata")
+        return Sample(
+            np.concatenate([part.values for part in parts]),
+            np.concatenate([part.captures for part in parts]),
+            np.concatenate([part.strata for part in parts]),
+            any(part.by_mean for part in parts),
         )
-        return Sample(values, captures, strata, any(part.by_mean for part in parts))
 
     def __len__(self) -> int:
         return len(self.values)
@@ -60,11 +52,13 @@ class Sample:
     def known(self) -> Sample:
         return self.where((self.strata != LEFT_OUT) & ~np.isnan(self.values))
 
-    def divided(self, factor: float | Floats | None) -> Sample:
-        return self if factor is None else replace(self, values=self.values / factor)
+    def with_values(self, values: Floats) -> Sample:
+        return replace(self, values=values)
 
-    def divided_by_capture(self, factors: Mapping[int, float] | None) -> Sample:
-        return self.divided(by_step(factors, self.captures)) if factors else self
+    def levelled(self, levels: Mapping[int, float]) -> Sample:
+        """Each step over its capture's level. A capture that has none stays as it is."""
+        by_number = np.array([levels.get(n, 1.0) for n in range(int(self.captures.max(initial=0)) + 1)])
+        return self.with_values(self.values / by_number[self.captures])
 
     def centres(self) -> dict[int, float]:
         """By stratum."""
@@ -73,86 +67,28 @@ class Sample:
 
     @property
     def centre(self) -> float:
-        """Each kind of step weighs as often as it runs."""
+        """Each stratum weighs as often as it runs."""
         strata = _Strata(self.known())
         return float(np.average(strata.centres, weights=strata.counts))
 
 
-class _Strata:
-    """A sample's figures for each of its strata, in ascending order of their numbers."""
-
-    def __init__(self, sample: Sample) -> None:
-        _, stratum, self.counts = np.unique(sample.strata, return_inverse=True, return_counts=True)
-        width = int(sample.captures.max()) + 1
-        cells, cell, sizes = np.unique(
-            stratum * width + sample.captures, return_inverse=True, return_counts=True
-        )
-        ordered, first = sample.values[np.lexsort((sample.values, cell))], np.cumsum(sizes) - sizes
-        middles = (ordered[first + (sizes - 1) // 2] + ordered[first + sizes // 2]) / 2
-        if sample.by_mean:
-            middles = np.bincount(cell, sample.values) / sizes
-        # The mean of the captures' medians, so that the control of A/B/A is the mean of its baselines.
-        self.centres: Floats = np.bincount(cells // width, middles) / np.bincount(cells // width)
-        self._sample, self._stratum = sample, stratum
-        self._cell_errors = (
-            middles / self._scale[cells // width] - (self.centres / self._scale)[cells // width]
-        )
-        self._cell_captures = cells % width
-
-    @property
-    def _scale(self) -> Floats:
-        """Kinds of step differ in size, so their spreads are pooled as fractions."""
-        return np.where(self.centres > 0, self.centres, 1.0)
-
-    def deviation(self) -> float | None:
-        """Of one step, as a fraction of its stratum's centre."""
-        sample, stratum = self._sample, self._stratum
-        freedom = len(sample) - len(self.counts)
-        if freedom < MIN_REPEATS - 1:
-            return None
-        fractions = sample.values / self._scale[stratum]
-        plenty = (self.counts >= _ROBUST_FROM)[stratum]
-        if plenty.any() and not sample.by_mean:
-            return robust_deviation((fractions - (self.centres / self._scale)[stratum])[plenty])
-        errors = fractions - (np.bincount(stratum, fractions) / self.counts)[stratum]
-        deviation = math.sqrt((errors**2).sum() / freedom)
-        if freedom < MIN_REPEATS or sample.by_mean:
-            return deviation
-        # One hiccup hardly moves a median, so it must not set the median's noise either.
-        offsets = np.sort(np.abs(fractions - (self.centres / self._scale)[stratum]))
-        rest = math.sqrt((offsets[:-1] ** 2).sum() / (freedom - 1))
-        return min(deviation, 2 * rest) if offsets[-1] > _HICCUP * rest else deviation
-
-    def offsets(self) -> dict[int, float]:
-        """By capture: the fraction by which it lies above the centres."""
-        cells = np.bincount(self._cell_captures)
-        totals = np.bincount(self._cell_captures, self._cell_errors)
-        return {number: float(totals[number] / cells[number]) for number in np.flatnonzero(cells).tolist()}
-
-    def spread_and_error(self, weights: Floats) -> tuple[float, float] | None:
-        """The standard deviation of one step, and the standard error of the weighted centre."""
-        deviation = self.deviation()
-        if deviation is None:
-            return None
-        size = float(weights @ self._scale)
-        error = deviation * math.sqrt(((weights * self._scale) ** 2 / self.counts).sum())
-        # What sets whole captures apart does not shrink with their steps.
-        offsets = np.array(list(self.offsets().values()))
-        between = size * float(offsets.std(ddof=1)) if len(offsets) > 1 else 0.0
-        return max(deviation * size, between), max(error, between / math.sqrt(len(offsets)))
-
-
 @dataclass(frozen=True)
-class Change:
+class Difference:
+    """The saving lies within `noise` of `saved`."""
+
     before: float
     after: float
-    # The least difference that counts. When `noise_known` is false it is a fixed allowance.
     noise: float
+    # False where the steps were too few to show it, so that `noise` is a fixed allowance.
     noise_known: bool
 
     @property
     def saved(self) -> float:
         return self.before - self.after
+
+    @property
+    def rise(self) -> float:
+        return self.after - self.before
 
     @property
     def ratio(self) -> float | None:
@@ -164,64 +100,97 @@ class Change:
             return Outcome.INDISTINGUISHABLE
         return Outcome.GAIN if self.saved > 0 else Outcome.LOSS
 
-    def at_least(self, noise: float) -> Change:
+    def at_least(self, noise: float) -> Difference:
         return replace(self, noise=max(self.noise, noise))
 
 
-def change(
-    before: Sample,
-    after: Sample,
-    settings: Settings,
-    unknown_noise_pct: float,
-    *,
-    weighted_as: Sample | None = None,
-    partners: Partners = (),
-) -> Change | None:
-    """Both arms are weighted as the before arm runs. None if they have no kind of step in common."""
+def difference(
+    before: Sample, after: Sample, settings: Settings, unknown_noise_pct: float, *, tests: int = 1
+) -> Difference | None:
+    """Both arms are weighted as the before arm runs. None if they have no stratum in common.
+
+    `tests` says how many such subjects are asked at once, of which one would stand out by chance.
+    """
     before, after = before.known(), after.known()
-    before, after = (
-        one.where(np.isin(one.strata, other.strata)) for one, other in ((before, after), (after, before))
-    )
+    before = before.where(np.isin(before.strata, after.strata))
+    after = after.where(np.isin(after.strata, before.strata))
     if not len(before):
         return None
     old, new = _Strata(before), _Strata(after)
-    steps = np.bincount((before if weighted_as is None else weighted_as.known()).strata)[
-        np.unique(before.strata)
-    ]
-    weights = steps / steps.sum()
+    weights = old.counts / old.counts.sum()
     was, now = float(weights @ old.centres), float(weights @ new.centres)
-    figures = [figure for each in (old, new) if (figure := each.spread_and_error(weights))]
-    if len(figures) == 2:
-        if levelled := _levelled(before, after, old.offsets(), partners):
-            paired = [figure for each in levelled if (figure := _Strata(each).spread_and_error(weights))]
-            # If pairing explains nothing, the ranks' differences did not hold in both arms.
-            figures = min(figures, paired, key=lambda own: math.hypot(*(error for _, error in own)))
-        spread, error = max(spread for spread, _ in figures), math.hypot(*(error for _, error in figures))
+    old_noise, new_noise = old.spread_and_error(weights), new.spread_and_error(weights)
+    if old_noise and new_noise:
+        spread, error = max(old_noise[0], new_noise[0]), math.hypot(old_noise[1], new_noise[1])
     elif len(weights) >= MIN_REPEATS and now:
         # Each load ran once, so the ratios of the paired steps show the noise.
         errors = weights * (old.centres - new.centres * was / now)
         error = math.sqrt((errors**2).sum() * len(weights) / (len(weights) - 1))
         spread = error * math.sqrt(len(weights))
     else:
-        return Change(was, now, unknown_noise_pct / 100 * was, False)
-    # Three steps give `noise_sigmas` deviations of a step, and n steps sqrt(3 / n) of that. More steps cannot
-    # show how whole runs move, so they shrink it only to `total_noise_pct`.
-    shrunk = settings.noise_sigmas * math.sqrt(MIN_REPEATS) * error
+        return Difference(was, now, unknown_noise_pct / 100 * was, False)
+    # Three steps give `noise_sigmas` deviations of a step, and n steps sqrt(3 / n) of that.
+    shrunk = _widened(settings.noise_sigmas * math.sqrt(MIN_REPEATS), tests) * error
+    # More steps cannot show how whole runs move, so they shrink it only to `total_noise_pct`.
     floor = min(settings.noise_sigmas * spread, settings.total_noise_pct / 100 * was)
-    return Change(was, now, max(shrunk, floor, settings.min_noise_pct / 100 * was), True)
+    return Difference(was, now, max(shrunk, floor, settings.min_noise_pct / 100 * was), True)
 
 
-def _levelled(
-    before: Sample, after: Sample, offsets: Mapping[int, float], partners: Partners
-) -> tuple[Sample, Sample] | None:
-    """Both arms over each rank's level before, which leaves only how the change differs between ranks."""
-    old: dict[int, float] = {}
-    new: dict[int, float] = {}
-    for was, now in partners:
-        if own := [offsets[number] for number in was if number in offsets]:
-            level = 1 + sum(own) / len(own)
-            old |= dict.fromkeys(was, level)
-            new |= dict.fromkeys(now, level)
-    if not old or min(old.values()) < _LEAST_LEVEL:
-        return None
-    return before.divided_by_capture(old), after.divided_by_capture(new)
+def _widened(deviations: float, tests: int) -> float:
+    """So that a false alarm in any of the tests is as rare as in a single one."""
+    chance = NormalDist().cdf(-deviations) / tests
+    return -NormalDist().inv_cdf(chance) if tests > 1 and chance > 0 else deviations
+
+
+def hiccups(sample: Sample) -> Mask:
+    """The steps that lie far from their stratum's median. They are a quarter of the steps at most."""
+    offsets = np.abs(_Strata(replace(sample, by_mean=False)).offsets)
+    order = np.argsort(offsets)
+    kept = np.arange(len(sample) - len(sample) // (MIN_REPEATS + 1), len(sample))
+    freedom = np.maximum(kept - len(np.unique(sample.strata)), 0)
+    rest = np.sqrt(np.cumsum(offsets[order] ** 2)[kept - 1] / np.maximum(freedom, 1))
+    stands_out = (offsets[order][kept] > thresholds.HICCUP_DEVIATIONS * rest) & (freedom >= MIN_REPEATS - 1)
+    found = np.zeros(len(sample), bool)
+    found[order[kept[stands_out].min(initial=len(sample)) :]] = True
+    return found
+
+
+class _Strata:
+    """A sample's figures for each of its strata, in ascending order of their numbers."""
+
+    def __init__(self, sample: Sample) -> None:
+        _, self._stratum, self.counts = np.unique(sample.strata, return_inverse=True, return_counts=True)
+        width = int(sample.captures.max()) + 1
+        # A cell holds one capture's steps of one stratum.
+        cells, cell, sizes = np.unique(
+            self._stratum * width + sample.captures, return_inverse=True, return_counts=True
+        )
+        ordered, first = sample.values[np.lexsort((sample.values, cell))], np.cumsum(sizes) - sizes
+        middles = (ordered[first + (sizes - 1) // 2] + ordered[first + sizes // 2]) / 2
+        if sample.by_mean:
+            middles = np.bincount(cell, sample.values) / sizes
+        strata, self._cell_captures = np.divmod(cells, width)
+        # The mean of the captures' medians, so that the control of A/B/A is the mean of its baselines.
+        self.centres: Floats = np.bincount(strata, middles) / np.bincount(strata)
+        # Strata differ in size, so their spreads are pooled as fractions.
+        self._scale = np.where(self.centres > 0, self.centres, 1.0)
+        self.offsets = (sample.values - self.centres[self._stratum]) / self._scale[self._stratum]
+        self._cell_offsets = (middles - self.centres[strata]) / self._scale[strata]
+        self._sample = sample
+
+    def spread_and_error(self, weights: Floats) -> tuple[float, float] | None:
+        """The standard deviation of one step, and the standard error of the weighted centre."""
+        if len(self._sample) - len(self.counts) < MIN_REPEATS - 1:
+            return None
+        # A hiccup hardly moves a median, so it must not set the median's noise either.
+        usual = np.ones(len(self._sample), bool) if self._sample.by_mean else ~hiccups(self._sample)
+        _, stratum, counts = np.unique(self._stratum[usual], return_inverse=True, return_counts=True)
+        errors = self.offsets[usual] - (np.bincount(stratum, self.offsets[usual]) / counts)[stratum]
+        deviation = math.sqrt((errors**2).sum() / max(len(errors) - len(counts), 1))
+        size = float(weights @ self._scale)
+        error = deviation * math.sqrt(((weights * self._scale) ** 2 / self.counts).sum())
+        # What sets whole captures apart does not shrink with their steps.
+        _, capture, cells = np.unique(self._cell_captures, return_inverse=True, return_counts=True)
+        levels = np.bincount(capture, self._cell_offsets) / cells
+        between = size * float(levels.std(ddof=1)) if len(levels) > 1 else 0.0
+        return max(deviation * size, between), max(error, between / math.sqrt(len(levels)))

@@ -1,4 +1,4 @@
-"""Measure one side of a replacement."""
+"""Measure one side of a change."""
 
 from __future__ import annotations
 
@@ -15,14 +15,13 @@ from pytest_fusionscope.capture.counters import Counters
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Floats, Integers, Mask
+from pytest_fusionscope.review import thresholds
 from pytest_fusionscope.review.arms import AlikeSteps
+from pytest_fusionscope.review.changes import Sites
 from pytest_fusionscope.review.pairing import Pairing
-from pytest_fusionscope.review.replacements import Sites
+from pytest_fusionscope.review.results import PIPES
 from pytest_fusionscope.review.samples import LEFT_OUT, Sample
 from pytest_fusionscope.review.tokens import masked
-
-PIPES = ("mac", "vec", "load", "store", "scalar")
-_SAME_CLOCK = 0.95
 
 
 def shape_of(kernels: Sequence[Kernel]) -> str:
@@ -37,9 +36,9 @@ class Side:
     pairing: Pairing
     # False where one shape runs in every step, so that all steps compare alike.
     by_load: bool
-    # By the number of the capture.
-    time_drift: Mapping[int, float] | None = None
-    cycle_drift: Mapping[int, float] | None = None
+    # By the number of the capture: how slow its untouched kernels are, in time and in cycles.
+    time_levels: Mapping[int, float]
+    cycle_levels: Mapping[int, float]
     # Set for an arm that does the same work in another number of calls.
     shared_by: float | None = None
 
@@ -50,7 +49,7 @@ class Side:
     def _example(self) -> tuple[Capture, Integers]:
         """The rows of the sites that are like the first, a row for each."""
         group, sites = next(iter(self.sites.items()))
-        names = group.known.name[group.kinds[0]]
+        names = group.known.operator[group.kinds[0]]
         alike = np.array([site for site in sites if names[site].tolist() == names[sites[0]].tolist()])
         return group.capture, group.rows[group.capture][1][:, alike].reshape(-1, alike.shape[1])
 
@@ -144,7 +143,7 @@ class Side:
     def time(self) -> Sample:
         """What the step waits for. Members that overlap one another, or other work, are not summed."""
         recorded = self._per_site(lambda g: g.exposed_us[:, self.places(g)].sum(axis=1))
-        return recorded.divided_by_capture(self.time_drift)
+        return recorded.levelled(self.time_levels)
 
     @cached_property
     def duration(self) -> Sample:
@@ -153,7 +152,7 @@ class Side:
                 group.matrix(lambda c, rows: c.duration_us[rows], self.places(group)).sum(axis=1)
             )
 
-        return self._per_site(total).divided_by_capture(self.time_drift)
+        return self._per_site(total).levelled(self.time_levels)
 
     @cached_property
     def site_times(self) -> Sample:
@@ -163,11 +162,8 @@ class Side:
             for group, sites in self.sites.items()
             for site in sites
         ]
-        return (
-            Sample.joined(parts)
-            .divided_by_capture(self.time_drift)
-            .divided(self.shared_by and self.shared_by / self.calls)
-        )
+        times = Sample.joined(parts).levelled(self.time_levels)
+        return times.with_values(times.values * self.calls / (self.shared_by or self.calls))
 
     @property
     def hidden_share(self) -> float:
@@ -184,7 +180,7 @@ class Side:
         return found
 
     def _busy(
-        self, figure: Callable[[Counters, str], Floats], drift: Mapping[int, float] | None
+        self, figure: Callable[[Counters, str], Floats], levels: Mapping[int, float]
     ) -> Iterator[tuple[str, Sample]]:
         for pipe in (
             PIPES if any(kernel.family is not OpFamily.COMMUNICATION for kernel in self.kernels) else ()
@@ -193,18 +189,18 @@ class Side:
                 g: np.concatenate([figure(c, pipe).sum(axis=1) for c in own])
                 for g, own in self._counters.items()
             }
-            sample = self._per_site(totals.__getitem__).divided_by_capture(drift)
+            sample = self._per_site(totals.__getitem__).levelled(levels)
             if np.isin(sample.captures, sample.known().captures).all():
                 yield pipe, sample
 
     @cached_property
     def busy_cycles(self) -> dict[str, Sample]:
         """By pipe. A pipe that some capture never counted is absent."""
-        return dict(self._busy(Counters.busy_cycles, self.cycle_drift))
+        return dict(self._busy(Counters.busy_cycles, self.cycle_levels))
 
     @cached_property
     def busy_us(self) -> dict[str, Sample]:
-        return dict(self._busy(Counters.time_us, self.time_drift))
+        return dict(self._busy(Counters.time_us, self.time_levels))
 
     @property
     def blocks(self) -> int | None:
@@ -228,4 +224,8 @@ def cores_seen(captures: Sequence[Capture], *, cube: bool) -> int | None:
         usable = (counters.on_cube == cube) & (blocks > 0) & (counters.cycles > 0) & (counters.core_us > 0)
         found.append((blocks[usable], counters.cycles[usable] / counters.core_us[usable] / blocks[usable]))
     blocks, clock = map(np.concatenate, zip(*found, strict=True))
-    return int(blocks[clock >= _SAME_CLOCK * np.percentile(clock, 90)].max()) if len(blocks) else None
+    return (
+        int(blocks[clock >= (1 - thresholds.PART_MOVES) * np.percentile(clock, 90)].max())
+        if len(blocks)
+        else None
+    )

@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.review.steps import Runs, SteppedCapture
 
 
-def rank_of(capture: Capture) -> int | None:
-    """From the name of the run's profiler_info file, or the device of an export that holds several."""
-    names = (
-        re.fullmatch(r"profiler_info_(\d+)\.json", path.name) for path in capture.root.glob("profiler_info_*")
-    )
-    match = re.search(r"(?:^|/)device_(\d+)$", capture.id) or next(filter(None, names), None)
-    return int(match[1]) if match else None
-
-
 def paired_stages(before: Runs, after: Runs) -> list[tuple[Runs, Runs]]:
-    ranks = [[rank_of(run.capture) for run in arm] for arm in (before, after)]
+    ranks = [[run.capture.rank for run in arm] for arm in (before, after)]
     old, new = _alike(before), _alike(after)
     if None not in (*ranks[0], *ranks[1]) and max(len(set(each)) for each in ranks) > 1:
         return _by_rank(old, new, dict(zip(before + after, ranks[0] + ranks[1], strict=True)))

@@ -31,7 +31,7 @@ class SteppedCapture:
     @staticmethod
     def of(capture: Capture, kinds: Kinds) -> SteppedCapture:
         numbers = kinds.of[capture][capture.steps.rows]
-        return SteppedCapture(capture, capture.steps, kinds.name[numbers], kinds.identity[numbers])
+        return SteppedCapture(capture, capture.steps, kinds.operator[numbers], kinds.identity[numbers])
 
     def step_counts(self) -> Counter[int]:
         """Launches in a typical step, by kind."""
@@ -80,7 +80,8 @@ def reconciled(before: Runs, after: Runs, named: tuple[int, int]) -> tuple[Runs,
     factors: list[float]
     if all(named) and (not ratios or len(first) == 1):
         factors = [
-            max(length // counts.total(), 1) for length, counts in zip(named, (first, second), strict=True)
+            max(length // counts.total(), _launched_together(arm[0]), 1)
+            for length, counts, arm in zip(named, (first, second), (before, after), strict=True)
         ]
     elif not ratios or 2 * ratios.count(1) >= len(ratios):
         return before, after
@@ -88,6 +89,15 @@ def reconciled(before: Runs, after: Runs, named: tuple[int, int]) -> tuple[Runs,
         ratio = max(ratios)
         factors = [ratio, 1] if ratio > 1 else [1, round(1 / ratio, 6)]
     return [_joined(run, factors[0]) for run in before], [_joined(run, factors[1]) for run in after]
+
+
+def _launched_together(run: SteppedCapture) -> int:
+    """How many repeats overlap in time, as the rows of one launch on several streams do."""
+    firsts, lasts = (run.steps.rows[run.steps.spans[:, end] - end] for end in (0, 1))
+    ended = np.maximum.accumulate(run.capture.end_ns[lasts])
+    alone = np.flatnonzero(np.append(True, run.capture.table.start_ns[firsts[1:]] >= ended[:-1]))
+    on_streams = len(np.unique(run.capture.table.text("stream").codes[firsts]))
+    return min(int(np.median(np.diff(alone, append=len(firsts)))), on_streams)
 
 
 def _joined(run: SteppedCapture, repeats_a_step: float) -> SteppedCapture:

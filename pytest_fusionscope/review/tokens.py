@@ -5,6 +5,7 @@ They must have one name and one shape, a dimension that changes from step to ste
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -15,8 +16,6 @@ from pytest_fusionscope.capture.signatures import DIMENSION, VARYING
 from pytest_fusionscope.capture.table import Integers
 from pytest_fusionscope.review.arms import AlikeSteps
 from pytest_fusionscope.review.kinds import Kinds
-
-_SHAPES_SAMPLED = 16
 
 
 class _Pattern(NamedTuple):
@@ -32,8 +31,8 @@ class _Pattern(NamedTuple):
         return self.skeleton == other.skeleton and all(own in (VARYING, theirs) for own, theirs in pairs)
 
     @property
-    def freedom(self) -> int:
-        return 1000 if self.skeleton == VARYING else self.dimensions.count(VARYING)
+    def freedom(self) -> float:
+        return math.inf if self.skeleton == VARYING else self.dimensions.count(VARYING)
 
 
 def masked(texts: Iterable[str]) -> str:
@@ -75,7 +74,7 @@ class Tokens:
         numbers = np.array([self._number((kind,)) for kind in kinds.tolist()])[places]
         for place in np.flatnonzero(group.varies).tolist():
             own = np.unique(group.kinds[:, place])
-            numbers[place] = number = self._number(tuple(own[:: -(-len(own) // _SHAPES_SAMPLED)].tolist()))
+            numbers[place] = number = self._number(tuple(own.tolist()))
             self._seen[number].update(self._kinds.identity[own].tolist())
         return np.asarray(numbers)
 
@@ -85,7 +84,7 @@ class Tokens:
             skeletons = {DIMENSION.sub("#", text) for text in texts}
             columns = zip(*map(DIMENSION.findall, texts), strict=False)
             dimensions = tuple(column[0] if len(set(column)) == 1 else VARYING for column in columns)
-            name = int(self._kinds.name[kinds[0]])
+            name = int(self._kinds.operator[kinds[0]])
             pattern = (
                 _Pattern(name, VARYING, ())
                 if len(skeletons) > 1

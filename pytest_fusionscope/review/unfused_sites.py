@@ -6,6 +6,7 @@ An analysis looks at what repeats. One layer that lost its fusion does not, so e
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
@@ -15,11 +16,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_fusionscope.analysis.configuration import Configuration
+from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Integers, Mask
-from pytest_fusionscope.catalogue.name_parts import COLLECTIVES, parts_of
+from pytest_fusionscope.catalogue.name_parts import parts_of
 from pytest_fusionscope.catalogue.operators import entry_of, is_backward, stem
 from pytest_fusionscope.catalogue.ready_made import COPIES, ReadyMade
 from pytest_fusionscope.dataflow.graph import Graph, Members
@@ -43,6 +45,8 @@ class Site(NamedTuple):
     ops: tuple[str, ...]
     # 0-based data rows.
     rows: list[int]
+    # Counted from 0, or -1 outside the steps.
+    step: int
 
 
 class _Stage(NamedTuple):
@@ -76,7 +80,16 @@ class Searcher:
         return lines
 
     def runs(self, operator: str) -> bool:
-        return bool(self._launches(operator).any())
+        return bool(self._computing(operator).any())
+
+    def _computing(self, operator: str) -> Mask:
+        """Its launches, and those of a larger fusion that absorbed it."""
+        op, wanted = self._capture.op, "+".join(("", *_parts(operator), ""))
+        absorbing = op.where(
+            len(wanted) > 1 and wanted in "+".join(("", *_parts(each), "")) for each in op.values
+        )
+        larger = op.where(len(_parts(each)) > len(_parts(operator)) for each in op.values)
+        return self._launches(operator) | (self._capture.warm & absorbing & larger)
 
     def _launches(self, operator: str) -> Mask:
         """By its type in any version, in place or not, or by its kernel's name."""
@@ -108,8 +121,19 @@ class Searcher:
 
     def most_calls(self, operator: str) -> int:
         """Its launches in the step that has most."""
-        numbers = self._capture.steps.numbers[self._launches(operator)]
+        numbers = self._capture.steps.numbers[self._computing(operator)]
         return int(np.bincount(numbers, minlength=1).max())
+
+    def most_in_a_step(self, sites: Sequence[Site]) -> int:
+        return max(Counter(site.step for site in sites).values(), default=0)
+
+    def can_name(self, ops: Sequence[str]) -> bool:
+        """Whether `chain` takes these."""
+        try:
+            require_known(ops, self._capture, self._configuration.catalogue)
+        except FusionscopeError:
+            return False
+        return not any("+" in op for op in ops)
 
     def knows_unfused(self, operator: str) -> bool:
         """Whether `unfused` has anything to look for."""
@@ -120,11 +144,12 @@ class Searcher:
         by_line: list[list[Members]] = [[] for _ in self._lines]
         for op in self._types(operator):
             names, parts = self._catalogued(op), _parts(op)
-            # The catalogue's patterns with a collective need a block that repeats.
-            by_name = len(parts) > 1 and (not names or not set(parts).isdisjoint(COLLECTIVES))
             for sites, patterns, (_, positions) in zip(by_line, self._patterns, self._lines, strict=True):
                 sites += _recognised(patterns, names)
-                sites += _spelled(patterns.graph, self._stages(patterns, positions), parts) if by_name else ()
+                if len(parts) > 1:
+                    held = {member for site in sites for member in site}
+                    spelled = _spelled(patterns.graph, self._stages(patterns, positions), parts)
+                    sites += [site for site in spelled if held.isdisjoint(site)]
         return self._found(by_line)
 
     def _types(self, operator: str) -> list[str]:
@@ -181,9 +206,12 @@ class Searcher:
         return stages[::-1]
 
     def _found(self, by_line: Sequence[Sequence[Members]]) -> list[Site]:
+        step = self._capture.steps.numbers
         sites = {
             int(positions[site[0]]): Site(
-                graph.ops(site), self._capture.table.row[positions[list(site)]].tolist()
+                graph.ops(site),
+                self._capture.table.row[positions[list(site)]].tolist(),
+                int(step[positions[site[0]]]),
             )
             for (graph, positions), own in zip(self._lines, by_line, strict=True)
             for site in own

@@ -77,7 +77,14 @@ def record_of(folder, path):
 
 def by_guard(folder, path):
     record = record_of(folder, path)
-    return record["steps"], sum(entry["time_us"] or 0 for entry in record["operators"])
+    steps = sum(len(kind["idle_us"]) for kind in record["kinds_of_step"])
+    kernels = (
+        each
+        for kind in record["kinds_of_step"]
+        for each in kind["kernels"]
+        if each["family"] != "communication"
+    )
+    return steps, sum(sum(each["time_us"]) for each in kernels) / steps
 
 
 CASES = {
@@ -124,13 +131,13 @@ def test_all_three_see_the_same_steps(tmp_path, steps, step_ids, expected):
 
 
 def test_two_kinds_of_step(tmp_path):
-    """A mean is over both kinds. A guard records the usual kind, and the most calls of any."""
+    """A mean is over both kinds. A guard records each."""
     steps = [STEP, STEP, STEP, UPDATING] * 2
     folder, twin = (written(tmp_path / name, steps) for name in ("one", "twin"))
     assert by_analysis(folder) == by_review(folder, twin) == Seen(8, 1425, set())
     record = record_of(folder, tmp_path / "record.json")
-    [optimiser] = [entry for entry in record["operators"] if entry["op"] == "ApplyAdamW"]
-    assert (record["steps"], optimiser["calls"], optimiser["most_calls"]) == (6, 0, 1)
+    kinds = [(len(kind["idle_us"]), len(kind["order"].split())) for kind in record["kinds_of_step"]]
+    assert kinds == [(6, 44), (2, 45)]
 
 
 def test_no_time_of_a_step_that_is_left_out_is_idle_time(tmp_path):
@@ -226,3 +233,22 @@ def test_a_real_run_has_one_step_and_one_plan_with_ids_and_without(captures):
     assert (with_ids["step"]["numbered"], without["step"]["numbered"]) == (True, False)
     assert without["step"]["period_us"] == pytest.approx(with_ids["step"]["period_us"], rel=0.001)
     assert [item["rows"] for item in without["plan"]] == [item["rows"] for item in with_ids["plan"]]
+
+
+def test_ids_that_begin_again_are_further_steps(tmp_path):
+    [capture] = analyze(written(tmp_path, [STEP] * 6, step_ids=[1, 2, 3] * 2)).captures
+    assert (capture.step.count, capture.step.compute_us) == (6, 1400)
+    assert "step-ids-restart" in [finding.code for finding in capture.findings]
+
+
+def test_a_row_that_runs_late_begins_no_new_round(tmp_path):
+    steps = [STEP[:-1], STEP[:1], STEP[-1:], STEP[1:], STEP]
+    [capture] = analyze(written(tmp_path, steps, step_ids=[1, 2, 1, 2, 3])).captures
+    assert (capture.step.count, capture.step.compute_us) == (3, 1400)
+
+
+@pytest.mark.parametrize("cut", [2, 11, 30])
+def test_a_capture_without_ids_that_starts_within_a_step_loses_no_site(tmp_path, cut):
+    [capture] = analyze(written(tmp_path, [STEP[cut:], *[STEP] * 4], step_ids=False)).captures
+    [item] = [item for item in capture.plan if item.operator == "AddRmsNorm"]
+    assert (capture.step.count, item.sites) == (4, 4 * 6)

@@ -6,12 +6,13 @@ import re
 
 import pytest
 
+from pytest_fusionscope.api import review
 from pytest_fusionscope.cli import review_gate
 from pytest_fusionscope.cli.main import main
 
 from made_up import cube, write_capture
 from programs import t, written
-from review_kernels import ADD, CONTROLS, NORM, add_norm, slower
+from review_kernels import ADD, CONTROLS, NORM, add_norm, at_a_slower_clock, slower
 from spellings import rms_norm
 from support import X, vec
 
@@ -66,7 +67,7 @@ def test_one_layer_of_eight_loses_its_fusion(run, pytester, profile, steps, step
     profile(layers([lost]), steps, step_ids=step_ids)
     result = run(*FLAGS)
     result.assert_outcomes(failed=4)
-    result.stdout.fnmatch_lines(["E*Add+RmsNorm at data rows*", "E*RmsNorm*calls*0*1"])
+    result.stdout.fnmatch_lines(["E*Add+RmsNorm at data rows*", "E*record is*--fusion-update"])
 
 
 def test_the_record(run, pytester, profile):
@@ -77,25 +78,26 @@ def test_the_record(run, pytester, profile):
     run(*FLAGS, "--fusion-update")
     path = pytester.path / "fusion_records" / "test_g" / "test_calls.json"
     record = json.loads(path.read_bytes())
-    [fused] = [each for each in record["operators"] if each["op"] == "AddRmsNorm"]
-    assert (record["schema"], fused["calls"], fused["time_us"]) == (1, 8, pytest.approx(8 * 12, rel=0.01))
+    [fused] = [each for each in record["kinds_of_step"][0]["kernels"] if each["op"] == "AddRmsNorm"]
+    assert (record["schema"], fused["time_us"]) == (2, pytest.approx([8 * 12] * 4, rel=0.01))
     assert review_gate.main([str(path)]) == 0
     run(*FLAGS).stdout.no_fnmatch_line("*stale*")
 
-    path.write_text(json.dumps(record | {"schema": 2}))
+    path.write_text(json.dumps(record | {"schema": 3}))
     run(*FLAGS, "--fusion-update").assert_outcomes(passed=3, failed=1)
-    assert json.loads(path.read_bytes())["schema"] == 2
+    assert json.loads(path.read_bytes())["schema"] == 3
 
 
 @pytest.mark.parametrize(
     ("step", "failed"),
     [
-        (slower(layers(), 1.15), 0),
+        (at_a_slower_clock(layers(), 1.15), 0),
+        (slower(layers(), 1.15), 1),
         (layers(fused=add_norm(12.4)), 0),
         (layers(fused=add_norm(14)), 1),
         (slower(layers(), 1.6), 1),
     ],
-    ids=["drift", "noise", "slower", "too much for drift"],
+    ids=["the clock", "every kernel", "noise", "slower", "too much for drift"],
 )
 def test_times(run, pytester, profile, step, failed):
     pytester.makepyfile(GUARDS)
@@ -146,13 +148,15 @@ def test_a_kernel_of_ones_own_and_chains_that_only_look_alike(run, pytester, pro
 def test_init_writes_a_guard_for_each_fused_kernel(run, pytester, profile):
     profile(layers())
     assert main(["init", "p"]) == 0
-    run(*FLAGS).assert_outcomes(passed=1)
+    run(*FLAGS).assert_outcomes(passed=2)
     profile(layers([5]))
-    run(*FLAGS).assert_outcomes(failed=1)
+    run(*FLAGS).assert_outcomes(failed=2)
     assert main(["init", "p", "--force"]) == 0
-    run(*FLAGS).assert_outcomes(passed=2)  # RmsNorm now runs too
+    run(*FLAGS).assert_outcomes(passed=3)  # RmsNorm now runs too
     profile(layers([4, 5]))
-    run(*FLAGS).assert_outcomes(passed=1, failed=1)
+    run(*FLAGS).assert_outcomes(passed=1, failed=2)
+    profile(layers())  # a larger fusion absorbs the RmsNorm
+    run(*FLAGS).assert_outcomes(passed=3)
 
 
 def test_init_guards_stock_operators_whose_unfused_form_is_known(run, pytester, profile):
@@ -168,10 +172,10 @@ def test_init_guards_stock_operators_whose_unfused_form_is_known(run, pytester, 
         '"RotaryMul"',
         '"my_kernel", everywhere=False',
     ]
-    run(*FLAGS).assert_outcomes(passed=4, warnings=0)
+    run(*FLAGS).assert_outcomes(passed=5, warnings=0)
     profile([NORM, *rest, *written(lambda k: rms_norm(k, t(64, 256))).kernels, *rest])
     result = run(*FLAGS)
-    result.assert_outcomes(passed=3, failed=1)
+    result.assert_outcomes(passed=3, failed=2)
     result.stdout.fnmatch_lines(["E*RmsNorm runs, but what it fuses also runs unfused*"])
 
 
@@ -306,3 +310,43 @@ def test_a_chain_is_absent_only_if_it_could_have_been_found(run, pytester, profi
     result = run("--fusion-profile=p", "-k", "test_x")
     result.assert_outcomes(**{"failed" if said else "passed": 2})
     result.stdout.fnmatch_lines([said] * 2 if said else [])
+
+
+@pytest.mark.parametrize(
+    ("at_most", "said"),
+    [(2, None), (1, "E*Add+RmsNorm still runs 2 times a step, not 1, in*"), (-1, "E*at_most must be*")],
+)
+def test_a_chain_may_stay_so_many_times(run, pytester, profile, at_most, said):
+    profile(layers([0, 5]))
+    pytester.makepyfile(
+        f"def test_x(fusion_guard): fusion_guard.assert_absent('Add+RmsNorm', at_most={at_most})"
+    )
+    result = run("--fusion-profile=p", "-k", "test_x")
+    result.assert_outcomes(**{"failed" if said else "passed": 1})
+    result.stdout.fnmatch_lines([said] if said else [])
+
+
+def test_init_overwrites_no_record_unasked(pytester, profile, capsys):
+    profile(layers())
+    record = pytester.path / "fusion_records" / "test_init" / "test_no_regression.json"
+    record.parent.mkdir(parents=True)
+    record.write_text("mine")
+    assert (main(["init", "p", "-o", "test_init.py"]), record.read_text()) == (2, "mine")
+    assert "test_no_regression.json exists" in capsys.readouterr().err
+
+
+def test_the_guard_that_a_review_gives_can_be_pasted(run, pytester):
+    copy = vec("Transpose", 30, "77", "77")
+    before, after = (
+        [copy, *CONTROLS, ADD, NORM, vec("Cos")] * 3,
+        [copy, *[*CONTROLS, add_norm(12), vec("Cos")] * 3],
+    )
+    guard = review(
+        write_capture(pytester.path / "old", [before] * 3), write_capture(pytester.path / "p", [after] * 3)
+    ).guard
+    assert 'assert_engaged("AddRmsNorm")' in guard
+    assert 'assert_absent("Transpose", at_most=1)' in guard
+    pytester.makepyfile(guard)
+    run("--fusion-profile=p", "-k", "stays_fast", "--fusion-update").assert_outcomes(passed=1)
+    run("--fusion-profile=p", "-k", "stays_fast").assert_outcomes(passed=1)
+    run("--fusion-profile=old", "-k", "stays_fast").assert_outcomes(failed=1)

@@ -15,14 +15,14 @@ from pytest_fusionscope.base.verdicts import CLOSING, Verdict, decide
 from pytest_fusionscope.base.vocabulary import Evidence, RefusalCode
 from pytest_fusionscope.gate.samples import MODEL
 from pytest_fusionscope.gate.scope_check import CODES
-from pytest_fusionscope.report.review_model import ComparisonReport, ReviewReport
+from pytest_fusionscope.review.results import Comparison, Review
 
 from support import PROJECT
 
 PAGES = [*PROJECT.glob("README*.md"), *PROJECT.glob("docs/*.md")]
 JSON_FIELDS = [
     field.encode_name
-    for kind in (Analysis, Item, ComparisonReport, ReviewReport)
+    for kind in (Analysis, Item, Comparison, Review)
     for field in msgspec.structs.fields(kind)
     if "never in JSON" not in getattr(field.type, "__metadata__", ())
 ]

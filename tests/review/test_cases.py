@@ -27,8 +27,7 @@ CASES = [
         ("whole-moe-in-one-kernel", arms, 0, [("confirmed", "unverified", 26 + 120 + 65 + 18 + 12 + 37, 245)])
         for arms in ("", "before after-weights-first")
     ),
-    # The weights are float32 after, and bfloat16 before.
-    ("norms-batched-across-layers", "", 0, [("confirmed", "unverified", 5 * 9, 4 + 4 + 5 + 2 + 5 + 5 + 4)]),
+    ("norms-batched-across-layers", "", 0, [("confirmed", "equal", 5 * 9, 4 + 4 + 5 + 2 + 5 + 5 + 4)]),
     ("attention-on-half-the-keys", "", 1, [("unequal-work", "unequal", 70 + 120 + 70, 95)]),
     ("pipeline-ranks", "", 0, [("confirmed", "equal", 14 + 18, 24.5)] * 2),
     ("fusion-split-in-two", "", 1, [("needs-evidence", "unverified", 185, 45 + 280)]),

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_fusionscope.api import review
 
-from made_up import ADD_RMS_NORM, demo_steps
+from made_up import ADD_RMS_NORM, HEADER, capture_rows, demo_steps, write_rows
 from review_kernels import ADD, CONTROLS, NORM, add_norm, only
 from support import made, vec
 
@@ -38,31 +38,36 @@ def test_a_fusion_less_three_rows_is_confirmed():
 
 
 @pytest.mark.parametrize("also_lost", [(None, None, None), (5, 40, 70)])
-def test_a_kernel_that_every_step_lacks_was_removed(also_lost):
+def test_a_kernel_that_every_step_lacks_is_a_change(also_lost):
     found = only(review(made(BASELINE), made(less(less(BASELINE, 18, 18, 18), *also_lost))))
-    assert (found.title, found.verdict) == ("Cos -> removed", "confirmed")
+    assert (found.title, found.verdict) == ("Cos -> removed", "unequal-work")
+
+
+def with_holes(folder, steps, places, **options):
+    """The kernel at each step's place runs, but its row is not written."""
+    marked = [
+        [k.but(name="lost") if at == place else k for at, k in enumerate(step)]
+        for step, place in zip(steps, places, strict=True)
+    ]
+    rows = (row for row in capture_rows(marked, **options) if row[HEADER.index("Name")] != "lost")
+    return write_rows(folder / "kernel_details.csv", rows).parent
 
 
 @pytest.mark.parametrize(
-    ("places", "step_ids", "said"),
-    [
-        ((18,), True, "the after arm's only step"),
-        ((18, 20), True, "only 1 of the after arm's 2 steps"),
-        ((18, 20, 36), False, "the after arm's only step"),
-    ],
+    ("places", "step_ids"), [((18,), True), ((19,), True), ((19, 19, 19), True), ((18, 19, 36), False)]
 )
-def test_rows_that_cannot_be_filled_confirm_nothing(places, step_ids, said):
+def test_a_hole_confirms_nothing(tmp_path, places, step_ids):
     steps = BASELINE[: len(places)]
-    result = review(made(steps, step_ids=step_ids), made(less(steps, *places), step_ids=step_ids))
-    assert {(each.verdict, said in each.reason) for each in result.reviews} == {("needs-evidence", True)}
-    assert ("steps-differ" in codes(result)) == (len(places) == 2)
+    result = review(made(steps, step_ids=step_ids), with_holes(tmp_path, steps, places, step_ids=step_ids))
+    assert {(each.verdict, "lost their rows" in each.reason) for each in result.reviews} == {
+        ("needs-evidence", True)
+    }
+    assert not str(result).startswith("the step gained")
 
 
-def test_a_single_step_shows_a_removal_that_is_named_or_total():
-    step = BASELINE[0]
-    named = review(made([step]), made(less([step], 18)), replaced="Cos")
-    total = review(made([step]), made([[k for k in step if k.op != "Cos"]]))
-    assert ("drops rows" in only(named).reason, only(total).verdict) == (False, "confirmed")
+def test_rows_that_two_steps_lose_in_turn_are_no_change(tmp_path):
+    result = review(made(BASELINE[:2]), with_holes(tmp_path, BASELINE[:2], (18, 20)))
+    assert (result.reviews, codes(result)) == ((), ["steps-differ"])
 
 
 def test_a_filled_in_time_is_no_repeat():

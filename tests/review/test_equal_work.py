@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_fusionscope.capture.boundary import Work, work_of
 from pytest_fusionscope.capture.kernels import median_kernels
-from pytest_fusionscope.review.equal_work import compare_work, works_of
+from pytest_fusionscope.review.equal_work import compare_work
+from pytest_fusionscope.review.work import Work, work_of
 
 from made_up import collective, cube
 from review_kernels import ADD, CONTROLS, GELU, MATMUL, NORM, add_norm, fused_matmul, only
@@ -30,7 +30,8 @@ def read(kernels):
 
 
 def check(before, after):
-    return compare_work(*works_of(read(before), read(after)))
+    before, after = read(before), read(after)
+    return compare_work(work_of(before, after), work_of(after, before))
 
 
 def custom(inputs, outputs, name="my_kernel", **fields):
@@ -75,7 +76,7 @@ CASES = {
     "a fused pair": ([ADD, NORM], [add_norm(12)], "equal"),
     "the pair again": ([add_norm(12)], [ADD, NORM], "equal"),
     "no residual input": ([ADD, NORM], [custom(f"{X};256", TWO)], "unequal"),
-    "no weight": ([ADD, NORM], [custom(TWO, TWO)], "unverified"),
+    "no weight": ([ADD, NORM], [custom(TWO, TWO)], "unequal"),
     "no residual sum": ([ADD, NORM], [custom(f"{TWO};256", X)], "unverified"),
     "no sum of a bias": ([ADD.but(inputs=f"{X};256"), NORM], [custom(f"{X};256;256", X)], "equal"),
     "no statistics at inference": ([vec("Neg"), STATS], [custom(f"{X};256", X)], "equal"),
@@ -206,7 +207,7 @@ def test_shapes_that_vary_need_agree_only_within_two_percent(rows, exact, averag
     ("calls", "status"), [((2, 1), "unequal"), ((2, 2), "unverified"), ((2, 3), "unverified")]
 )
 def test_without_shapes_only_the_calls_can_be_counted(calls, status):
-    assert compare_work(Work(), Work(shapeless=1), calls).status == status
+    assert compare_work(Work(), Work(without_inputs=1, without_outputs=1), calls).status == status
 
 
 def test_training_needs_the_statistics():

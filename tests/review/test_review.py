@@ -3,17 +3,26 @@
 import pytest
 
 from pytest_fusionscope import FusionscopeError
-from pytest_fusionscope.base.domain import Domain
+from pytest_fusionscope.api import review as review_arms
 from pytest_fusionscope.report.escalation import escalation_note
-from pytest_fusionscope.report.review_report import comparison_report
 from pytest_fusionscope.review.combinations import predict
-from pytest_fusionscope.review.comparison import compare
-from pytest_fusionscope.review.isolation import leaks
 from pytest_fusionscope.review.records import record_of
 
 from made_up import collective, cube, layer, write_capture
-from review_kernels import ADD, CONTROLS, GELU, MATMUL, NORM, add_norm, fused_matmul, only, slower
-from support import configuration, made, review, vec, workings_of
+from review_kernels import (
+    ADD,
+    CONTROLS,
+    GELU,
+    MATMUL,
+    MORE_CONTROLS,
+    NORM,
+    add_norm,
+    at_a_slower_clock,
+    fused_matmul,
+    only,
+    slower,
+)
+from support import compare, made, review, vec, workings_of
 
 
 @pytest.mark.parametrize(
@@ -71,23 +80,35 @@ def test_one_step_of_many_layers_has_a_noise_but_is_not_accepted():
 
 def test_a_change_within_the_spread_is_indistinguishable():
     before = made([[ADD.but(us=us), NORM] for us in (8, 10, 12)])  # a standard deviation of 2 us
-    outcomes = [
-        only(compare([before], [made([[add_norm(us)]] * 3)], configuration())).outcome
-        for us in (16.9, 17.1, 23.1)
-    ]
+    outcomes = [only(compare([before], [made([[add_norm(us)]] * 3)])).outcome for us in (16.9, 17.1, 23.1)]
     assert outcomes == ["gain", "indistinguishable", "loss"]
 
 
-def test_drift_is_reported_and_divided_out():
+def test_drift_sharpens_the_site_and_leaves_the_step_slower():
     comparison = review([MATMUL, GELU, *CONTROLS], slower([fused_matmul(120, 80), *CONTROLS]))
     found = only(comparison)
     assert (comparison.drift, found.after_us, found.busy_ratio) == pytest.approx((1.15, 120, 1))
-    assert (comparison.outcome, found.verdict) == ("indistinguishable", "structural-limit")
+    assert (comparison.outcome, comparison.step_us, found.verdict) == ("loss", (320, 368), "step-loss")
 
 
-def test_drift_takes_five_controls_with_unchanged_ratios():
-    assert review(CONTROLS[:4], slower(CONTROLS[:4])).drift is None
-    assert review(CONTROLS, [k.but(load=0.9) for k in slower(CONTROLS)]).drift is None
+def test_a_slower_clock_is_divided_out_of_the_step_too():
+    comparison = review([ADD, NORM, *CONTROLS], at_a_slower_clock([add_norm(12), *CONTROLS], 1.15))
+    assert (comparison.step_us, comparison.holds) == (pytest.approx((220, 212), rel=1e-3), True)
+
+
+def test_a_slower_clock_hides_no_slower_kernel():
+    after = [add_norm(12), CONTROLS[0].but(us=55), *CONTROLS[1:], *MORE_CONTROLS]
+    comparison = review([ADD, NORM, *CONTROLS, *MORE_CONTROLS], at_a_slower_clock(after, 1.15))
+    assert "what grew: Exp (40.0 to 55.0 us a step)" in only(comparison).reason
+
+
+def test_a_quieter_machine_is_no_gain_for_a_site():
+    """The untouched kernels scatter, so nothing is divided out. The middle one is a tenth faster."""
+    controls = [k.but(us=us) for k, us in zip(CONTROLS, (30, 33, 36, 39, 42), strict=True)]
+    outcomes = [
+        only(review([ADD, NORM, *CONTROLS], [add_norm(us), *controls])).outcome for us in (18.1, 17.9)
+    ]
+    assert outcomes == ["indistinguishable", "gain"]
 
 
 def test_the_control_of_a_b_a_is_the_mean_of_its_baselines(command, tmp_path):
@@ -99,7 +120,7 @@ def test_the_control_of_a_b_a_is_the_mean_of_its_baselines(command, tmp_path):
 
 def test_captures_of_different_variants_are_not_one_arm():
     with pytest.raises(FusionscopeError, match="not repeats"):
-        compare([made([[ADD, NORM]]), made([[add_norm(12)]])], [made([[add_norm(12)]])], configuration())
+        compare([made([[ADD, NORM]]), made([[add_norm(12)]])], [made([[add_norm(12)]])])
 
 
 @pytest.mark.parametrize("step_ids", [True, False])
@@ -107,8 +128,8 @@ def test_captures_of_different_variants_are_not_one_arm():
 def test_fewer_steps_or_a_short_first_step_is_no_gain(step_ids, cut):
     before, after = [*CONTROLS, ADD, NORM], [*CONTROLS, add_norm(20)]
     arms = made([before] * 10, step_ids=step_ids), made([after[cut:], *[after] * 7], step_ids=step_ids)
-    comparison = compare([arms[0]], [arms[1]], configuration())
-    assert (comparison.outcome, comparison.step.before, comparison.step.after) == (
+    comparison = compare([arms[0]], [arms[1]])
+    assert (comparison.outcome, *comparison.step_us) == (
         "indistinguishable",
         220,
         220,
@@ -133,7 +154,7 @@ def test_only_some_layers_fused(between, names):
 def test_only_some_layers_fused_and_no_step_ids():
     unfused, fused = [*CONTROLS, ADD, NORM], [*CONTROLS, add_norm(12)]
     arms = [[made([step] * 4, step_ids=False)] for step in (unfused * 4, fused * 3 + unfused)]
-    assert only(compare(*arms, configuration())).verdict == "not-engaged"
+    assert only(compare(*arms)).verdict == "not-engaged"
 
 
 @pytest.mark.parametrize(
@@ -197,7 +218,7 @@ SMALL_PAIR = [vec("Add", 10, f"{SMALL};{SMALL}", SMALL), vec("RmsNorm", 10, f"{S
 def test_two_shapes_give_two_reviews(across_steps, names):
     arms = [[ADD, NORM], SMALL_PAIR], [[add_norm(12)], [add_norm(30, SMALL)]]
     before, after = (made((parts if across_steps else [parts[0] + parts[1]]) * 4) for parts in arms)
-    reviews = compare([before], [after], configuration(), *names).reviews
+    reviews = compare([before], [after], *names).reviews
     assert [(each.after_us, each.outcome) for each in reviews] == [(12, "gain"), (30, "loss")]
 
 
@@ -214,9 +235,9 @@ def test_members_launched_apart_are_matched_by_position():
 
 
 def test_an_unrelated_kernel_that_vanished_is_not_credited():
-    comparison = review([vec("Sort", 99, "77", "77"), *CONTROLS, ADD, NORM], [*CONTROLS, add_norm(20)])
+    comparison = review([vec("Transpose", 99, "77", "77"), *CONTROLS, ADD, NORM], [*CONTROLS, add_norm(20)])
     assert [(each.title, each.before_us, each.verdict) for each in comparison.reviews] == [
-        ("Sort -> removed", 99, "confirmed"),
+        ("Transpose -> removed", 99, "confirmed"),
         ("Add+RmsNorm -> AddRmsNorm", 20, "structural-limit"),
     ]
 
@@ -259,7 +280,7 @@ def test_an_absorbed_collective_is_in_the_baseline_once(names, twin):
     comparison = review(before, after, **names)
     found = only(comparison)
     assert (found.before_us, found.after_us, found.work, found.verdict) == (150, 120, "equal", "confirmed")
-    assert (comparison.step.before, comparison.step.after) == (350, 320)
+    assert comparison.step_us == (350, 320)
 
 
 @pytest.mark.parametrize("step_ids", [True, False])
@@ -297,20 +318,17 @@ def test_a_growing_kv_length_does_not_hide_the_fusion():
     fused = vec("AddRmsNorm", 21, "2048,1024;2048,1024;1024", "2048,1024")
     before = made([layer(kv_length=100 + step) for step in range(6)])
     after = made([layer([fused], kv_length=300 + step) for step in range(5)])
-    assert only(compare([before], [after], configuration())).verdict == "confirmed"
+    assert only(compare([before], [after])).verdict == "confirmed"
 
 
 def test_a_device_gain_can_be_a_host_loss():
-    comparison = compare([made([[ADD, NORM]] * 3)], [made([[add_norm(12)]] * 3, gap_us=50)], configuration())
-    period = comparison.leading.step.period
-    assert (period.before, period.after, comparison.findings[0].code) == (22, 62, "host-loss")
+    comparison = compare([made([[ADD, NORM]] * 3)], [made([[add_norm(12)]] * 3, gap_us=50)])
+    assert (*comparison.step_period_us, comparison.findings[0].code) == (22, 62, "host-loss")
     assert (only(comparison).verdict, comparison.holds) == ("step-loss", False)
 
 
 def test_the_escalation_note_stands_alone():
-    note = escalation_note(
-        comparison_report(review([MATMUL, GELU, *CONTROLS], [fused_matmul(125, 100), *CONTROLS]))
-    )
+    note = escalation_note(review([MATMUL, GELU, *CONTROLS], [fused_matmul(125, 100), *CONTROLS]))
     # mac cycles: 80 us and 100 us, at 1000 MHz on 20 cores.
     for fact in (
         "win back up to **20.0 us a site**",
@@ -334,18 +352,19 @@ def sweep(changes):
     [
         ({"4,262144": {"us": 20, "name": "tree"}, "8,300000": {"us": 150}}, []),
         ({"9,262144": {"us": 110}}, ["[9,262144] got slower"]),
-        ({"4,2048": {"us": 90, "name": "tree"}}, ["[4,2048] changed kernel"] * 2),
+        ({"4,2048": {"us": 90, "name": "tree"}}, ["[4,2048] changed kernel: SwiGluGrad became tree"]),
     ],
 )
 def test_isolation(changes, expected):
-    found = leaks(review(sweep({}), sweep(changes)), Domain("1 <= T <= 8 and H >= 262144"), ["T", "H"])
+    arms = made([sweep({})] * 4), made([sweep(changes)] * 4)
+    found = review_arms(*arms, only_in="1 <= T <= 8 and H >= 262144").report.leaks
     assert len(found) == len(expected)
     assert all(text in leak for text, leak in zip(expected, found, strict=True))
 
 
 def test_isolation_from_the_command_line(command, tmp_path):
     write_capture(tmp_path / "before", [sweep({})] * 3)
-    write_capture(tmp_path / "after", [sweep({"9,262144": {"us": 110}})] * 3)
+    write_capture(tmp_path / "after", [sweep({"9,262144": {"us": 110}, "4,262144": {"us": 50}})] * 3)
     assert command("review", "before", "after", "--only-in", "T <= 9 and H > 2048").status == 0
     assert command("review", "before", "after", "--only-in", "T <= 8 and H > 2048").status == 1
     assert "may hold only" in command("review", "before", "after", "--only-in", "open('x')").err

@@ -166,8 +166,10 @@ def test_swapping_the_arms_turns_a_gain_into_a_loss(fused_us, steps, spread, see
     assert only(forth).outcome != "gain" or (only(back).outcome, back.holds) == ("loss", False)
 
 
-@pytest.mark.parametrize(("neighbour_us", "verdict"), [(48, "confirmed"), (50, "step-loss")])
-def test_a_neighbour_may_take_the_gain_back_but_no_more(neighbour_us, verdict):
+@pytest.mark.parametrize(
+    ("neighbour_us", "verdict"), [(44, "confirmed"), (48, "needs-evidence"), (50, "step-loss")]
+)
+def test_a_neighbour_may_take_a_part_of_the_gain_back(neighbour_us, verdict):
     after = [add_norm(12), CONTROLS[0].but(us=neighbour_us), *CONTROLS[1:]]
     assert only(review([ADD, NORM, *CONTROLS], after)).verdict == verdict
 
@@ -190,8 +192,10 @@ def test_a_step_that_is_slow_every_third_time():
     assert only(compared([[ADD, NORM, *CONTROLS]] * 60, after)).verdict == "step-loss"
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(1.2, "confirmed"), (1.6, "needs-evidence")])
-def test_everything_slower_by_much_is_no_drift(factor, verdict):
+@pytest.mark.parametrize(
+    ("factor", "verdict"), [(1.02, "confirmed"), (1.2, "step-loss"), (1.6, "needs-evidence")]
+)
+def test_everything_is_slower(factor, verdict):
     assert only(review([ADD, NORM, *CONTROLS], slower([add_norm(12), *CONTROLS], factor))).verdict == verdict
 
 
@@ -199,11 +203,13 @@ def test_everything_slower_by_much_is_no_drift(factor, verdict):
     ("kernel", "replaced", "verdict"),
     [
         (vec("Transpose", 30), None, "confirmed"),
-        (vec("BNInfer", 30), None, "confirmed"),
-        (vec("RotaryMul", 30), None, "needs-evidence"),
+        (vec("Cast", 30, out_dtype="FLOAT"), None, "confirmed"),
+        (vec("Cast", 30, out_dtype="INT8"), None, "unequal-work"),
+        (vec("BNInfer", 30), None, "unequal-work"),  # it follows no convolution, so the plan lists no fold
+        (vec("RotaryMul", 30), None, "unequal-work"),
         (vec("RotaryMul", 30), "RotaryMul", "confirmed"),
         (MATMUL, None, "unequal-work"),
-        (MATMUL, "MatMul", "unequal-work"),
+        (MATMUL, "MatMul", "confirmed"),
     ],
 )
 def test_removals(kernel, replaced, verdict):
@@ -302,14 +308,16 @@ def test_rows_that_the_profiler_lost_are_no_fusions():
 @pytest.mark.parametrize(
     ("before", "after", "lost"),
     [
-        ([MATMUL, GELU], MATMUL.but(op="MatMulV3"), "a GELU"),
+        ([MATMUL, GELU], MATMUL.but(name="MatMul_3Relu_4"), "Gelu"),
         ([MATMUL, GELU], MATMUL.but(name="MatMul_3Gelu_4"), None),
-        ([vec("Muls"), ADD, NORM], add_norm(12), "a Mul"),
+        ([vec("Muls"), ADD, NORM], add_norm(12), "Muls"),
+        ([vec("Exp"), ADD, NORM], add_norm(12), "Exp"),
+        ([vec("Adds"), ADD, NORM], add_norm(12), "Adds"),
         ([vec("Cast"), ADD, NORM], add_norm(12), None),
-        ([ADD, NORM], add_norm(12).but(op="AddLayerNorm"), "an RMS norm"),
-        ([GELU, vec("Mul", inputs=f"{X};{X}")], vec("SwiGlu", inputs="64,512"), "a GELU"),
+        ([ADD, NORM], add_norm(12).but(op="AddLayerNorm"), "RmsNorm"),
+        ([GELU, vec("Mul", inputs=f"{X};{X}")], vec("SwiGlu", inputs="64,512"), "Gelu"),
         ([GELU, vec("Mul", inputs=f"{X};{X}")], vec("GeGluV2", inputs="64,512"), None),
-        ([NORM, ADD, NORM], add_norm(12), "an RMS norm"),
+        ([NORM, ADD, NORM], add_norm(12), "RmsNorm"),
     ],
 )
 def test_a_stock_operator_does_only_what_its_name_says(before, after, lost):
@@ -321,7 +329,7 @@ def test_a_stock_operator_does_only_what_its_name_says(before, after, lost):
 
 
 @pytest.mark.parametrize(
-    ("removed", "verdict"), [([ADD], "needs-evidence"), ([vec("ZerosLike"), ADD], "confirmed")]
+    ("removed", "verdict"), [([ADD], "unequal-work"), ([vec("ZerosLike"), ADD], "confirmed")]
 )
 def test_only_an_add_of_zeros_can_simply_go(removed, verdict):
     assert only(review([*removed, *CONTROLS], CONTROLS)).verdict == verdict
@@ -342,7 +350,7 @@ def test_one_hiccup_hides_no_slower_step(steps, exp_us, verdict):
     assert only(compared(before, [with_exp(FUSED, exp_us)] * steps)).verdict == verdict
 
 
-@pytest.mark.parametrize(("slow", "verdict"), [(4, "step-loss"), (1, "confirmed")])
+@pytest.mark.parametrize(("slow", "verdict"), [(4, "needs-evidence"), (1, "confirmed")])
 def test_a_fused_kernel_that_is_slow_at_intervals(slow, verdict):
     found = only(compared([UNFUSED] * 20, [[add_norm(200), *CONTROLS]] * slow + [FUSED] * (20 - slow)))
     assert (found.verdict, "AddRmsNorm itself" in found.reason) == (verdict, slow > 1)
@@ -379,7 +387,7 @@ def eight_ranks(folder, usual, odd, numbered):
 
 
 @pytest.mark.parametrize("numbered", [True, False])
-@pytest.mark.parametrize(("odd_us", "holds"), [(26.4, False), (20, False), (16, True)])
+@pytest.mark.parametrize(("odd_us", "holds"), [(26.4, False), (20, False), (17, True)])
 def test_one_slow_rank_is_named(tmp_path, numbered, odd_us, holds):
     result = review_arms(
         eight_ranks(tmp_path / "before", UNFUSED, UNFUSED, numbered),

@@ -17,6 +17,7 @@ from pytest_fusionscope.backends.ascend.files.cells import MISSING_TEXTS
 from pytest_fusionscope.backends.ascend.files.csv_reader import read_csv
 from pytest_fusionscope.backends.ascend.files.database import SQLITE_MAGIC, read_database
 from pytest_fusionscope.backends.ascend.files.discovery import summary_parts
+from pytest_fusionscope.backends.ascend.files.run_info import rank_of, settings_in
 from pytest_fusionscope.backends.ascend.files.summary_join import with_summary_counters
 from pytest_fusionscope.backends.ascend.files.table_builder import TableBuilder
 from pytest_fusionscope.backends.ascend.kernel_names import operator_of
@@ -152,4 +153,6 @@ def _capture(
         impossible,
         found,
         unread,
+        rank_of(capture_id, source.root),
+        settings_in(source.root),
     )

@@ -34,6 +34,8 @@ _DEVICE_KINDS = {
 _OPERATOR = re.compile(r"(\w+)::(\w+)")
 _COMPILED = re.compile(r"## Call CompiledFxGraph|Torch-Compiled Region|CompiledFunction(Backward)?$")
 
+OPTIONS = ("with_stack", "with_flops", "record_shapes", "profile_memory")
+
 
 class Role(Enum):
     DEVICE = "a kernel, a copy or a fill on a GPU"
@@ -85,6 +87,9 @@ class Trace:
     devices: list[dict[str, Any]] = field(default_factory=list)
     # The Unix time from which `start_ns` counts.
     origin_ns: int = 0
+    rank: int | None = None
+    # The profiler's options that were on.
+    options: set[str] = field(default_factory=set)
 
 
 @lru_cache(maxsize=2**14)
@@ -125,6 +130,9 @@ def read_trace(path: Path, progress: Progress) -> Trace:
     for part in read_parts(path, progress):
         trace.devices += part.device_properties
         trace.origin_ns += part.base_time_nanoseconds
+        trace.options.update(name for name in OPTIONS if getattr(part, name))
+        if isinstance(part.distributed_info, dict) and isinstance(part.distributed_info.get("rank"), int):
+            trace.rank = part.distributed_info["rank"]
         for event in part.trace_events:
             if event.ph != "X" or (role := _role(event.cat, event.name)) is None:
                 continue

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from pytest_fusionscope.backends.pytorch.events import Role, Trace, device_kind, read_trace
+from pytest_fusionscope.backends.pytorch.events import OPTIONS, Role, Trace, device_kind, read_trace
 from pytest_fusionscope.backends.pytorch.kernels import (
     Kernels,
     are_backward,
@@ -35,6 +36,8 @@ from pytest_fusionscope.catalogue.operators import stem
 
 # It ends the operator of a kernel that only serves the main kernel of its call.
 HELPER = "Helper"
+# It ends the name of attention that makes its own mask, which no operand shows.
+_CAUSAL = " (causal)"
 COMPILED = "CompiledRegion"
 _COLLECTIVE = re.compile(r"(?:void )?[nr]ccl(?:Dev)?Kernel_?([A-Za-z]*)|gloo:(\w+)")
 # Of an operator, which reports repeat. The kernel's own name stays whole.
@@ -57,9 +60,15 @@ def load_trace(
     parts = {source.id: np.arange(len(table))}
     if len(used := np.unique(numbers)) > 1:
         parts = {f"{source.id}/device_{number:.0f}": np.flatnonzero(numbers == number) for number in used}
-    return [
+    captures = [
         _capture(backend_for(device), name, source, table.take(rows), op.take(rows), family.take(rows))
         for name, rows in parts.items()
+    ]
+    # A trace from before 2023 states no options.
+    options = {name: str(name in trace.options) for name in OPTIONS if trace.options}
+    ranks = [trace.rank] if len(used) < 2 else used.astype(int).tolist()
+    return [
+        replace(each, rank=rank, profiled_with=options) for each, rank in zip(captures, ranks, strict=True)
     ]
 
 
@@ -95,11 +104,15 @@ def _table(
     keys = (operator + 1) * len(described) + what
     _, firsts, group = np.unique(2 * keys + is_helper, return_index=True, return_inverse=True)
     rows = [_row(trace, catalogue, what[at], operator[at], is_helper[at]) for at in firsts.tolist()]
+    endings = [_CAUSAL * signature.is_causal for signature, _ in rows]
+    names = Labels.of(
+        (described[code].name + end for code, end in zip(what[firsts], endings, strict=True)), group
+    )
     group = _with_list_dtypes(trace, rows, group, operator, is_helper)
     cells = zip(*(signature.cells() for signature, _ in rows), strict=True)
     texts = {column: Labels.of(values, group) for column, values in zip(_CELLS, cells, strict=True)}
     used, what = np.unique(what, return_inverse=True)
-    texts["name"] = Labels.of((described[code].name for code in used.tolist()), what)
+    texts["name"] = names
     texts["core"] = Labels.of(
         ("cpu" if is_cpu else device_kind(described[code]) for code in used.tolist()), what
     )

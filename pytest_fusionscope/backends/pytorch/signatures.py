@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,6 +22,8 @@ class Signature(NamedTuple):
     op: str
     inputs: Sequence[Operand] = ()
     outputs: Sequence[Operand] = ()
+    # It is attention that makes its own mask.
+    is_causal: bool = False
 
     def cells(self) -> tuple[str, str, str, str]:
         """The shapes and the dtypes of the inputs, and then of the outputs."""
@@ -42,7 +45,16 @@ def signature_of(event: Described, list_dtype: str = "") -> Signature:
         inputs = [*inputs[1:3], *inputs[:1]]
     elif call.name == "copy":  # it does not read its target
         inputs = inputs[1:2]
-    return Signature(_exactly(op, call, inputs, outputs), inputs, outputs)
+    return Signature(
+        _exactly(op, call, inputs, outputs), inputs, outputs, "Attention" in op and _is_causal(call)
+    )
+
+
+def _is_causal(call: Call) -> bool:
+    """In every form of attention, that flag is the first after the dropout's probability."""
+    numbers = [each for each in call.arguments if isinstance(each, bool | float)]
+    after_dropout = itertools.dropwhile(lambda each: isinstance(each, bool), numbers)
+    return next((each for each in after_dropout if isinstance(each, bool)), False)
 
 
 def _exactly(op: str, call: Call, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> str:

@@ -60,6 +60,12 @@ class Document(Struct, rename="camel"):
     trace_events: list[Event] = []
     device_properties: list[dict[str, Any]] = []
     base_time_nanoseconds: int = 0
+    distributed_info: Any = None
+    # The profiler writes those of its options that are on.
+    with_stack: Any = field(default=None, name="with_stack")
+    with_flops: Any = field(default=None, name="with_flops")
+    record_shapes: Any = field(default=None, name="record_shapes")
+    profile_memory: Any = field(default=None, name="profile_memory")
 
 
 _decode_document = msgspec.json.Decoder(Document).decode

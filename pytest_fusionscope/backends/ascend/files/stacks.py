@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pytest_fusionscope.backends.ascend.files.host_events import HostEvents, Moment, from_database, from_trace
+from pytest_fusionscope.backends.ascend.files.run_info import settings_in
 from pytest_fusionscope.base.origins import Origin, is_model_file, model_frames
 from pytest_fusionscope.base.progress import Progress
 from pytest_fusionscope.capture.model import Capture
@@ -39,13 +39,8 @@ def read_origins(capture: Capture, rows: Iterable[int], progress: Progress) -> d
 
 def _may_have_stacks(root: Path) -> bool:
     """A trace reaches gigabytes, so it is skipped when the run says that it recorded no Python events."""
-    for info in sorted(root.glob("profiler_info*.json")):
-        try:
-            config = json.loads(info.read_bytes())["config"]["common_config"]
-            return bool(config["with_stack"] or config.get("with_modules"))
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
-            continue
-    return True
+    settings = settings_in(root)
+    return settings.get("with_stack") != "False" or settings.get("with_modules") == "True"
 
 
 def _enclosing(

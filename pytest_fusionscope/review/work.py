@@ -1,0 +1,108 @@
+"""The work of one side of a change: its boundary, its matrix products and its collectives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+
+from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.capture.cube_work import cube_macs, uses_cube
+from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.capture.work import touched_bytes
+from pytest_fusionscope.catalogue.name_parts import mentions
+from pytest_fusionscope.dataflow.boundary import Boundary, Size, boundary, chain_of, has_operands
+from pytest_fusionscope.dataflow.graph import Graph, Members
+from pytest_fusionscope.review.functions import is_own, says_causal
+
+
+@dataclass
+class Work:
+    tensors: Boundary = field(default_factory=Boundary)
+    ops: set[str] = field(default_factory=set)
+    # The inputs that may be an attention's mask: those that are applied to the scores before a softmax.
+    masks: set[Size] = field(default_factory=set)
+    # The sizes of the products' second operands.
+    weights: set[int] = field(default_factory=set)
+    macs: float = 0.0
+    # What it reads and writes, intermediates included. NaN is unknown.
+    bytes: float = 0.0
+    # The rest are counts of kernels. First, the products: certain, possible, and with MACs in doubt.
+    cubes: float = 0.0
+    possible_cubes: float = 0.0
+    unread_cubes: float = 0.0
+    unconfirmed_cubes: float = 0.0
+    without_inputs: float = 0.0
+    without_outputs: float = 0.0
+    # Those that gather or scatter change a tensor's size.
+    collectives: float = 0.0
+    resizing_collectives: float = 0.0
+    # Someone's own, which may do anything.
+    custom: float = 0.0
+    # Attention that makes its own mask.
+    causal: float = 0.0
+
+    def add(self, other: Work, times: float = 1.0) -> None:
+        self.tensors.add(other.tensors, times)
+        self.ops |= other.ops
+        self.masks |= other.masks
+        self.weights |= other.weights
+        for name in (each.name for each in fields(self) if each.type == "float"):
+            setattr(self, name, getattr(self, name) + times * getattr(other, name))
+
+
+def work_of(
+    kernels: Sequence[Kernel],
+    other_side: Sequence[Kernel] = (),
+    *,
+    trains: bool = False,
+    recorded: tuple[Graph, Members] | None = None,
+) -> Work:
+    """`recorded` is their step's graph and their places in it, if a recording explains them."""
+    graph, members = recorded or ((chain := chain_of(kernels)), tuple(range(len(chain))))
+    computes = " ".join(kernel.op for kernel in other_side)
+    work = Work(boundary(graph, members, computes=computes, trains=trains), {kernel.op for kernel in kernels})
+    for kernel in kernels:
+        communicates = kernel.family in (OpFamily.COMMUNICATION, OpFamily.FUSED_COMMUNICATION)
+        work.collectives += communicates
+        work.resizing_collectives += communicates and not mentions(kernel.op, "allreduce")
+        work.custom += not communicates and is_own(kernel)
+        work.causal += kernel.family is OpFamily.ATTENTION and says_causal(kernel.name)
+        if has_operands(kernel):
+            _count(work, kernel)
+    work.masks = _masks(kernels, work.tensors)
+    return work
+
+
+def _count(work: Work, kernel: Kernel) -> None:
+    on_cube, touched = uses_cube(kernel), touched_bytes(kernel)
+    work.bytes += sum(touched[0]) + sum(touched[1]) if touched else math.nan
+    has_inputs, has_outputs = (
+        bool(side) and all(tensor.shape is not None for tensor in side or ())
+        for side in (kernel.inputs, kernel.outputs)
+    )
+    work.without_inputs += not has_inputs and not (has_outputs and kernel.family is OpFamily.FILL)
+    work.without_outputs += not has_outputs
+    read = cube_macs(kernel) if on_cube is not False else None
+    work.cubes += bool(on_cube)
+    work.possible_cubes += on_cube is None
+    work.unread_cubes += bool(on_cube) and read is None
+    work.weights.update(tensor.elements or 0 for tensor in (kernel.inputs or ())[1:2] if kernel.is_cube)
+    if read:
+        work.macs += read.total
+        work.unconfirmed_cubes += not (read.confirmed and on_cube)
+
+
+def _masks(kernels: Sequence[Kernel], tensors: Boundary) -> set[Size]:
+    softmaxes = [kernel for kernel in kernels if kernel.family is OpFamily.SOFTMAX and kernel.outputs]
+    scores = {(kernel.outputs or ())[0].elements for kernel in softmaxes}
+    applied = {
+        tensor.elements
+        for kernel in kernels
+        if not kernel.is_cube and kernel.outputs and kernel.outputs[0].elements in scores
+        for tensor in kernel.inputs or ()
+    }
+    for kernel in kernels:
+        if kernel.family is OpFamily.ATTENTION:
+            applied.update(tensor.elements for tensor in (kernel.inputs or ())[3:])
+    return {size for size in tensors.inputs if size.elements in applied}

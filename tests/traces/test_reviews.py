@@ -1,0 +1,42 @@
+"""Reviews of real traces of this CPU. Only what does not depend on their times is asserted."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from pytest_fusionscope.api import collect, review  # noqa: E402
+
+from support import guard_says  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def tensors():
+    return [torch.randn(16, 32) for _ in range(3)]
+
+
+def collected(folder, step, *, recorded=True):
+    collect(lambda: step().flip(0).cumsum(0).softmax(0).sum(0).exp(), folder, steps=3)
+    if not recorded:
+        (folder / "fusion_dataflow.json").unlink()
+    return folder
+
+
+@pytest.mark.parametrize(("recorded", "work"), [(True, "unequal"), (False, "unverified")])
+def test_a_recording_shows_that_a_second_tensor_of_one_size_is_lost(tmp_path, tensors, recorded, work):
+    a, b, c = tensors
+    before = collected(tmp_path / "before", lambda: a * b + c, recorded=recorded)
+    [found] = review(before, collected(tmp_path / "after", lambda: torch.lerp(a, b, 0.5))).reviews
+    assert found.work == work
+
+
+@pytest.mark.parametrize(("recorded", "work"), [(True, "equal"), (False, "unverified")])
+def test_a_recording_shows_that_one_tensor_was_read_twice(tmp_path, tensors, recorded, work):
+    a, b, _ = tensors
+    before = collected(tmp_path / "before", lambda: (a - b) * 0.5 + b, recorded=recorded)
+    [found] = review(before, collected(tmp_path / "after", lambda: torch.lerp(b, a, 0.5))).reviews
+    assert found.work == work
+
+
+def test_a_rerun_is_no_change(tmp_path, tensors):
+    arms = [collected(tmp_path / name, lambda: tensors[0].exp() * tensors[1]) for name in ("one", "two")]
+    assert (review(*arms).reviews, guard_says(*arms, time=False)) == ((), "")
