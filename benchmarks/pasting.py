@@ -7,20 +7,18 @@ from __future__ import annotations
 
 import functools
 import importlib
-import math
 from types import SimpleNamespace
 
 import torch
-from msgspec import structs
 
 from pytest_fusionscope.api import install_stand_ins
 from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
+from pytest_fusionscope.dataflow.recording.allocations import Allocations, in_a_set_order
 from pytest_fusionscope.dataflow.recording.replay import Replay, standard_normal
+from pytest_fusionscope.tasks import holding
+from pytest_fusionscope.tasks.bindings import is_a_cache, is_an_optimiser, module_of, optimiser_state
+from pytest_fusionscope.tasks.closeness import TOLERANCES, differs, differs_in_blocks
 
-# The relative L2 error that rounding explains, by the narrowest float that the code computes in.
-TOLERANCES = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2, "float8_e4m3fn": 6e-2, "float8_e5m2": 0.12}
-# The same for the MX formats, whose numbers have two to four bits of precision.
-_MX_TOLERANCE = 0.08
 # Gradients are sums of many terms that partly cancel.
 _GRADIENTS_ERR_MORE = 4
 
@@ -35,9 +33,9 @@ def faults(snippet, observed, *, bound_like=None, variables=None) -> list[str]:
     if not bound.gives:
         return ["it is bound to no recorded result"]
     operators = observed.operators
-    trains = _has_a_backward_pass(operators, bound.replaces) and "torch.optim" not in snippet.setup
+    trains = Allocations(operators).has_a_backward_pass(bound.replaces) and not is_an_optimiser(snippet)
     replay = _finite_replay(observed, bound, trains)
-    if "self.compute" in snippet.setup:
+    if is_a_cache(snippet):
         return _faults_of_a_cache(snippet, bound, observed, replay)
     names = _modules() | dict(bound.numbers if bound_like else {"total": 0.0} | _free_numbers(bound))
     names |= {name: _value(replay, source) for name, source in bound.takes.items()}
@@ -58,7 +56,7 @@ def faults(snippet, observed, *, bound_like=None, variables=None) -> list[str]:
         wanted, got = _value(replay, target), names[name]
         if name == "y" and "y_scale" in names and names["y_scale"].dtype == torch.uint8:
             exponents = _value(replay, bound.gives["y_scale"])
-            found += filter(None, [_differs_in_blocks(got, names["y_scale"], wanted, exponents)])
+            found += filter(None, [differs_in_blocks(got, names["y_scale"], wanted, exponents)])
             continue
         pairs += zip(got, wanted, strict=True) if isinstance(wanted, list) else [(got, wanted)]
         found += (
@@ -90,25 +88,8 @@ def _listed(value):
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _has_a_backward_pass(operators, site):
-    is_forward = not any(operators[index].backward for index in site)
-    needs_gradient = any(view.needs_gradient for index in site for view in operators[index].inputs)
-    return is_forward and needs_gradient and any(each.backward for each in operators[max(site) :])
-
-
-def _in_a_set_order(operator):
-    """Code that leaves an order open is right in any, so it is run in the one that a fused call gives."""
-    if operator.name == "aten.topk.default":
-        return structs.replace(operator, arguments=operator.arguments | {"sorted": True})
-    if operator.name == "aten.sort.default":
-        return structs.replace(
-            operator, name="aten.sort.stable", arguments=operator.arguments | {"stable": True}
-        )
-    return operator
-
-
 def _finite_replay(observed, bound, trains):
-    operators = list(map(_in_a_set_order, observed.operators))
+    operators = list(map(in_a_set_order, observed.operators))
     if observed.memory is not None:
         return Replay(operators, bound.replaces, observed.memory.__getitem__, gradients=trains)
     replay = Replay(operators, bound.replaces, gradients=trains)
@@ -130,60 +111,21 @@ def _value(replay, source):
 
 
 def _module(replay, call):
-    """The torch.nn module whose forward is this recorded call."""
-    tensors = {each.view.argument: replay.value(each) for each in call.inputs}
-    x, weight = tensors.pop("input"), tensors.get("weight")
-    if "conv" in call.name:
-        groups, is_transposed = call.argument("groups"), call.argument("transposed")
-        channels = weight.shape[1] * groups if is_transposed else weight.shape[0]
-        settings = {name: call.argument(name) for name in ("stride", "padding", "dilation", "groups")}
-        settings |= {"output_padding": call.argument("output_padding")} if is_transposed else {}
-        kind = getattr(torch.nn, f"Conv{'Transpose' * is_transposed}{x.dim() - 2}d")
-        module = kind(x.shape[1], channels, weight.shape[2:], bias="bias" in tensors, **settings)
-    elif "batch_norm" in call.name:
-        module = getattr(torch.nn, f"BatchNorm{x.dim() - 2}d")(
-            x.shape[1], call.argument("eps"), affine=weight is not None
-        )
-    else:
-        shape, has_bias = call.argument("normalized_shape"), "bias" in tensors
-        module = torch.nn.LayerNorm(
-            shape, call.argument("eps"), elementwise_affine=weight is not None, bias=has_bias
-        )
-    module.load_state_dict(tensors, strict=False, assign=True)
-    return module.eval()
+    found = module_of(call)
+    module = getattr(torch.nn, found.kind)(*found.arguments, **found.keywords)
+    return holding(module, **{name: replay.value(each) for name, each in found.tensors.items()})
 
 
 def _run(snippet, bound, names, replay):
-    is_optimiser = "torch.optim" in snippet.setup
+    is_optimiser = is_an_optimiser(snippet)
     if is_optimiser:
-        names |= _optimiser_settings(bound, names, replay)
+        names["parameter"].grad = names["gradient"]
+        names |= optimiser_state(bound, replay.site)._asdict() | {"parameters": [names["parameter"]]}
     exec("\n".join((*snippet.definitions, snippet.setup)), names)
     if is_optimiser:
         state = {"exp_avg": names["first_moment"], "exp_avg_sq": names["second_moment"]}
         names["optimizer"].state[names["parameter"]] = state | {"step": torch.tensor(names["steps_before"])}
     exec(snippet.code, names)
-
-
-def _optimiser_settings(bound, names, replay):
-    """What the user's own optimiser holds, worked back from the scalars of one recorded update."""
-    calls = [Recorded.at(bound.takes["parameter"].operators, index) for index in replay.site]
-    beta1, beta2 = bound.numbers["betas"]
-    root_of_correction = next(each for each in calls if each.name == "div").argument("other")
-    step = round(math.log(1 - root_of_correction**2, beta2))
-    lr = -next(each for each in calls if each.name == "addcdiv").argument("value") * (1 - beta1**step)
-    decays = (
-        each
-        for each in calls
-        if each.name == "mul" and each.inputs[0].view.storage == bound.takes["parameter"].view.storage
-    )
-    weight_decay = (1 - next((each.argument("other") for each in decays), 1)) / lr
-    names["parameter"].grad = names["gradient"]
-    return {
-        "parameters": [names["parameter"]],
-        "lr": lr,
-        "weight_decay": weight_decay,
-        "steps_before": step - 1.0,
-    }
 
 
 def _tolerance(operators, site, bound):
@@ -193,46 +135,6 @@ def _tolerance(operators, site, bound):
         each.held_dtype for each in taken if isinstance(each, RecordedTensor)
     }
     return max(TOLERANCES.get(dtype, TOLERANCES["float32"]) for dtype in dtypes)
-
-
-def differs(got, wanted, tolerance) -> str | None:
-    """Axes of 1, and leading axes that are merged into rows, do not count."""
-    if got.dtype != wanted.dtype:
-        return f"is {got.dtype}, not {wanted.dtype}"
-    if got.numel() != wanted.numel():
-        return f"has the shape {list(got.shape)}, not {list(wanted.shape)}"
-    if wanted.dtype == torch.float8_e8m0fnu:
-        got, wanted = got.view(torch.uint8), wanted.view(torch.uint8)
-    is_quantised = wanted.dtype in (torch.int8, torch.uint8)
-    if not (wanted.is_floating_point() or is_quantised):
-        return None if torch.equal(got.flatten(), wanted.flatten()) else "holds other numbers"
-    got, wanted = got.detach().double().flatten(), wanted.detach().double().flatten()
-    if wanted.isnan().any():
-        return "cannot be compared, as the code itself gives NaN"
-    is_finite = wanted.isfinite()
-    if not torch.equal(got[~is_finite], wanted[~is_finite]):
-        return "is finite where it should not be"
-    error = ((got - wanted)[is_finite].norm() / wanted[is_finite].norm().clamp(min=1e-30)).item()
-    # A value that lies at the edge of a bin may fall into the next.
-    if error <= tolerance or (is_quantised and (got - wanted).abs().max() <= 1 and error < 0.05):
-        return None
-    return f"is off by {error:.2g}"
-
-
-def _differs_in_blocks(got, got_exponents, wanted, wanted_exponents) -> str | None:
-    """MX results, by what they stand for. A rounding may move a block's exponent, and so all its numbers."""
-    if (got.dtype, got.numel()) != (wanted.dtype, wanted.numel()):
-        return f"y {differs(got, wanted, 0)}"
-    text = differs(_widened(got, got_exponents), _widened(wanted, wanted_exponents), _MX_TOLERANCE)
-    return text and f"y {text}"
-
-
-def _widened(values, exponents):
-    if values.dtype == torch.uint8:  # two FP4 numbers in each byte
-        codes = torch.stack([values & 15, values >> 4], dim=-1).flatten(-2).long()
-        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * (1 - 2 * (codes >> 3))
-    factors = torch.exp2(exponents.flatten(-2).float() - 127).repeat_interleave(32, dim=-1)
-    return values.float() * factors[..., : values.shape[-1]]
 
 
 def _is_read_later(operators, site, source):
@@ -289,7 +191,7 @@ def _faults_of_a_cache(snippet, bound, observed, replay):
             first.inputs[version].dtype
         )
 
-    site = _with_all_before(observed.operators, bound.replaces)
+    site = Allocations(observed.operators).with_all_before(bound.replaces)
     given = observed.memory and observed.memory.__getitem__
     first = Replay(observed.operators, site, given)
     second = Replay(
@@ -301,12 +203,3 @@ def _faults_of_a_cache(snippet, bound, observed, replay):
     exec("\n".join((snippet.setup, snippet.code, snippet.code)), names)
     pairs = zip(names["y"], _value(second, bound.gives["y"]), strict=True)
     return [f"in the second step, y {text}" for pair in pairs if (text := differs(*pair, 0))]
-
-
-def _with_all_before(operators, site):
-    """What is read only for its shape does not count."""
-    found = set(site)
-    for index in range(max(site), -1, -1):
-        for view in operators[index].inputs if index in found else ():
-            found.update(writer for writer, _ in view.writers)
-    return found

@@ -37,7 +37,7 @@ SUM_OF_NORMS = Edit(
     "ForeachNorm",
     "torch._foreach_norm",
 )
-_SYNC = removal("Take the host sync out of the loop")
+SYNC = removal("Take the host sync out of the loop")
 
 
 def loop_proposals(capture: Capture, explainer: Explainer | None) -> Iterator[Proposal]:
@@ -165,7 +165,7 @@ def _sync(
     )
     # Work on a large tensor is still to be done, in one call for the whole loop.
     gone = tuple(np.flatnonzero(np.median(capture.duration_us[turns], axis=0) < _MOSTLY_A_LAUNCH_US).tolist())
-    yield replace(_proposal(capture, _SYNC, s, code, turns, None), gone=gone, keeps_one=True)
+    yield replace(_proposal(capture, SYNC, s, code, turns, None), gone=gone, keeps_one=True)
 
 
 def _proposal(

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import asdict, replace
 
+from pytest_fusionscope.analysis.allocation import Pool
 from pytest_fusionscope.analysis.block_reading import BlockReader
 from pytest_fusionscope.analysis.block_view import BlockView
 from pytest_fusionscope.analysis.block_writing import analysed_blocks
@@ -34,6 +35,7 @@ from pytest_fusionscope.capture.blocks import Block, find_blocks
 from pytest_fusionscope.capture.chips import reported_chip
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import ORDER_LOST
+from pytest_fusionscope.dataflow.recording.launches import Recording
 from pytest_fusionscope.scope.run import Run
 
 _MAX_OPERATORS = 500
@@ -60,6 +62,10 @@ class Workings:
     analysis: Analysis
     capture: Capture
     blocks: tuple[BlockPlan, ...] = ()
+    # The proposals of each item of the plan.
+    pools: tuple[Pool, ...] = ()
+    # None unless one fits the capture.
+    recording: Recording | None = None
 
 
 @collector_paused()
@@ -106,19 +112,21 @@ def work_out(capture: Capture, configuration: Configuration, progress: Progress 
         aligned_pct=evidenced.aligned_pct,
         unanchored_pct=capture_theory(capture, peaks).unanchored_pct if peaks and drawn else None,
     )
+    pools: tuple[Pool, ...] = ()
     if step:
-        plan, total = plan_of(capture, tables, step, settings, loops)
+        plan, total, pools = plan_of(capture, tables, step, settings, loops)
         heaviest = tuple(top_kernels(capture, step.count))
         analysis = replace(analysis, step=step, top_kernels=heaviest, plan=plan, total=total)
+    recording = evidenced.clues.explainer.recording if evidenced.clues.explainer else None
     if not drawn:
-        return Workings(analysis, capture)
+        return Workings(analysis, capture, (), pools, recording)
     written = tuple(analysed_blocks(capture, tables, labels, analysis.plan))
     plans = tuple(
         BlockPlan(table.view, block.units, block.refusals)
         for table, block in zip(tables, written, strict=True)
     )
     problems = tuple(inconsistencies(capture, plans, analysis.plan))
-    return Workings(replace(analysis, blocks=written, problems=problems), capture, plans)
+    return Workings(replace(analysis, blocks=written, problems=problems), capture, plans, pools, recording)
 
 
 def _with_operators(analysis: Analysis, capture: Capture) -> Analysis:

@@ -41,8 +41,11 @@ def plan_of(
     step: StepAccount,
     settings: Settings,
     loops: Sequence[Proposal],
-) -> tuple[tuple[Item, ...], Total]:
-    """Removing beats calling, and calling beats building, since each is less work and saves no less."""
+) -> tuple[tuple[Item, ...], Total, tuple[Pool, ...]]:
+    """The items, their total, and each item's proposals.
+
+    Removing beats calling, and calling beats building, since each is less work and saves no less.
+    """
     costs = StepCosts(capture, step)
     policy, taken = _PlanPolicy(costs, settings), np.zeros(capture.rows, bool)
     listed: list[Pool] = []
@@ -69,14 +72,15 @@ def plan_of(
     builds = [build for block in blocks for build in by_gain.builds(block, lost(block.view))]
     take([*alternatives, *by_gain.large(builds)], by_gain)
 
-    items = sorted(
-        (item_of(pool, costs) for pool in policy.pools(list(chain(*listed)))),
-        key=lambda item: -item.likely_us - item.host_us,
+    ranked = sorted(
+        ((item_of(pool, costs), pool) for pool in policy.pools(list(chain(*listed)))),
+        key=lambda pair: -pair[0].likely_us - pair[0].host_us,
     )
+    items = tuple(item for item, _ in ranked)
     low, high = (sum(item.saved_us[end] for item in items) for end in (0, 1))
     likely_us, host_us = sum(item.likely_us for item in items), sum(item.host_us for item in items)
     total = Total(saved_us=(low, high), likely_us=likely_us, host_us=host_us, step_pct=costs.pct(low, high))
-    return tuple(items), total
+    return items, total, tuple(pool for _, pool in ranked)
 
 
 class _PlanPolicy:

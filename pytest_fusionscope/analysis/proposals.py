@@ -77,6 +77,9 @@ class Proposal:
     keeps_one: bool = False
     # How the rules drew it in its block. Only a proposal to build a kernel is drawn.
     candidate: Candidate = _NOT_DRAWN
+    # Its kernels in their block's graph. A loop lies in no one block.
+    graph: Graph | None = None
+    members: Members = ()
 
 
 def draft_at(view: BlockView, site: Members) -> Draft:
@@ -115,6 +118,8 @@ def removal_at(
         partial(outline_at, graph, site, tuple(draft.conditions)),
         follows or bool(facts and facts.backward),
         keeps_one,
+        graph=graph,
+        members=site,
     )
 
 
@@ -144,6 +149,8 @@ def fusion_at(
         outline,
         follows,
         candidate=candidate,
+        graph=view.graph,
+        members=site,
     )
 
 

@@ -14,16 +14,19 @@ if TYPE_CHECKING:
     from pytest_fusionscope.api.combinations import combine
     from pytest_fusionscope.api.recordings import record_dataflow
     from pytest_fusionscope.api.reviews import review
-    from pytest_fusionscope.api.stand_ins import install_stand_ins
+    from pytest_fusionscope.api.stand_ins import import_vendor, install_stand_ins
+    from pytest_fusionscope.api.tasks import write_tasks
 else:
     _MODULES = {
         "analyze": "analyses",
         "collect": "collecting",
         "combine": "combinations",
+        "import_vendor": "stand_ins",
         "install_stand_ins": "stand_ins",
         "load": "captures",
         "record_dataflow": "recordings",
         "review": "reviews",
+        "write_tasks": "tasks",
     }
 
     def __getattr__(name):
@@ -35,4 +38,14 @@ else:
         return __all__
 
 
-__all__ = ["analyze", "collect", "combine", "install_stand_ins", "load", "record_dataflow", "review"]
+__all__ = [
+    "analyze",
+    "collect",
+    "combine",
+    "import_vendor",
+    "install_stand_ins",
+    "load",
+    "record_dataflow",
+    "review",
+    "write_tasks",
+]

@@ -29,7 +29,23 @@ def torch_device(name: str | None) -> Device:
         ) from error
 
 
-def _import_torch() -> Any:
+def current_device(name: str) -> str:
+    """Check that it can be used, and make it the device on which events are recorded."""
+    kind, _, index = name.partition(":")
+    if not name:
+        raise FusionscopeError("name a device, such as npu, cuda or cpu")
+    torch = _import_torch("a task", "record")
+    _chosen(torch, name, has_torch_npu=kind == "npu" and _register_npu(required=True))
+    try:
+        torch.empty(1, device=name)
+        if index and kind != "cpu":
+            getattr(torch, kind).set_device(name)
+    except Exception as error:  # drivers fail in many ways
+        raise FusionscopeError(f"cannot use {name}: {_causes(error)}") from error
+    return name
+
+
+def _import_torch(user: str = "the probe", extra: str = "probe") -> Any:
     """torch would load torch_npu itself, and a broken one would then take every device with it."""
     before = os.environ.get(_AUTOLOAD)
     os.environ[_AUTOLOAD] = "0"
@@ -38,7 +54,7 @@ def _import_torch() -> Any:
     except Exception as error:  # native libraries fail in many ways
         if _is_absent(error, "torch"):
             raise FusionscopeError(
-                "the probe needs torch: install this package with its `probe` extra"
+                f"{user} needs torch: install this package with its `{extra}` extra"
             ) from error
         raise FusionscopeError(f"torch does not import: {_causes(error)}") from error
     finally:

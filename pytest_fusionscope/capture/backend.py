@@ -56,6 +56,8 @@ class Backend(ABC):
     composed: Entries = ()
     # The oldest release that runs a torch._foreach call as one kernel.
     foreach_since: Release | None = None
+    # The vendor's packages that its snippets call. The first registers the operators.
+    libraries: tuple[str, ...] = ()
 
     @abstractmethod
     def sources_in(self, folder: Path, files: list[Path], readers: Sequence[CaptureReader]) -> list[Source]:

@@ -161,7 +161,7 @@ class Draft:
 
     def _check_what_runs_once(self) -> None:
         """What it makes from a tensor is kept, and does not follow that tensor afterwards."""
-        names = _variables("\n".join(self._setup), ast.Load)
+        names = variables("\n".join(self._setup), ast.Load)
         for name, source in self._takes.items():
             if name not in names or name in self._gives or isinstance(source, Recorded):
                 continue
@@ -203,11 +203,11 @@ class Draft:
     def finished(self, *lines: str) -> Snippet:
         self._check_what_runs_once()
         code = "\n".join(filter(None, (*lines, *self._endings)))
-        self._check_writes_in_place(_variables(code, ast.Store))
+        self._check_writes_in_place(variables(code, ast.Store))
         casts = (
             f"# {name} is {dtype}, as the Cast before these kernels gives it. Keep that Cast.\n"
             for name, dtype in self._cast_before.items()
-            if name in _variables(code, ast.Load)
+            if name in variables(code, ast.Load)
         )
         code = "".join(casts) + _wrapped(code)
         setup, definitions = _wrapped("\n".join(self._setup)), tuple(self._definitions)
@@ -223,7 +223,7 @@ def _is_read_by_others(old: View, result: View) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _variables(code: str, use: type[ast.expr_context]) -> frozenset[str]:
+def variables(code: str, use: type[ast.expr_context]) -> frozenset[str]:
     """Those that it reads, or those that it assigns. `x += y` assigns nothing."""
     nodes = list(ast.walk(ast.parse(code)))
     updated = [node.target for node in nodes if isinstance(node, ast.AugAssign)]

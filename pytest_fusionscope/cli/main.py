@@ -65,6 +65,11 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("-o", "--out", type=Path, default=Path("test_fusion_claims.py"), metavar="FILE")
     sub.add_argument("--force", action="store_true", help="overwrite the file if it exists")
 
+    sub = command("tasks", "tasking:tasks", "write a program with tests for each item of the plan")
+    sub.add_argument("path", type=Path, help=_PATH_HELP)
+    add_options(sub.add_argument, OPTIONS)
+    sub.add_argument("--out", type=Path, default=Path("tasks"), metavar="DIR", help="default: tasks")
+
     sub = command("review", "reviewing:review", "judge the fusions between two arms")
     sub.add_argument("before", type=Path, help="a capture, or a folder of repeats")
     sub.add_argument("after", type=Path, help="a capture, or a folder of repeats")

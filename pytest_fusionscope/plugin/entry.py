@@ -9,12 +9,13 @@ import pytest
 
 from pytest_fusionscope.api.options import OPTIONS, PYTEST_PREFIX, add_options
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.plugin import markers
+from pytest_fusionscope.plugin import markers, task_notes
 from pytest_fusionscope.plugin.failures import as_failure
 from pytest_fusionscope.plugin.no_skips import NoSkips
 
 if TYPE_CHECKING:
     from pytest_fusionscope.api.profile import Profile
+    from pytest_fusionscope.api.tasks import TaskChecks
     from pytest_fusionscope.contracts.abi import AbiChecks
     from pytest_fusionscope.contracts.numerics import NumericsChecks
     from pytest_fusionscope.contracts.tiling import TilingChecks
@@ -39,6 +40,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="write verdict and guard records instead of checking them",
     )
     add("--fusion-require", action="store_true", help="fail every fusion test that would be skipped")
+    add("--fusion-device", metavar="DEVICE", help="check and time tasks on npu, cuda or cpu, with any :index")
     add_options(add, OPTIONS, PYTEST_PREFIX)
 
 
@@ -47,6 +49,13 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", line)
     if config.getoption("fusion_require"):
         config.pluginmanager.register(NoSkips(), "fusionscope-require")
+    if (device := config.getoption("fusion_device")) is not None:
+        from pytest_fusionscope.api.tasks import checked_device
+
+        try:
+            checked_device(device)
+        except FusionscopeError as error:
+            raise pytest.UsageError(f"--fusion-device: {error}") from error
     if config.getoption("fusion_profile") is None:
         for flag in ("out", "update"):
             if config.getoption(f"fusion_{flag}"):
@@ -71,6 +80,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if _SESSION not in item.config.stash and any(map(item.get_closest_marker, markers.CLAIMS)):
         pytest.skip(_NO_PROFILE)
+
+
+def pytest_terminal_summary(terminalreporter: object) -> None:
+    task_notes.summarise(terminalreporter)
 
 
 @pytest.fixture(scope="session")
@@ -155,6 +168,17 @@ def fusion_numerics(request: pytest.FixtureRequest) -> NumericsChecks:
     from pytest_fusionscope.contracts.numerics import NumericsChecks
 
     return NumericsChecks(lambda report: request.node.add_report_section("call", "numerics", f"{report}\n"))
+
+
+@pytest.fixture
+def fusion_task(request: pytest.FixtureRequest) -> TaskChecks:
+    """Check and time a task's candidate against its reference, on --fusion-device."""
+    from pytest_fusionscope.api.tasks import task_checks
+
+    def tell(text: str) -> None:
+        request.node.user_properties.append((task_notes.PROPERTY, text))
+
+    return task_checks(request.config.getoption("fusion_device"), tell, pytest.skip)
 
 
 @pytest.fixture

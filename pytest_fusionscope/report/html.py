@@ -18,6 +18,7 @@ from pytest_fusionscope.report.operator_text import operator_lines
 from pytest_fusionscope.report.ranks import group_views, lead_sentence, shared_faults
 from pytest_fusionscope.report.strips import block_strips, colour, item_strips
 from pytest_fusionscope.review.results import Comparison
+from pytest_fusionscope.tasks.names import task_files
 
 _MAX_ITEMS = 50
 # A block stays unfolded if it is among this many heaviest, and has this share of the compute.
@@ -46,6 +47,7 @@ def _environment() -> Any:
         "quote": quote,
     }
     environment.globals["say"] = plan_text
+    environment.globals["task_files"] = task_files
     return environment
 
 

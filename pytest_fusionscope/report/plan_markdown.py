@@ -14,6 +14,7 @@ from pytest_fusionscope.report.formatting import TimeUnit, counted
 from pytest_fusionscope.report.hazards import Hazards
 from pytest_fusionscope.report.operator_text import operator_lines
 from pytest_fusionscope.report.ranks import few, group_views, lead_sentence, shared_faults
+from pytest_fusionscope.tasks.names import task_files
 
 _MAX_ITEMS, _MAX_ITEMS_A_GROUP, _MAX_GROUPS, _MAX_LINES = 20, 5, 8, 5
 
@@ -78,13 +79,17 @@ def _some(lines: Sequence[str]) -> str:
 
 def _details(items: Sequence[Item]) -> Iterator[str]:
     hazards = Hazards(items)
-    for rank, item in enumerate(items, 1):
+    files = task_files(items)
+    if any(files):
+        yield say.TASKS_NOTE
+    for rank, (item, file) in enumerate(zip(items, files, strict=True), 1):
         yield f"**{rank}. {md.text(item.title)}**"
         place = say.code_place(item)
         yield md.bullets(
             [
                 f"Kernels: {say.where(item)}",
                 *[f"Edit: {place}"] * bool(place),
+                *([f"Task: {file}"] if file else []),
                 *(f"Check: {text}" for text in (*hazards.own(item), *hazards.pointer(item))),
             ]
         )

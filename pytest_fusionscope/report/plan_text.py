@@ -12,6 +12,7 @@ from pytest_fusionscope.base.text import printable
 from pytest_fusionscope.base.vocabulary import Bound, ItemKind
 from pytest_fusionscope.report.formatting import TimeUnit, counted, percent_span
 from pytest_fusionscope.report.hazards import Hazards
+from pytest_fusionscope.tasks.names import task_files
 
 _ROUGH, _REMOVAL = "durations", "removal"
 _US = TimeUnit("us", 1)
@@ -246,6 +247,11 @@ def kernel_share(kernel: TopKernel, unit: TimeUnit = _US) -> str:
     return f"{kernel.op} {kernel.compute_pct:.0f}% ({calls}, {unit.time(kernel.time_us)}{idle})"
 
 
+TASKS_NOTE = (
+    "`fusionscope tasks` on this capture writes each task: a program that tests and times the change."
+)
+
+
 def terminal_lines(capture: Analysis, most: int, *, brief: bool) -> Iterator[str]:
     if capture.step and capture.total:
         yield from map(printable, _lines(capture, capture.step, capture.total, most, brief))
@@ -256,11 +262,14 @@ def _lines(capture: Analysis, step: StepAccount, total: Total, most: int, brief:
     yield from filter(None, [recording_sentence(capture)])
     yield plan_heading(capture)
     hazards = Hazards(capture.plan[:most])
-    for rank, item in enumerate(capture.plan[:most], 1):
+    files = task_files(capture.plan[:most])
+    for rank, (item, file) in enumerate(zip(capture.plan, files, strict=False), 1):
         details = [saving(item), where(item), *(f"in {place}" for place in [code_place(item)] if place)]
         details += [f"- {text}" for text in (*hazards.own(item), *hazards.pointer(item))]
         if rank <= _SNIPPETS_SHOWN and not brief and item.kind is not ItemKind.BUILD:
             details += [f"| {line}" for line in item.snippet.splitlines()]
+        if file and not brief:
+            details.append(f"task: {file}")
         yield f"{rank:>3}. {item.kind}: {item.title}"
         yield from (f"     {line}" for line in details)
     if len(capture.plan) > most:
@@ -271,6 +280,8 @@ def _lines(capture: Analysis, step: StepAccount, total: Total, most: int, brief:
     yield from filter(None, [host_note(capture)])
     if brief:
         return
+    if any(files):
+        yield TASKS_NOTE
     if len(step.phases) > 1:
         yield "Phases:"
         yield from (f"  {phase.label}: {split(phase)}" for phase in step.phases)

@@ -27,7 +27,7 @@ def run(command, folder):
     return result.stdout
 
 
-@pytest.mark.parametrize(("name", "commands"), [("README.md", 2), ("docs/walkthrough.md", 13)])
+@pytest.mark.parametrize(("name", "commands"), [("README.md", 2), ("docs/walkthrough.md", 14)])
 def test_each_command_prints_what_the_page_shows(tmp_path, name, commands):
     folder, followed = tmp_path / "clone", 0
     shutil.copytree(DEMO, folder / "fixtures" / "demo")

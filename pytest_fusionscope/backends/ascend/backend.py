@@ -38,6 +38,7 @@ class Ascend(Backend):
     own_kernel = "your Triton or Ascend C kernel"
     decomposed, composed = DECOMPOSED, COMPOSED
     foreach_since = release("6.0.0")
+    libraries = ("torch_npu", "mindiesd", "mindspeed")
 
     def sources_in(self, folder: Path, files: list[Path], readers: Sequence[CaptureReader]) -> list[Source]:
         return discovery.runs_in(self, folder, files, readers)

@@ -44,6 +44,8 @@ class StandIn:
     differentiable: tuple[int, ...] = ()
     # The positions of the results that the derivative reads, or None for all.
     kept: tuple[int, ...] | None = None
+    # How often it has run, by which a benchmark knows that it would time one.
+    calls: int = 0
 
     @property
     def operator(self) -> Any:
@@ -161,6 +163,7 @@ def _named(entry: StandIn, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[
 
 
 def _compute(entry: StandIn, /, *args: Any, **kwargs: Any) -> Any:
+    entry.calls += 1
     named, declared = _named(entry, args, kwargs), entry.operator._schema.arguments
     by_position = [named[argument.name] for argument in declared if not argument.kwarg_only]
     by_name = {argument.name: named[argument.name] for argument in declared if argument.kwarg_only}
