@@ -10,11 +10,11 @@ from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 
-from live import keep_freed_memory
 from mutations import guard_fails
 
 from pytest_fusionscope.api import analyze, collect, review
 
+from live import keep_freed_memory
 from live_models import MODELS
 
 NAMES = ("gpt2", "llama", "bert, training")

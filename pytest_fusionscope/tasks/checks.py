@@ -25,7 +25,7 @@ Function = Callable[..., Any]
 # A check holds each element several times over, mostly in float64. Timing holds it once, with its gradient.
 _BYTES_TO_CHECK, _BYTES_TO_TIME = 96, 8
 # A CPU checks so many elements in some seconds. Hazards are dozens of checks.
-_QUICK_ON_A_CPU, _QUICK_FOR_HAZARDS = 2**25, 2**20
+_QUICK_ON_A_CPU, _QUICK_FOR_HAZARDS = 2**25, 2**19
 _ROUNDS = 31
 _MADE_UP = "The inputs are made up. If the model's obey a rule that these break, say so in CASES."
 
@@ -82,7 +82,7 @@ class TaskChecks:
     def _assert_near(self, candidate: Function, reference: Function, case: Case) -> None:
         __tracebackhide__ = True
         self._skip_unless_runnable(reference=reference, candidate=candidate)
-        case = self._fitting(reference, case, hazards=False)
+        case = self._fitting(reference, case)
         got, wanted = (
             [each.cpu() for each in tree_leaves(function(*case.tensors(self._device or "cpu")))]
             for function in (candidate, reference)
@@ -99,9 +99,18 @@ class TaskChecks:
         self._assert_close(candidate, reference, case, in_place=in_place)
 
     def assert_hazards(self, candidate: Function, reference: Function, case: Case) -> None:
-        """On all the inputs that `assert_close` derives from a case."""
+        """On all the inputs that `assert_close` derives from a case. They are dozens, so it is made small."""
         __tracebackhide__ = True
-        self._assert_close(candidate, reference, case, hazards=True)
+        self._skip_unless_runnable(reference=reference, candidate=candidate)
+        small = shrunk(reference, case, most_effort=_QUICK_FOR_HAZARDS, most_elements=_QUICK_FOR_HAZARDS).case
+        try:
+            candidate(*small.tensors(self._device or "cpu"))
+        except Exception:  # it takes only the model's widths, as it may
+            small = self._fitting(reference, case, _QUICK_FOR_HAZARDS)
+        else:
+            if small is not case:
+                self._tell(f"the hazards were derived from a smaller case, {small}")
+        self._assert_close(candidate, reference, small, hazards=True)
 
     def _assert_close(
         self,
@@ -114,7 +123,7 @@ class TaskChecks:
     ) -> None:
         __tracebackhide__ = True
         self._skip_unless_runnable(reference=reference, candidate=candidate)
-        inputs = self._fitting(reference, case, hazards=hazards).tensors(self._device or "cpu")
+        inputs = (case if hazards else self._fitting(reference, case)).tensors(self._device or "cpu")
         if in_place:
             candidate, reference = _on_copies(candidate), _on_copies(reference)
         try:
@@ -134,10 +143,10 @@ class TaskChecks:
                     f"the {name} calls the vendor's real package, so name its device with --fusion-device"
                 )
 
-    def _fitting(self, reference: Function, case: Case, *, hazards: bool) -> Case:
+    def _fitting(self, reference: Function, case: Case, most_effort: float | None = None) -> Case:
         """The float64 reference runs on the CPU whatever the device is."""
         most_elements = (memory.free_bytes(None) or math.inf) / 2 / _BYTES_TO_CHECK
-        most_effort = _QUICK_FOR_HAZARDS if hazards else math.inf if self._device else _QUICK_ON_A_CPU
+        most_effort = most_effort or (_QUICK_ON_A_CPU if self._device in (None, "cpu") else math.inf)
         work = shrunk(reference, case, most_effort=most_effort, most_elements=most_elements)
         if work.elements > most_elements:
             self._skip(f"the case {case} does not fit this machine's memory, and we found no smaller one")
