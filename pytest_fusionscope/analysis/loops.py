@@ -13,6 +13,7 @@ import numpy as np
 
 from pytest_fusionscope.analysis.foreach import FOREACH, from_kernels, from_recording
 from pytest_fusionscope.analysis.proposals import Edit, Outline, Proposal, removal
+from pytest_fusionscope.analysis.stalls import SYNCS
 from pytest_fusionscope.base.vocabulary import Evidence, ItemKind
 from pytest_fusionscope.benefit.estimates import Estimate, batched
 from pytest_fusionscope.capture.families import in_families
@@ -29,8 +30,6 @@ from pytest_fusionscope.dataflow.recording.explaining import Explainer
 _LONGEST_BODY = 24
 _LEAST_TURNS = 4
 _MOSTLY_A_LAUNCH_US = 20.0
-# Their result's size is data, so the host must wait for it before it can go on.
-_SYNCS = frozenset({"nonzero", "maskedselect"})
 SUM_OF_NORMS = Edit(
     ItemKind.CALL,
     "Replace the loop over gradient norms with torch._foreach_norm",
@@ -44,13 +43,13 @@ def loop_proposals(capture: Capture, explainer: Explainer | None) -> Iterator[Pr
     if capture.backend.is_the_host:  # there a _foreach call loops over its tensors too
         return
     stems = [stem(op) for op in capture.op.values]
-    if _SYNCS.isdisjoint(stems) and not capture.trains:
+    if SYNCS.isdisjoint(stems) and not capture.trains:
         return
     rows = capture.critical.rows
     # A loop's body holds only these, so the rest of the capture need not be searched.
     small = (
         capture.op.where(name in FOREACH for name in stems)
-        if _SYNCS.isdisjoint(stems)
+        if SYNCS.isdisjoint(stems)
         else ~capture.communication
     )
     kept = np.flatnonzero(small[rows])
@@ -74,7 +73,7 @@ def loop_proposals(capture: Capture, explainer: Explainer | None) -> Iterator[Pr
     for runs in loops.values():
         body = [stems[code] for code in capture.op.codes[runs[0][0]].tolist()]
         try:
-            if not _SYNCS.isdisjoint(body):
+            if not SYNCS.isdisjoint(body):
                 yield from _sync(capture, runs, body, explainer)
             else:
                 yield from _over_tensors(capture, runs, body, explainer)
@@ -88,7 +87,7 @@ def _turns(capture: Capture, rows: Integers, period: int) -> Integers:
     A turn over a list starts at a tensor, and keeps to that tensor's shape.
     """
     cuts = [rows[at : len(rows) - (len(rows) - at) % period].reshape(-1, period) for at in range(period)]
-    if period == 1 or any(stem(capture.op[row]) in _SYNCS for row in rows[:period].tolist()):
+    if period == 1 or any(stem(capture.op[row]) in SYNCS for row in rows[:period].tolist()):
         return cuts[0]
     shapes = {row: _largest_input(capture, row) for row in rows.tolist()}
 
@@ -140,7 +139,7 @@ def _sync(
 ) -> Iterator[Proposal]:
     """Only a loop that does little else: beside a Cube, the sync is the lesser part of each turn."""
     turns = np.concatenate(runs)
-    shapes = capture.table.text("input_shapes").codes[turns[:, [name in _SYNCS for name in body]]]
+    shapes = capture.table.text("input_shapes").codes[turns[:, [name in SYNCS for name in body]]]
     has_cube = in_families(capture.family.take(turns[0]), *CUBE_FAMILIES, *HARD_ANCHORS).any()
     # Tests of different sizes cannot be stacked.
     if has_cube or shapes.shape[1] > 1 or (shapes != shapes[0]).any():

@@ -22,9 +22,10 @@ from pytest_fusionscope.analysis.phases import block_labels, by_block, passes
 from pytest_fusionscope.analysis.plan import plan_of
 from pytest_fusionscope.analysis.recordings import part_of
 from pytest_fusionscope.analysis.results import Analysis, BlockPlan, qualification_of
-from pytest_fusionscope.analysis.step_account import StepAccount, account, peer_waits, top_kernels
+from pytest_fusionscope.analysis.step_account import StepAccount, account, top_kernels
 from pytest_fusionscope.analysis.tables import tables_of
 from pytest_fusionscope.analysis.unknowns import unknown_operators
+from pytest_fusionscope.analysis.waits import peer_waits
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.progress import Progress, silent
 from pytest_fusionscope.base.settings import Settings

@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from pytest_fusionscope.analysis.stalls import LONGEST_LAUNCH_US, Stall, stalls_of
+from pytest_fusionscope.analysis.waits import peer_waits
 from pytest_fusionscope.base.collected import collected_beside
-from pytest_fusionscope.base.vocabulary import Bound, OpFamily
+from pytest_fusionscope.base.vocabulary import Bound
 from pytest_fusionscope.capture.counters import BUSY_PIPE
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Integers, Labels, Mask
 from pytest_fusionscope.capture.timeline import Cover
-from pytest_fusionscope.catalogue.kernel_types import LISTED
-from pytest_fusionscope.catalogue.name_parts import mentions
-from pytest_fusionscope.catalogue.operators import stem
 
-_POINT_TO_POINT = re.compile(r"send|recv|receive|barrier", re.IGNORECASE)
-_PRODUCTS = [stem(entry.name) for entry in LISTED[OpFamily.MATMUL]]
-# A kernel that also communicates is mostly waiting if it takes this many times as long as any like it.
-_WAITING_FACTOR = 10
-# A longer gap is a dataloader, a compile or other work on the host, which no fusion removes.
-_LONGEST_LAUNCH_US = 1000.0
 _WAIT_NS = 20_000
 _TOP_KERNELS = 10
 # Under this, a kernel's pipes are idle because it is mostly a launch.
@@ -53,6 +45,14 @@ class Phase:
 
 
 @dataclass(frozen=True)
+class Collective:
+    op: str
+    row: int
+    # Of this one launch, with nothing else running.
+    exposed_us: float
+
+
+@dataclass(frozen=True)
 class StepAccount(Phase):
     count: int
     # False where the capture has no step ids, so that what repeats is its steps, or else all of it is one.
@@ -62,6 +62,12 @@ class StepAccount(Phase):
     phases: tuple[Phase, ...]
     # The median of steps that `collect` ran without the profiler. None for a capture that it did not make.
     unprofiled_us: float | None = None
+    # The largest gaps, waits and fallbacks, by their time.
+    stalls: tuple[Stall, ...] = ()
+    # Most of its kernels are launched by a graph, and not one by one.
+    in_graph: bool = False
+    # The collective that compute waits for longest, outside `peer_wait_us`.
+    longest_collective: Collective | None = None
 
     @property
     def own_period_us(self) -> float:
@@ -79,21 +85,6 @@ class TopKernel:
     compute_pct: float
     # True for a large kernel on which no pipe is busy half the time. None without counters.
     no_pipe_busy: bool | None
-
-
-def peer_waits(capture: Capture) -> Mask:
-    op, duration = capture.op, capture.duration_us
-    waits = capture.communication & op.where(bool(_POINT_TO_POINT.search(name)) for name in op.values)
-    fused = capture.in_families(OpFamily.FUSED_COMMUNICATION)
-    longest_plain = duration[~fused & ~capture.communication].max(initial=0) if fused.any() else 0
-    for code in np.unique(op.codes[fused]).tolist():
-        own = op.codes == code
-        usual = np.quantile(duration[own], 0.5, method="lower")
-        # One that only moves data may wait in every step, and then no launch of its own is usual.
-        if longest_plain and not mentions(op.values[code], *_PRODUCTS):
-            usual = min(usual, longest_plain)
-        waits |= own & (duration > _WAITING_FACTOR * usual)
-    return waits
 
 
 def account(capture: Capture, phase: Labels) -> StepAccount:
@@ -143,7 +134,21 @@ def account(capture: Capture, phase: Labels) -> StepAccount:
         wait_us,
         tuple(phases),
         float(np.median(collected.unprofiled_us)) if collected and collected.unprofiled_us else None,
+        stalls_of(capture, sum(totals) - wait_us),
+        bool(capture.backend.in_graph(capture)[rows].mean() > 0.5),
+        _longest_collective(capture, waits),
     )
+
+
+def _longest_collective(capture: Capture, waits: Mask) -> Collective | None:
+    if not len(rows := np.flatnonzero(capture.warm & capture.communication & ~capture.repeated & ~waits)):
+        return None
+    start, end, compute = capture.table.start_ns, capture.end_ns, capture.critical.rows
+    exposed_ns = (
+        end[rows] - start[rows] - Cover(start[compute], end[compute]).overlap_ns(start[rows], end[rows])
+    )
+    at = rows[exposed_ns.argmax()]
+    return Collective(capture.op[at], int(capture.table.row[at]), float(exposed_ns.max()) / 1000)
 
 
 class _Pauses(NamedTuple):
@@ -171,7 +176,7 @@ def launch_gaps_us(capture: Capture) -> np.ndarray:
     same_step = (numbers[first + 1 :] == numbers[first:-1]) & capture.warm[first + 1 :]
     np.divide(gaps, 1000, out=idle[first + 1 :], where=same_step & (gaps > 0))
     del gaps  # as large as a column of the capture
-    if (stalls := idle > _LONGEST_LAUNCH_US).any():
+    if (stalls := idle > LONGEST_LAUNCH_US).any():
         launches = idle[(idle > 0) & ~stalls]
         idle[stalls] = np.median(launches, overwrite_input=True) if len(launches) else 0.0
     return idle

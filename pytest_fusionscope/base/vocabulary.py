@@ -40,6 +40,12 @@ class OpFamily(TextEnum):
     UNKNOWN = "unknown"
 
 
+class StallKind(TextEnum):
+    IDLE = "idle"
+    WAIT = "wait"
+    CPU_FALLBACK = "cpu-fallback"
+
+
 class Evidence(TextEnum):
     """What shows that one kernel feeds another, from the strongest to the weakest."""
 

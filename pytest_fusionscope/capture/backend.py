@@ -12,7 +12,7 @@ from pytest_fusionscope.base.progress import Progress
 from pytest_fusionscope.base.vocabulary import Chip
 from pytest_fusionscope.capture.counters import Counters, no_counters
 from pytest_fusionscope.capture.sources import Source
-from pytest_fusionscope.capture.table import Integers, rows_as_text
+from pytest_fusionscope.capture.table import Integers, Mask, rows_as_text
 from pytest_fusionscope.catalogue.extension_types import CaptureReader
 from pytest_fusionscope.catalogue.extensions import Catalogue
 from pytest_fusionscope.catalogue.ready_made import Entries
@@ -35,6 +35,14 @@ class Launch(NamedTuple):
     is_inserted: bool = False
     # torch.compile made it, from operators that its name does not list.
     is_compiled: bool = False
+
+
+class Fallback(NamedTuple):
+    """The launches that run on a slow, general processor for want of a kernel."""
+
+    rows: Mask
+    unit: str
+    advice: str
 
 
 class Backend(ABC):
@@ -88,6 +96,14 @@ class Backend(ABC):
 
     def counters(self, capture: Capture, rows: Integers) -> Counters:
         return no_counters(capture.duration_us[rows])
+
+    def in_graph(self, capture: Capture) -> Mask:
+        """The kernels that a graph launched."""
+        graph = capture.table.text("graph")
+        return graph.where(map(bool, graph.values))
+
+    def fallback(self, capture: Capture) -> Fallback | None:
+        return None
 
     def chips(self, capture: Capture) -> tuple[Chip, ...]:
         """Those that it may have run on, the likeliest first. Empty where nothing says."""

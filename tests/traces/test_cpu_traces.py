@@ -69,7 +69,10 @@ def test_the_kernels_are_the_recorders_operators_and_the_rules_give_their_result
     recorded = [
         operator for operator in observed.operators if operator.short_name not in ("scalar_tensor", "copy")
     ]
-    names = {row: name.removeprefix("aten::").strip("_") for row, name in enumerate(capture.frame["name"])}
+    names = {
+        row: name.split()[0].removeprefix("aten::").strip("_")
+        for row, name in enumerate(capture.frame["name"])
+    }
     rows = [row for row, name in names.items() if name != "copy"]
     assert [names[row] for row in rows] == [operator.short_name for operator in recorded]
     given = [(capture.tensors(row)[1], operator) for row, operator in zip(rows, recorded, strict=True)]

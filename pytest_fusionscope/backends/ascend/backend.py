@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -18,18 +19,20 @@ from pytest_fusionscope.backends.ascend.loading import is_database, load_source
 from pytest_fusionscope.base.origins import Origin
 from pytest_fusionscope.base.progress import Progress
 from pytest_fusionscope.base.vocabulary import Chip
-from pytest_fusionscope.capture.backend import Backend, Launch
+from pytest_fusionscope.capture.backend import Backend, Fallback, Launch
 from pytest_fusionscope.capture.counters import Counters
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.sources import Source
-from pytest_fusionscope.capture.table import Integers, rows_as_text
+from pytest_fusionscope.capture.table import Integers, Mask, rows_as_text
 from pytest_fusionscope.catalogue.extension_types import CaptureReader
 from pytest_fusionscope.catalogue.extensions import Catalogue
 from pytest_fusionscope.catalogue.recorded import Recorded
 from pytest_fusionscope.catalogue.snippets import Draft
 
 _PLAIN_FORMATS = ("ND", "NCHW", "NHWC", "NCL", "NCDHW")
+# A Model ID of 4294967295 says that there is no graph, and a spreadsheet may write it as 4.29E+09.
+_GRAPH_ID = re.compile(r"\d{1,9}([.,]0+)?")
 
 
 class Ascend(Backend):
@@ -66,6 +69,18 @@ class Ascend(Backend):
 
     def counters(self, capture: Capture, rows: Integers) -> Counters:
         return counters_at(capture.table, capture.impossible, rows)
+
+    def in_graph(self, capture: Capture) -> Mask:
+        graph = capture.table.text("graph")
+        return graph.where(bool(_GRAPH_ID.fullmatch(value)) for value in graph.values)
+
+    def fallback(self, capture: Capture) -> Fallback:
+        core = capture.table.text("core")
+        return Fallback(
+            core.where(value.upper() == "AI_CPU" for value in core.values),
+            "the AI CPU",
+            "The AI cores may lack a kernel for that dtype. Try another, or keep it out of the step.",
+        )
 
     def chips(self, capture: Capture) -> tuple[Chip, ...]:
         return detect_chips(capture)

@@ -21,6 +21,7 @@ class Kernels(NamedTuple):
     operator: Integers
     # Its call launched a longer kernel too, which stands for the operator.
     is_helper: Mask
+    is_replayed: Mask
 
 
 def on_the_cpu(trace: Trace) -> Kernels:
@@ -33,7 +34,8 @@ def on_the_cpu(trace: Trace) -> Kernels:
     others = _between(regions, operators).joined(events[Role.COLLECTIVE])
     kernels = operators.joined(others)
     operator = np.append(operators.what, np.full(len(others.what), -1))
-    return Kernels(kernels, kernels, operator, np.zeros(len(operator), bool))
+    none = np.zeros(len(operator), bool)
+    return Kernels(kernels, kernels, operator, none, none)
 
 
 def _between(regions: Events, operators: Events) -> Events:
@@ -62,7 +64,8 @@ def on_the_device(trace: Trace) -> Kernels:
     crosses = [event.name.startswith(("Memcpy HtoD", "Memcpy DtoH")) for event in trace.descriptions]
     has_none = is_replayed | np.array(crosses)[kernels.what]
     call, operator = np.where(has_none, -1, call), np.where(has_none, -1, operator)
-    return Kernels(kernels, launches, operator, _are_helpers(kernels, call, operator, kind == "kernel"))
+    is_helper = _are_helpers(kernels, call, operator, kind == "kernel")
+    return Kernels(kernels, launches, operator, is_helper, is_replayed & (place >= 0))
 
 
 def _operators_of(trace: Trace, launches: Events) -> tuple[Integers, Integers]:

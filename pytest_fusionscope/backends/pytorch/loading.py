@@ -117,6 +117,7 @@ def _table(
         ("cpu" if is_cpu else device_kind(described[code]) for code in used.tolist()), what
     )
     texts["stream"] = Labels.of((str(tid).removeprefix("stream ") for _, tid in trace.lanes), lane)
+    texts["graph"] = Labels(kernels.is_replayed[order].astype(np.int8), ["", "replayed"])
     texts["stack"] = stacks_of(trace, kernels).take(order)
     devices = [float(pid) if isinstance(pid, int) and not is_cpu else 0.0 for pid, _ in trace.lanes]
     numbers = {

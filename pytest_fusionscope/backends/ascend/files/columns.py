@@ -13,6 +13,7 @@ _TEXT = {
     "type": ("Type", "OP Type"),
     "core": ("Accelerator Core", "Task Type"),
     "stream": ("Stream ID",),
+    "graph": ("Model ID",),
     "input_shapes": ("Input Shapes",),
     "input_dtypes": ("Input Data Types",),
     "input_formats": ("Input Formats",),

@@ -39,7 +39,7 @@ _METRICS = {
 }
 _NOT_KERNELS = frozenset({"WRITE_BACK", "INVALID", "HCCL_AI_CPU"})
 _TASK_FIELDS = ("deviceId", "startNs", "endNs", "globalTaskId", "connectionId", "streamId")
-_WIDTH = len(_TASK_FIELDS) + 1 + len(_TEXT_FIELDS)
+_WIDTH = len(_TASK_FIELDS) + 2 + len(_TEXT_FIELDS)
 # No real id is this negative: one stands for NULL, and one for the core that a collective's row lacks.
 _NULL, _COLLECTIVE_CORE = -(2**62), 1 - 2**62
 
@@ -94,11 +94,13 @@ def read_database(path: Path) -> KernelTable:
         if not len(rows):
             raise FusionscopeError(f"{path}: it holds no kernel rows; profile a step that runs on the NPU")
         order = np.lexsort((rows[:, 1], rows[:, 0]))
-        device, start_ns, end, task, connection, stream, block_dim, *ids = (each[order] for each in rows.T)
+        device, start_ns, end, task, connection, stream, graph, block_dim, *ids = (
+            each[order] for each in rows.T
+        )
         duration_us = (end - start_ns) / 1000
         if (duration_us < 0).any():
             raise FusionscopeError(f"{path}: TASK row {duration_us.argmin()} has a negative duration")
-        texts = {"stream": _labels(stream, lambda number: "" if number == _NULL else str(number))}
+        texts = {"stream": _labels(stream, _as_text), "graph": _labels(graph, _as_text)}
         texts |= {column: _labels(each, db.text) for column, each in zip(_TEXT_FIELDS, ids, strict=True)}
         return KernelTable(
             np.arange(len(rows)),
@@ -113,6 +115,10 @@ def read_database(path: Path) -> KernelTable:
             },
             database_chip=_chip(db),
         )
+
+
+def _as_text(number: int) -> str:
+    return "" if number == _NULL else str(number)
 
 
 def _labels(numbers: Integers, text: Callable[[int], str]) -> Labels:
@@ -135,7 +141,7 @@ def _chip(db: Database) -> str:
 
 
 def _tasks(db: Database, table: str) -> Integers:
-    """A row for each launch: `_TASK_FIELDS`, the block count, and the string ids of `_TEXT_FIELDS`."""
+    """A row for each launch: `_TASK_FIELDS`, the graph, the block count, and the string ids of `_TEXT_FIELDS`."""
     fields = db.fields(table)
     if not fields:
         return np.empty((0, _WIDTH), np.int64)
@@ -148,7 +154,7 @@ def _tasks(db: Database, table: str) -> Integers:
     is_piece = core.where(each == "COMMUNICATION" for each in core.values)
     is_piece &= ~name.where(each.endswith("AivKernel") for each in name.values)
     info = info[~is_piece & ~core.where(each in _NOT_KERNELS for each in core.values)]
-    tasks = db.integers("TASK", *_TASK_FIELDS)
+    tasks = db.integers("TASK", *_TASK_FIELDS, "modelId" if "modelId" in db.fields("TASK") else "NULL")
     places = _found_at(info[:, 0], tasks[:, 3])
     return _with_times(np.hstack((tasks[places >= 0], info[places[places >= 0], 1:])))
 
@@ -158,7 +164,7 @@ def _collectives(db: Database, only_device: int) -> Integers:
     if not fields:
         return np.empty((0, _WIDTH), np.int64)
     device = "deviceId" if "deviceId" in fields else only_device
-    timing = (device, "startNs", "endNs", "NULL", "connectionId", "NULL", 0)
+    timing = (device, "startNs", "endNs", "NULL", "connectionId", "NULL", "NULL", 0)
     return _with_times(
         db.integers("COMMUNICATION_OP", *timing, "opName", "opType", _COLLECTIVE_CORE, *["NULL"] * 6)
     )

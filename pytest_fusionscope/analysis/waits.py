@@ -1,0 +1,114 @@
+"""Which launches mostly wait for peers. Their time is no work of this device, so no share counts it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from enum import IntEnum
+
+import numpy as np
+
+from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.table import Integers, Mask
+from pytest_fusionscope.catalogue.kernel_types import LISTED
+from pytest_fusionscope.catalogue.name_parts import mentions
+from pytest_fusionscope.catalogue.operators import stem
+
+_POINT_TO_POINT = re.compile(r"send|recv|receive|barrier", re.IGNORECASE)
+_PRODUCTS = [stem(entry.name) for entry in LISTED[OpFamily.MATMUL]]
+# A launch is mostly waiting if it takes this many times as long as its like.
+_WAITING_FACTOR = 10
+# The same, where nothing shows that two launches are of one size.
+_UNLIKE_FACTOR = 100
+# A step has only just begun while less than this share of its compute has run.
+_OPENING = 0.02
+
+
+class Wait(IntEnum):
+    """What shows that a launch waits."""
+
+    NONE = 0
+    # A send, a receive or a barrier.
+    BY_NATURE = 1
+    # It takes far longer than its like.
+    STANDS_OUT = 2
+    # It only moves data, and takes far longer than any kernel that computes.
+    TOO_LONG = 3
+    # It is the step's first meeting of the ranks, and outlasts all of the step's compute.
+    OPENS_THE_STEP = 4
+
+
+def peer_waits(capture: Capture) -> Mask:
+    return np.asarray(wait_signs(capture) != Wait.NONE)
+
+
+def wait_signs(capture: Capture) -> Integers:
+    """A `Wait` for each row."""
+    op, signs = capture.op, np.zeros(capture.rows, np.int8)
+    for rows, sign in (*_fused_waits(capture), *_collective_waits(capture)):
+        signs[rows] = sign
+    by_nature = op.where(bool(_POINT_TO_POINT.search(name)) for name in op.values)
+    signs[capture.communication & by_nature] = Wait.BY_NATURE
+    # A collective's second row waits with it.
+    waits, twins = np.flatnonzero(signs), np.flatnonzero(capture.repeated)
+    if len(waits) and len(twins):
+        middle_ns = (capture.table.start_ns[twins] + capture.end_ns[twins]) // 2
+        latest = waits[np.maximum(np.searchsorted(capture.table.start_ns[waits], middle_ns) - 1, 0)]
+        inside = (capture.table.start_ns[latest] <= middle_ns) & (middle_ns <= capture.end_ns[latest])
+        signs[twins[inside]] = signs[latest[inside]]
+    return signs
+
+
+def _fused_waits(capture: Capture) -> Iterator[tuple[Integers, Wait]]:
+    """Among the kernels that both compute and communicate."""
+    op, duration = capture.op, capture.duration_us
+    fused = capture.in_families(OpFamily.FUSED_COMMUNICATION)
+    longest_plain = duration[~fused & ~capture.communication].max(initial=0) if fused.any() else 0
+    for code in np.unique(op.codes[fused]).tolist():
+        rows = np.flatnonzero(op.codes == code)
+        # One that only moves data may wait in every step, and then no launch of its own is usual.
+        if longest_plain and not mentions(op.values[code], *_PRODUCTS):
+            yield rows[duration[rows] > _WAITING_FACTOR * longest_plain], Wait.TOO_LONG
+        usual = np.quantile(duration[rows], 0.5, method="lower")
+        yield rows[duration[rows] > _WAITING_FACTOR * usual], Wait.STANDS_OUT
+
+
+def _collective_waits(capture: Capture) -> Iterator[tuple[Integers, Wait]]:
+    """A profiler gives no collective's size, so one that is merely long may be a large transfer."""
+    rows = np.flatnonzero(capture.warm & capture.communication & ~capture.repeated)
+    compute = capture.critical.rows
+    if not len(rows) or not len(compute):
+        return
+    before = np.searchsorted(compute, rows) - 1
+    yield _openers(capture, rows, before), Wait.OPENS_THE_STEP
+    yield _outliers(capture, rows[before >= 0], compute[before[before >= 0]]), Wait.STANDS_OUT
+
+
+def _outliers(capture: Capture, rows: Integers, previous: Integers) -> Integers:
+    """Collectives are alike if each is the n-th after a kernel of one operator and one shape."""
+    ordinal = np.arange(len(rows)) - np.searchsorted(previous, previous)
+    keys = np.column_stack((capture.op.codes[rows], capture.signatures.codes[previous], ordinal))
+    like = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
+    duration, counts = capture.duration_us[rows], np.bincount(like)
+    # The upper quartile, so that where large and small transfers take turns the large ones are usual.
+    usual = duration[np.lexsort((duration, like))][np.cumsum(counts) - counts + (counts - 1) * 3 // 4]
+    shapes = capture.table.text("input_shapes")
+    has_shapes = shapes.take(previous).where(map(bool, shapes.values))
+    return rows[has_shapes & (counts[like] > 2) & (duration > _WAITING_FACTOR * usual[like])]
+
+
+def _openers(capture: Capture, rows: Integers, before: Integers) -> Integers:
+    """Before a step has computed anything, it has little to send."""
+    compute, step, duration = capture.critical.rows, capture.steps.numbers, capture.duration_us
+    step_us = np.bincount(step[compute], duration[compute], len(capture.steps))
+    done_us = np.append(0, np.cumsum(duration[compute]))[before + 1]
+    done_us -= (np.cumsum(step_us) - step_us)[step[rows]]
+    firsts = np.unique(step[rows], return_index=True)[1]
+    whole_us = step_us[step[rows[firsts]]]
+    early = rows[firsts[(done_us[firsts] < _OPENING * whole_us) & (duration[rows[firsts]] > whole_us)]]
+    others = np.setdiff1d(rows, early)
+    longest_us = np.zeros(len(capture.op.values))
+    np.maximum.at(longest_us, capture.op.codes[others], duration[others])
+    usual_us = longest_us[capture.op.codes[early]]
+    return early[(usual_us > 0) & (duration[early] > _UNLIKE_FACTOR * usual_us)]
