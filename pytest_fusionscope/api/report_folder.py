@@ -19,6 +19,8 @@ Tell = Callable[[str], object]
 
 _TABLE, _RANKS = "fusion_scope.md", "fusion_ranks.json"
 _STAMP = re.compile(rb"<!-- written by fusionscope, digest (\w+) -->\n")
+_NOTE = "escalation.md"
+_OUR_NOTE = re.compile(rb"# \w+-defect: |No verdict of this review is a defect")
 _MAX_REPORT_BYTES = 2**30
 
 
@@ -41,6 +43,9 @@ def write_analysis(folder: Path, files: Mapping[str, str], ids: Iterable[str], t
 def write_review(folder: Path, files: Mapping[str, str]) -> list[Path]:
     reports = {folder / name: text for name, text in files.items()}
     write_together(reports)
+    # A note from an earlier review must not outlive its defect.
+    if (note := folder / _NOTE) not in reports and _OUR_NOTE.match(_content(note)):
+        note.unlink()
     return list(reports)
 
 
@@ -55,7 +60,7 @@ def analysis_reports(folder: Path, ids: Iterable[str] = ()) -> list[Path]:
 
 
 def review_reports(folder: Path) -> list[Path]:
-    names = ["fusion_review.json", "fusion_review.md", "fusion_review.html", "escalation.md"]
+    names = ["fusion_review.json", "fusion_review.md", "fusion_review.html", _NOTE]
     return [folder / name for name in names if os.path.isfile(folder / name)]
 
 

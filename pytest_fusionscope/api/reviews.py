@@ -101,8 +101,11 @@ class ReviewResult:
     def __repr__(self) -> str:
         return f"<review of {', '.join(each.title for each in self.reviews) or 'no fusion'}: {self.outcome}>"
 
+    def text(self, *, verbose: bool = False) -> str:
+        return comparison_text(self.report, verbose=verbose)
+
     def __str__(self) -> str:
-        return comparison_text(self.report)
+        return self.text()
 
     def _repr_html_(self) -> str:
         return in_a_frame(review_html(self.report))

@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     sub = command(
-        "init", "planning:init", "write a test file with a claim per unit and a guard per fused kernel"
+        "init", "planning:init", "write a test file with a claim per item and a guard per fused kernel"
     )
     sub.add_argument("path", type=Path, help=_PATH_HELP)
     add_options(sub.add_argument, OPTIONS)
@@ -73,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("review", "reviewing:review", "judge the fusions between two arms")
     sub.add_argument("before", type=Path, help="a capture, or a folder of repeats")
     sub.add_argument("after", type=Path, help="a capture, or a folder of repeats")
+    sub.add_argument("-v", "--verbose", action="store_true", help="print all the evidence")
     for arm in ("before", "after"):
         sub.add_argument(
             f"--{arm}",

@@ -34,11 +34,13 @@ def review(args: argparse.Namespace) -> int:
     if args.json:
         print_json_text(result.json_text())
         return exit_status(result.holds)
-    print(result)
+    print(result.text(verbose=args.verbose))
     if written:
         print(printable(f"wrote {len(written)} files in {args.out}; open {written[0]}"))
     elif result.escalation_note:
         print("--out DIR writes the escalation note for the kernel's author")
+    elif not (args.verbose or result.holds):
+        print("--verbose prints all the evidence")
     return exit_status(result.holds)
 
 

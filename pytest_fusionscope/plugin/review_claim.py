@@ -58,7 +58,7 @@ class ReviewClaim:
     def _fail(self, cause: str, claim: str) -> NoReturn:
         """The cause comes first, since pytest's summary shows one line."""
         __tracebackhide__ = True
-        raise AssertionError(f"{printable(cause)}\nclaim: {claim}\n{self._result}")
+        raise AssertionError(f"{printable(cause)}\nclaim: {claim}\n{self._result.text(verbose=True)}")
 
     def _assert_each(self, claim: str, fault: Callable[[Review], str | None]) -> None:
         __tracebackhide__ = True

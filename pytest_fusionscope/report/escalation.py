@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pytest_fusionscope.base.verdicts import ESCALATING
 from pytest_fusionscope.report.formatting import UNKNOWN, markdown_text, number
-from pytest_fusionscope.report.review_text import busy_rows, comparison_facts, review_facts
+from pytest_fusionscope.report.review_text import STATES, busy_rows, comparison_facts, review_facts
 from pytest_fusionscope.review.results import Comparison, Review
 
 
@@ -23,7 +23,7 @@ def _escalation(comparison: Comparison, review: Review) -> Iterator[str]:
     yield from (
         f"# {review.verdict}: {markdown_text(review.title)}",
         "",
-        f"{markdown_text(review.reason)}. State: {review.state}",
+        f"{markdown_text(review.reason)}. The measurement is {STATES[review.state]}.",
         "",
     )
     yield from (

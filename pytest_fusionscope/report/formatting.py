@@ -9,6 +9,13 @@ from typing import NamedTuple
 from pytest_fusionscope.base.text import printable
 
 UNKNOWN = "unknown"
+_BASES = {
+    "durations": "from durations and shapes",
+    "removal": "the kernels' own time",
+    "L0": "from the pipe counters (model L0)",
+    "L0+": "from the pipe counters (model L0+)",
+    "L1": "from the chip's peaks (model L1)",
+}
 _LONG_STEP_US = 20_000
 # A bracket makes a link only before another, and an underscore makes emphasis only at a word's edge.
 _MARKUP = re.compile(r"[\\`*|&~]|<(?![0-9])|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])")
@@ -53,6 +60,14 @@ class TimeUnit(NamedTuple):
 
     def span(self, ends_us: Sequence[float]) -> str:
         return f"{'-'.join(dict.fromkeys(map(self.bare, ends_us)))} {self.name}"
+
+
+US = TimeUnit("us", 1)
+
+
+def basis(model: str | None) -> str:
+    """What a benefit model's figures come from, for a reader who does not know its name."""
+    return _BASES.get(model or "", f"by the model {model}")
 
 
 def sentence(text: str) -> str:

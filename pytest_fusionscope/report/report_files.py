@@ -45,10 +45,11 @@ def _capture_files(capture: Analysis) -> dict[str, str]:
 
 
 def review_files(comparison: Comparison) -> dict[str, str]:
-    return {
+    files = {
         "fusion_review.html": review_html(comparison),
         "fusion_review.md": review_markdown(comparison),
         "fusion_review.json": document_text(comparison),
-        # Always written, so that a note from an earlier run cannot outlive its defect.
-        "escalation.md": escalation_note(comparison) or "No verdict of this review is a defect.\n",
     }
+    if note := escalation_note(comparison):
+        files["escalation.md"] = note
+    return files

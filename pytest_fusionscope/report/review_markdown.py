@@ -8,6 +8,7 @@ from pytest_fusionscope.report import markdown as md
 from pytest_fusionscope.report import review_summary as summary
 from pytest_fusionscope.report import review_text as say
 from pytest_fusionscope.report.formatting import counted, number, sentence, span
+from pytest_fusionscope.report.review_text import STATES
 from pytest_fusionscope.review.results import Comparison, Review
 
 _MAX_REVIEWS, _MAX_LINES = 15, 8
@@ -58,7 +59,7 @@ def _evidence(comparison: Comparison, reviews: list[Review]) -> Iterator[str]:
         yield md.bullets(
             [
                 f"{review.verdict}: {review.reason}",
-                f"measurement: {summary.STATES[review.state]}",
+                f"measurement: {STATES[review.state]}",
                 *(f"{label}: {text}" for label, text in say.review_facts(review)),
                 *(f"note: {note}" for note in review.notes),
                 *(f"suspect: {each}" for each in review.suspects),

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from pytest_fusionscope.base.verdicts import Outcome, State, Verdict, WorkStatus
+from pytest_fusionscope.base.verdicts import Outcome, Verdict, WorkStatus
 from pytest_fusionscope.report.review_text import NO_FUSION, claim_lines, headline, short_title
 from pytest_fusionscope.review.results import Comparison, Review
 
-STATES = {State.ACCEPTED: "acceptance-grade", State.EXPLORATORY: "exploratory"}
 _MEND = "Keep the idea and mend the kernel: escalation.md has the evidence for its author."
 _NEXT_STEPS = {
     Verdict.NOT_ENGAGED: "Make the fused kernel run at every site, then profile again.",

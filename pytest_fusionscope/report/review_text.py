@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pytest_fusionscope.base.text import printable
-from pytest_fusionscope.base.verdicts import Outcome, Verdict
-from pytest_fusionscope.report.formatting import UNKNOWN, number, span
+from pytest_fusionscope.base.verdicts import Outcome, State, Verdict, WorkStatus
+from pytest_fusionscope.report.formatting import UNKNOWN, US, basis, number, span
 from pytest_fusionscope.review.results import (
     PIPES,
     UNAVAILABLE,
@@ -20,7 +20,10 @@ from pytest_fusionscope.review.results import (
 NO_FUSION = "no fusion found: no kernels were replaced by others"
 _DRIFT_WORTH_SAYING_PCT = 2
 _MOST_NAMED = 10
-_OPERATORS_SHOWN = 5
+_OPERATORS_SHOWN, _OPERATORS_BRIEF = 5, 2
+_STEP_OF = "step measured on"
+_BRIEF_FACTS = ("time a site", "saving", "stage", "measured on", "work", "busy counts", "mending")
+STATES = {State.ACCEPTED: "acceptance-grade", State.EXPLORATORY: "exploratory"}
 _OPPOSED = {Outcome.GAIN, Outcome.LOSS}
 
 
@@ -59,7 +62,11 @@ def review_facts(review: Review) -> Iterator[tuple[str, str]]:
     yield (
         "saving",
         f"{review.before_us - review.after_us:.1f} us measured, predicted {span(review.predicted_us)}"
-        + ("" if review.likely_us is None else f", likely {review.likely_us:.1f} ({review.estimated_by})"),
+        + (
+            ""
+            if review.likely_us is None
+            else f", likely {review.likely_us:.1f}, {basis(review.estimated_by)}"
+        ),
     )
     yield "sites a step", f"{review.sites[0]:g} -> {review.sites[1]:g}, at {review.shape}"
     if len(review.shapes) > 1:
@@ -142,24 +149,24 @@ def operator_text(each: OperatorDiff) -> str:
     return f"{each.op} {each.time_us[0]:,.1f} -> {each.time_us[1]:,.1f} us{calls}"
 
 
-def operator_lines(comparison: Comparison) -> Iterator[str]:
+def operator_lines(comparison: Comparison, most: int = _OPERATORS_SHOWN) -> Iterator[str]:
     moved = moved_operators(comparison)
     for label, sign in (("more time", 1), ("less time", -1)):
         own = [each for each in moved if sign * (each.time_us[1] - each.time_us[0]) > 0]
         if own:
-            more = f"; and {len(own) - _OPERATORS_SHOWN} more" * (len(own) > _OPERATORS_SHOWN)
-            yield f"{label} a step: {'; '.join(map(operator_text, own[:_OPERATORS_SHOWN]))}{more}"
+            more = f"; and {len(own) - most} more" if len(own) > most else ""
+            yield f"{label} a step: {'; '.join(map(operator_text, own[:most]))}{more}"
 
 
 def left_to_do(comparison: Comparison) -> list[str]:
-    return [f"{item.title} ({span(item.saved_us)} us a step)" for item in comparison.next_items]
+    return [f"{item.title} ({US.span(item.saved_us)} a step)" for item in comparison.next_items]
 
 
 def comparison_facts(comparison: Comparison) -> Iterator[tuple[str, str]]:
     before_us, after_us = comparison.step_us
     yield "arms", f"{', '.join(comparison.before)} -> {', '.join(comparison.after)}"
     if comparison.step_of:
-        yield "step measured on", ", ".join(comparison.step_of)
+        yield _STEP_OF, ", ".join(comparison.step_of)
     yield (
         "compute a step",
         f"{before_us:,.1f} -> {after_us:,.1f} us: {comparison.outcome}, "
@@ -177,34 +184,42 @@ def untold_objections(comparison: Comparison) -> list[str]:
     return [text for text in comparison.objections if not any(text in each for each in told)]
 
 
-def comparison_text(comparison: Comparison) -> str:
+def comparison_text(comparison: Comparison, *, verbose: bool) -> str:
     lines = [
         headline(comparison),
-        *operator_lines(comparison),
-        *(f"{label}: {text}" for label, text in comparison_facts(comparison)),
+        *operator_lines(comparison, _OPERATORS_SHOWN if verbose else _OPERATORS_BRIEF),
     ]
+    facts = comparison_facts(comparison)
+    lines += [f"{label}: {text}" for label, text in facts if verbose or label == _STEP_OF]
     lines += [f"{finding.severity}: {finding.code}: {finding.message}" for finding in comparison.findings]
     lines += [f"error: {text}" for text in untold_objections(comparison)]
     for review in comparison.reviews:
-        lines += ["", f"{review.verdict} {review.state}: {short_title(review)}", f"  {review.reason}"]
-        lines += [f"  {label}: {text}" for label, text in review_facts(review)]
-        lines += [
-            *(f"  note: {note}" for note in review.notes),
-            *(f"  suspect: {each}" for each in review.suspects),
-        ]
+        lines += ["", f"{review.verdict}: {short_title(review)}", f"  {review.reason}"]
+        lines += [f"  {line}" for line in _review_lines(review, verbose, alone=len(comparison.reviews) == 1)]
     if not comparison.reviews and comparison.outcome is not Outcome.UNKNOWN:
         lines += ["", NO_FUSION]
     lines += claim_lines(comparison)
     if comparison.holds and comparison.guard:
-        lines += [
-            "",
-            "keep it in place with this test:",
-            *(f"  {line}" for line in comparison.guard.splitlines()),
-        ]
-        lines.append(
-            f"left to do: {'; '.join(left_to_do(comparison)) or 'the plan of the after arm is empty'}"
-        )
+        lines += ["", "keep it in place with this test:"]
+        lines += [f"  {line}" for line in comparison.guard.splitlines()]
+        left = left_to_do(comparison)[: None if verbose else 1]
+        lines.append(f"left to do: {'; '.join(left) or 'the plan of the after arm is empty'}")
     return "\n".join(map(printable, lines))
+
+
+def _review_lines(review: Review, verbose: bool, *, alone: bool) -> Iterator[str]:
+    """A change that passes beside others gets its times alone."""
+    facts = dict(review_facts(review))
+    if not verbose:
+        if review.work is WorkStatus.EQUAL and "work" in facts:
+            facts["work"] = str(review.work)
+        wanted = _BRIEF_FACTS if alone or not review.closes else _BRIEF_FACTS[:1]
+        facts = {label: text for label, text in facts.items() if label in wanted}
+    if verbose or review.state is State.EXPLORATORY:
+        facts["measurement"] = STATES[review.state]
+    yield from (f"{label}: {text}" for label, text in facts.items())
+    yield from (f"note: {note}" for note in review.notes)
+    yield from (f"suspect: {each}" for each in review.suspects)
 
 
 def claim_lines(comparison: Comparison) -> Iterator[str]:

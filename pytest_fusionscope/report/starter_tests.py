@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from pytest_fusionscope.analysis.results import Analysis, Unit
+from pytest_fusionscope.analysis.results import Analysis
 from pytest_fusionscope.base.text import literal
 from pytest_fusionscope.base.vocabulary import ItemKind
 from pytest_fusionscope.benefit.models import Range
@@ -31,7 +31,7 @@ def starter_tests(
 ) -> StarterTests:
     """`engaged` gives each capture's fused operators, with the assertion for each."""
     lines = [
-        "# One claim per item of the plan, and one per fusion unit. Keep those that you mean to act on.",
+        "# One claim per item of the plan. Keep those that you mean to act on.",
         "# Each floor is a fifth below the low end of its estimate. A claim fails once its change is made.",
         "# One guard per fused kernel, and one against a record, which --fusion-update renews.",
         f"# Run: {' '.join(command.splitlines())}",
@@ -43,11 +43,7 @@ def starter_tests(
     for capture in captures:
         where = [f"capture={literal(capture.id)}"] if len(captures) > 1 else []
         guards = _guards(engaged[capture.id]) if capture.id in engaged else ()
-        for title, fixture, (before, after), assertions in (
-            *_item_claims(capture),
-            *_unit_claims(capture),
-            *guards,
-        ):
+        for title, fixture, (before, after), assertions in (*_item_claims(capture), *guards):
             name = re.sub(r"\W+", "_", f"{capture.id}_" * bool(where) + title, flags=re.ASCII).lower()
             while name in used:
                 name += "_"
@@ -68,7 +64,7 @@ class _Test(NamedTuple):
 
 
 def claim_count(capture: Analysis) -> int:
-    return len(list(_item_claims(capture))) + len(capture.units)
+    return len(list(_item_claims(capture)))
 
 
 def _item_claims(capture: Analysis) -> Iterator[_Test]:
@@ -89,14 +85,6 @@ def _item_claims(capture: Analysis) -> Iterator[_Test]:
             yield _Test(f"{item.kind}_{name.strip('_')}", "fusion_item", ([literal(name)], []), assertions)
 
 
-def _unit_claims(capture: Analysis) -> Iterator[_Test]:
-    for unit in capture.units:
-        floor = _floor(unit.benefit_pct)
-        arguments = [literal(_selector(capture, unit))], [f"block={literal(unit.block)}"]
-        assertion = f"assert_benefit(at_least={floor})" if floor else "assert_recommended()"
-        yield _Test(unit.name, "fusion_unit", arguments, [assertion])
-
-
 def _floor(ends: Range | None) -> float | None:
     return math.floor(100 * _MARGIN * ends[0]) / 100 if ends else None
 
@@ -105,9 +93,3 @@ def _guards(engaged: Mapping[str, str]) -> Iterator[_Test]:
     for op, assertion in engaged.items():
         yield _Test(f"{op}_stays_fused", "fusion_guard", ([], []), [assertion])
     yield _Test("no_regression", "fusion_guard", ([], []), [_NO_REGRESSION])
-
-
-def _selector(capture: Analysis, unit: Unit) -> str:
-    """The chain reads best. The unit's name serves where the chain would not single it out."""
-    twins = sum((other.block, other.members) == (unit.block, unit.members) for other in capture.units)
-    return unit.name if twins > 1 or "+" in "".join(unit.members) else unit.chain

@@ -145,5 +145,12 @@ def test_a_review_writes_each_of_its_files_once(command):
         "fusion_review.html",
         "fusion_review.md",
         "fusion_review.json",
-        "escalation.md",
     }
+
+
+@pytest.mark.parametrize(("note", "stays"), [("# kernel-defect: A+B -> C", False), ("My own notes", True)])
+def test_an_escalation_note_does_not_outlive_its_defect(command, note, stays):
+    Path("out").mkdir()
+    Path("out/escalation.md").write_text(note)
+    command("review", BASELINE, FUSED, "--out", "out")
+    assert ("escalation.md" in contents()) == stays
