@@ -6,6 +6,7 @@ on to the first kernel that is linked to it, and a further read of its size may 
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
@@ -222,6 +223,9 @@ class _Reading:
         seen = set()
         for (member, slot), (first, first_slot), size in self._open_reads():
             view = self._graph.facts[first].views.get(first_slot)
+            if view and view.shape and 0 in view.strides:  # expanded, as grouped heads are
+                stored = math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride)
+                size = size._replace(elements=min(size.elements, stored))
             tensor = view and (view.storage, view.offset, size.elements)
             if tensor is not None and tensor in seen:
                 self.found.inner[size] += 1

@@ -22,7 +22,8 @@ _DRIFT_WORTH_SAYING_PCT = 2
 _MOST_NAMED = 10
 _OPERATORS_SHOWN, _OPERATORS_BRIEF = 5, 2
 _STEP_OF = "step measured on"
-_BRIEF_FACTS = ("time a site", "saving", "stage", "measured on", "work", "busy counts", "mending")
+_LEAST_FACTS = ("time a site", "stage", "measured on")
+_BRIEF_FACTS = (*_LEAST_FACTS, "saving", "work", "busy counts", "mending")
 STATES = {State.ACCEPTED: "acceptance-grade", State.EXPLORATORY: "exploratory"}
 _OPPOSED = {Outcome.GAIN, Outcome.LOSS}
 
@@ -213,7 +214,7 @@ def _review_lines(review: Review, verbose: bool, *, alone: bool) -> Iterator[str
     if not verbose:
         if review.work is WorkStatus.EQUAL and "work" in facts:
             facts["work"] = str(review.work)
-        wanted = _BRIEF_FACTS if alone or not review.closes else _BRIEF_FACTS[:1]
+        wanted = _BRIEF_FACTS if alone or not review.closes else _LEAST_FACTS
         facts = {label: text for label, text in facts.items() if label in wanted}
     if verbose or review.state is State.EXPLORATORY:
         facts["measurement"] = STATES[review.state]

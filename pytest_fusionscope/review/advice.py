@@ -140,7 +140,7 @@ def _missing_counts(measured: Measurement) -> str:
     if lacking := [arm for arm, side in sides.items() if pipe not in side.busy_us]:
         if all(sides[arm].capture.qualified for arm in lacking):
             ops = ", ".join(dict.fromkeys(k.op for arm in lacking for k in sides[arm].kernels if not k.pipes))
-            return f"{ops} in {_arms(lacking)} has no pipe counters, as on the AI CPU; judge it by its time"
+            return f"{ops} in {_arms(lacking)} has no pipe counters; judge it by its time"
         return f"busy counts are missing; profile {_arms(lacking)} at Level1 with PipeUtilization"
     if measured.counts.busy is None:
         lacking = [arm for arm, side in sides.items() if pipe not in side.busy_cycles]

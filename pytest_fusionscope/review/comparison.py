@@ -127,7 +127,7 @@ def _lined_up(before: Runs, after: Runs, named_lengths: tuple[int, int]) -> tupl
 
 def _stage(before: Runs, after: Runs, pairing: Pairing, request: _Request) -> Stage:
     settings, drift = request.configuration.settings, find_drift(pairing)
-    findings = list(conditions.conditions(before, after, pairing, drift))
+    findings = list(conditions.conditions(before, after, pairing, drift, settings))
     examiner = Examiner(pairing, drift, request.planned, request.after, request.replaced, settings)
     asked: list[Change] = []
     missed: list[Change] = []

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.capture.model import Capture
+from pytest_fusionscope.capture.table import Mask
 from pytest_fusionscope.review import thresholds
 from pytest_fusionscope.review.arms import AlikeSteps
 from pytest_fusionscope.review.drift import Drift
-from pytest_fusionscope.review.pairing import Pairing
+from pytest_fusionscope.review.pairing import Pairing, StepPair
+from pytest_fusionscope.review.samples import LEFT_OUT, Sample, difference
 from pytest_fusionscope.review.steps import Runs, findings_of
 
 NOT_STEADY, DRIFTED = "not-steady-state", "different-conditions"
@@ -27,7 +30,9 @@ VOIDING = (NOT_STEADY, DRIFTED, DIFFERENT_WORKLOADS, NEEDS_NAMES)
 _WARM_UP = "let autotuning and compilation finish in warm-up steps, then profile again"
 
 
-def conditions(before: Runs, after: Runs, pairing: Pairing, drift: Drift) -> Iterator[Finding]:
+def conditions(
+    before: Runs, after: Runs, pairing: Pairing, drift: Drift, settings: Settings
+) -> Iterator[Finding]:
     for run in (*before, *after):
         longest, usual = run.steps.lengths.max(), np.median(run.steps.lengths)
         if longest >= 2 * usual + thresholds.BURST_LAUNCHES:
@@ -37,6 +42,8 @@ def conditions(before: Runs, after: Runs, pairing: Pairing, drift: Drift) -> Ite
     yield from _bursts(after, pairing)
     yield from _settings([run.capture for run in before], [run.capture for run in after])
     yield from _unpaired(pairing)
+    yield from _other_loads(pairing, settings)
+    yield from _other_mix(pairing, settings)
     if deeper := other_depth(pairing):
         yield warning(DIFFERENT_WORKLOADS, deeper)
     if drift.is_too_large and drift.factor:
@@ -95,6 +102,57 @@ def _unpaired(pairing: Pairing) -> Iterator[Finding]:
         )
     elif which:
         yield warning("unpaired-steps", f"{which} have no like in the other arm, and are left out")
+
+
+def _compute(pairing: Pairing) -> tuple[Sample, Sample]:
+    return pairing.samples(lambda group: group.exposed_us[:, ~group.communication].sum(axis=1))
+
+
+def _other_loads(pairing: Pairing, settings: Settings) -> Iterator[Finding]:
+    """A size that varies from step to step, such as a KV cache's, must not move the step between the arms."""
+    for pair in (pair for pair in pairing.pairs if pair.primary):
+        paired = [pairing.strata[group] != LEFT_OUT for group, _ in pair.sides]
+        # Where loads were paired, each is compared with itself, however often it ran.
+        if len(np.unique(pairing.strata[pair.before][paired[0]])) != 1 or not paired[1].any():
+            continue
+        loads = list(_loads(pair, paired))
+        step_us = pair.before.exposed_us[:, ~pair.before.communication].sum(axis=1).mean()
+        if abs(sum(load.effect_us for load in loads)) > settings.total_noise_pct / 100 * step_us:
+            load = max(loads, key=lambda each: abs(each.effect_us))
+            differs = f"{load.op} takes {load.ratio:.2f} times as many elements after as before"
+            yield warning(DIFFERENT_WORKLOADS, f"{differs}; run both arms on the same inputs")
+
+
+class _Load(NamedTuple):
+    op: str
+    ratio: float
+    # How far its time a step moved, as far as its size can explain that.
+    effect_us: float
+
+
+def _loads(pair: StepPair, paired: Sequence[Mask]) -> Iterator[_Load]:
+    """Of each untouched kernel whose shapes vary."""
+    for token in np.unique(pair.old[(pair.varying & pair.untouched)[pair.old]]).tolist():
+        sizes, times_us = [], []
+        for (group, tokens), steps in zip(pair.sides, paired, strict=True):
+            own = np.ix_(steps, tokens == token)
+            sizes.append(group.known.input_elements[group.kinds[own]].mean())
+            times_us.append(group.exposed_us[own].sum(axis=1).mean())
+        if sizes[0]:
+            ratio, op = sizes[1] / sizes[0], pair.before.kernel(int((pair.old == token).argmax())).op
+            least_us, most_us = sorted((0.0, times_us[0] * (ratio - 1)))
+            yield _Load(op, ratio, min(max(times_us[1] - times_us[0], least_us), most_us))
+
+
+def _other_mix(pairing: Pairing, settings: Settings) -> Iterator[Finding]:
+    old, new = (each.known() for each in _compute(pairing))
+    weighted = difference(old, new, settings, 0.0)
+    if weighted and abs(new.centre - weighted.after) > settings.total_noise_pct / 100 * weighted.after:
+        yield warning(
+            "steps-in-other-proportions",
+            f"the figures weight each kind of step as the before arm runs it; as the after arm does, its compute "
+            f"is {new.centre:,.1f} us a step. If the change made some steps run more often, that is the figure",
+        )
 
 
 def other_depth(pairing: Pairing) -> str | None:

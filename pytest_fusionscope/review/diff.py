@@ -41,7 +41,7 @@ def sites_of(scales: Scales, settled: tuple[set[int], set[int]]) -> list[Site]:
         for piece in _pieces(scales, *_unmatched(scales, removed, added))
         if any(piece)
     ]
-    sites = _joined(scales, _without_moved(scales.pair, sites))
+    sites = _compiled_as_one(scales, _joined(scales, _without_moved(scales.pair, sites)))
     return sorted(
         (piece for site in sites for piece in _doubles_apart(scales, site)), key=lambda site: site.gap
     )
@@ -67,12 +67,13 @@ def _gaps(pair: StepPair, settled: tuple[set[int], set[int]]) -> list[tuple[int,
 
 def _unmatched(scales: Scales, removed: Places, added: Places) -> tuple[Places, Places]:
     """Less the kernels that stand on both sides, the longest stretches first, so that sites stay whole."""
-    old, new = scales.pair.old[removed].tolist(), scales.pair.new[added].tolist()
-    edits = [
-        each for each in SequenceMatcher(None, old, new, autojunk=False).get_opcodes() if each[0] != "equal"
-    ]
-    gone = [place for _, start, end, _, _ in edits for place in removed[start:end]]
-    come = [place for _, _, _, start, end in edits for place in added[start:end]]
+    old = scales.pair.old[removed].tolist()
+    gone, come = _edits(scales.pair, removed, added)
+    # Of several like kernels, the one that stayed may be the last as well as the first.
+    if gone and come and len(gone) < len(removed) and scales.check(gone, come).status is not WorkStatus.EQUAL:
+        was, now = (side[::-1] for side in _edits(scales.pair, removed[::-1], added[::-1]))
+        if was and now and scales.misfit(was, now) < scales.misfit(gone, come):
+            gone, come = was, now
     # A loop and the one pass that replaces it may share a kernel, which then belongs to both.
     is_needed = gone and come and len(gone) < len(removed) and scales.pair.varying[old].all()
     if (
@@ -81,6 +82,23 @@ def _unmatched(scales: Scales, removed: Places, added: Places) -> tuple[Places, 
     ):
         return removed, added
     return gone, come
+
+
+def _edits(pair: StepPair, removed: Places, added: Places) -> tuple[Places, Places]:
+    matcher = SequenceMatcher(None, pair.old[removed].tolist(), pair.new[added].tolist(), autojunk=False)
+    edits = [each for each in matcher.get_opcodes() if each[0] != "equal"]
+    gone = [place for _, start, end, _, _ in edits for place in removed[start:end]]
+    return gone, [place for _, _, _, start, end in edits for place in added[start:end]]
+
+
+def _compiled_as_one(scales: Scales, sites: list[Site]) -> list[Site]:
+    """A compiler moves work between its kernels, so one that replaces nothing is no new work."""
+    compiled = [site for site in sites if any(k.launch.is_compiled for k in scales.kernels(1, site.added))]
+    if all(site.removed for site in compiled):
+        return sites
+    removed = sorted(place for site in compiled for place in site.removed)
+    added = sorted(place for site in compiled for place in site.added)
+    return [Site(compiled[0].gap, removed, added), *(site for site in sites if site not in compiled)]
 
 
 def _without_moved(pair: StepPair, sites: list[Site]) -> list[Site]:

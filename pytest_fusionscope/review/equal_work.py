@@ -51,6 +51,12 @@ def compare_work(
 
     A backward pass need not read what a changed forward pass no longer stores. Those are given by size.
     """
+    if (
+        before.applied
+        and before.applied == after.applied
+        and not (before.not_elementwise or after.not_elementwise)
+    ):
+        return WorkCheck(EQUAL, "", "the same element-wise operators run on as many elements")
     tolerance = thresholds.SAME_AMOUNT if averaged else _ROUNDING
     inputs, results = _Match({}, {}), _Match({}, {})
     old, new = before.tensors, after.tensors
@@ -59,7 +65,7 @@ def compare_work(
         results = _matched(
             _plus(old.results, old.possible_results), _plus(new.results, new.possible_results), tolerance
         )
-        doubts += _result_doubts(before, after, results, tolerance)
+        doubts += _result_doubts(before, after, results, tolerance, no_longer_saved)
     if not after.without_inputs:
         wanted = _plus(old.inputs, old.possible_inputs)
         inputs = _matched(wanted, _plus(new.inputs, new.possible_inputs, new.indices), tolerance)
@@ -159,7 +165,9 @@ def _input_doubts(
         yield UNEQUAL if before.ops == after.ops else UNVERIFIED, "the after side takes none of the indices"
 
 
-def _result_doubts(before: Work, after: Work, match: _Match, tolerance: float) -> Iterator[_Doubt]:
+def _result_doubts(
+    before: Work, after: Work, match: _Match, tolerance: float, no_longer_saved: Collection[int]
+) -> Iterator[_Doubt]:
     old, new = before.tensors, after.tensors
     missing, spare = match
     if missing:
@@ -167,7 +175,13 @@ def _result_doubts(before: Work, after: Work, match: _Match, tolerance: float) -
     # Every kernel stores what it writes, so a chain gives its intermediates too, though maybe not these.
     unwritten = _matched(missing, new.inner, tolerance).missing
     for size in missing:
-        yield _lost("result", size, spare, UNEQUAL if size in unwritten else UNVERIFIED)
+        # The backward pass of a written-out function branches, so its guessed links leave false ends.
+        is_false_end = size.elements in no_longer_saved and size in new.results and not before.cubes
+        # A packed product's result may hold it, where shapes do not show which kernel reads its parts.
+        holders = {other: n for other, n in spare.items() if not other.elements % (size.elements or 1)}
+        may_be_packed = before.cubes > after.cubes > 0 and _elements(holders) >= _elements(unwritten)
+        is_lost = size in unwritten and not (is_false_end or may_be_packed)
+        yield _lost("result", size, spare, UNEQUAL if is_lost else UNVERIFIED)
     for size in _matched(
         old.possible_results if match.missing else {}, _plus(spare, new.inner), tolerance
     ).missing:

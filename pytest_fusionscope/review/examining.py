@@ -10,14 +10,13 @@ import numpy as np
 
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.base.verdicts import Outcome, WorkStatus
-from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.review import named, ranks, thresholds
 from pytest_fusionscope.review.arms import AlikeSteps
 from pytest_fusionscope.review.changes import Change, survivors
 from pytest_fusionscope.review.drift import Drift
 from pytest_fusionscope.review.equal_work import WorkCheck
-from pytest_fusionscope.review.functions import computes
+from pytest_fusionscope.review.functions import COMMUNICATING, computes
 from pytest_fusionscope.review.measuring import (
     Measurement,
     measure,
@@ -31,8 +30,6 @@ from pytest_fusionscope.review.sides import Side, cores_seen
 from pytest_fusionscope.review.steps import Runs
 from pytest_fusionscope.review.weighing import Weighed, runs_backward, traffic, weigh
 from pytest_fusionscope.review.work import work_of
-
-_WAITING = (OpFamily.COMMUNICATION, OpFamily.FUSED_COMMUNICATION)
 
 
 @dataclass(frozen=True)
@@ -113,7 +110,7 @@ class Examiner:
     def _slow_rank(self, before: Side, after: Side) -> tuple[str | None, bool]:
         """The rank on which the change does worst, if one stands out, and whether it still gains there."""
         # A kernel that communicates is longest on the rank that arrives first.
-        if any(kernel.family in _WAITING for kernel in (*before.kernels, *after.kernels)):
+        if any(kernel.family in COMMUNICATING for kernel in (*before.kernels, *after.kernels)):
             return None, True
         lagging = ranks.lagging(self.pairing, (before.time, after.time), self.settings)
         for view, own, others_us in sorted(lagging, key=lambda each: each[1].saved):

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.backend import Launch
 from pytest_fusionscope.capture.kernels import Kernel
-from pytest_fusionscope.catalogue.name_parts import operators_in, parts_of
+from pytest_fusionscope.catalogue.name_parts import COLLECTIVES, mentions, operators_in, parts_of
 from pytest_fusionscope.catalogue.operators import entry_of, general_name, is_backward, listed_family, stem
 from pytest_fusionscope.dataflow.boundary import has_operands, is_copy
 
 _SEVERAL_NODES = re.compile(r"(?:[A-Z][A-Za-z0-9]{0,40}_\d{1,9}){2,9}")
 _PLAIN = "add sub mul div pow neg"
+_COMPOUND = f"{_PLAIN} lerp addcmul addcdiv axpy addn"
 _NORM = (
     f"{_PLAIN} reducemean reducesum reducevar reducestd lpnorm squaresum squareddifference rsqrt sqrt "
     "reciprocal"
@@ -38,8 +39,24 @@ _INGREDIENTS = {
         "rope": _PLAIN,
         "quantize": _QUANTISER,
         "dequantize": _PLAIN,
+        "sgd": _COMPOUND,
+        "adam": f"{_COMPOUND} sqrt rsqrt reciprocal maximum",
     }.items()
 }
+# Arithmetic that may stand for other arithmetic, as a product with the reciprocal does for a quotient.
+_REWRITES = {
+    operator: frozenset(stands_for.split())
+    for operators, stands_for in {
+        "add sub addn": "add neg addn",
+        "mul div pow reciprocal": "mul div pow neg reciprocal",
+        "sqrt rsqrt": "sqrt rsqrt pow div reciprocal",
+        "lerp addcmul addcdiv axpy": _COMPOUND,
+    }.items()
+    for operator in operators.split()
+}
+# An operator on a list of tensors, or an optimiser's whole update.
+_ON_LISTS = re.compile(r"foreach(\w+?)(?:scalar|tensor)?(?:list)?|(?:fused|apply)(adam|sgd)\w*")
+_DROPOUT = re.compile(r"bernoulli|dropout", re.IGNORECASE)
 # What an operator does through an argument: a bias, or a scale.
 _OPTIONS = {
     OpFamily.MATMUL: {"add", "dequantize"},
@@ -59,6 +76,7 @@ _NAMED = frozenset(
         OpFamily.POOL,
     }
 )
+COMMUNICATING = (OpFamily.COMMUNICATION, OpFamily.FUSED_COMMUNICATION)
 _MOVING = frozenset({OpFamily.SLICE, OpFamily.ASSEMBLE, OpFamily.FILL})
 
 
@@ -94,6 +112,8 @@ def fused_in(name: str, op: str, launch: Launch) -> tuple[str, ...]:
 
 def _parts(kernel: Kernel) -> tuple[str, ...]:
     """The basic operators that its type or its name lists."""
+    if on_lists := _ON_LISTS.fullmatch(stem(kernel.op)):
+        return ("lpnorm" if on_lists[1] == "norm" else on_lists[1] or on_lists[2],)
     names = map(stem, fused_in(kernel.name, kernel.op, kernel.launch) or (kernel.op,))
     entries = ((name, entry_of(name)) for name in names)
     # A name that ends in "Quant" does not say which quantiser it holds.
@@ -137,34 +157,74 @@ def lost_functions(
     before: Sequence[Kernel], after: Sequence[Kernel], *, operands_gone: bool
 ) -> tuple[str, ...]:
     """The before side's operators that the after side's stock operators do not account for."""
+    lost = (*_lost_collectives(before, after), *_lost_arithmetic(before, after, operands_gone))
+    return tuple(dict.fromkeys(kernel.op for kernel in lost))
+
+
+def _lost_collectives(before: Sequence[Kernel], after: Sequence[Kernel]) -> list[Kernel]:
+    """Those in whose place another kind runs. If none does, the work says so."""
+
+    def kinds(kernel: Kernel) -> set[str]:
+        return {kind for kind in (*COLLECTIVES, "broadcast") if mentions(kernel.op, kind)} - {"alltoallv"}
+
+    heirs = [kernel for kernel in after if kernel.family in COMMUNICATING]
+    if not heirs or not all(map(kinds, heirs)) or any(map(is_own, after)):
+        return []
+    running, halves = set().union(*map(kinds, heirs)), {"reducescatter", "allgather"}
+    if "allreduce" in running or halves <= running:
+        running |= {"allreduce", *halves}
+    return [kernel for kernel in before if kernel.family in COMMUNICATING and kinds(kernel) - running]
+
+
+def _lost_arithmetic(
+    before: Sequence[Kernel], after: Sequence[Kernel], operands_gone: bool
+) -> Iterator[Kernel]:
     working = [kernel for kernel in after if computes(kernel) and kernel.family not in _MOVING]
-    if not all(map(_name_says_all, working)):
-        return ()
+    # More launches of plain arithmetic may be any function, written out.
+    is_written_out = len(working) > sum(map(computes, before)) and any(map(_is_arithmetic, working))
+    if is_written_out or not all(map(_name_says_all, working)):
+        return
     old, new = (Counter(part for kernel in side for part in _parts(kernel)) for side in (before, working))
-    allowed = set().union(*(_INGREDIENTS.get(function, ()) for function in new - old))
-    allowed = allowed.union(*(_OPTIONS.get(listed_family(part) or OpFamily.OTHER, ()) for part in new))
-    has_attention = any(kernel.family is OpFamily.ATTENTION for kernel in working)
-    lost = []
+    allowed = {"cast"}.union(
+        *(_INGREDIENTS.get(function, ()) for function in new - old),
+        *(_OPTIONS.get(listed_family(part) or OpFamily.OTHER, ()) for part in new),
+        *(_REWRITES.get(_parts(kernel)[0], ()) for kernel in working if _is_arithmetic(kernel)),
+    )
+    attention = next((kernel for kernel in working if kernel.family is OpFamily.ATTENTION), None)
     for kernel in filter(_computes_a_function, before):
-        if has_attention and kernel.family not in (OpFamily.NORM, OpFamily.ROPE):
-            continue  # its scale, its mask, its soft cap and its dropout are arguments
+        if attention and _is_an_argument_of(attention, kernel):
+            continue
         # One launch may stand for several side by side, but then it takes all their operands.
         is_one_of_several = not operands_gone and sum(other.op == kernel.op for other in before) > 1
-        parts = set(_parts(kernel)) - allowed - {"cast"}
+        parts = set(_parts(kernel)) - allowed
         if any(new[part] < old[part] and not (new[part] and is_one_of_several) for part in parts):
-            lost.append(kernel.op)
-    return tuple(dict.fromkeys(lost))
+            yield kernel
+
+
+def _is_an_argument_of(attention: Kernel, kernel: Kernel) -> bool:
+    """Stock attention takes a scale, a mask and dropout, but no soft cap."""
+    if _DROPOUT.search(kernel.op):
+        takes_a_mask = any(tensor.dtype == "UINT8" for tensor in attention.inputs or ())
+        return takes_a_mask or not attention.inputs or bool(_DROPOUT.search(attention.name))
+    return kernel.family not in (OpFamily.NORM, OpFamily.ROPE) and _parts(kernel) != ("tanh",)
 
 
 def _computes_a_function(kernel: Kernel) -> bool:
     """Arithmetic on indices and masks is left to the check of the operands."""
     result = kernel.outputs[0].dtype if kernel.outputs else ""
-    return kernel.family in _NAMED and computes(kernel) and result not in ("BOOL", "INT32", "INT64")
+    is_named = kernel.family in _NAMED or is_backward(kernel.op) or _DROPOUT.search(kernel.op)
+    is_named = is_named or _ON_LISTS.fullmatch(stem(kernel.op))
+    return bool(is_named) and computes(kernel) and result not in ("BOOL", "INT32", "INT64")
+
+
+def _is_arithmetic(kernel: Kernel) -> bool:
+    return kernel.family is OpFamily.ELEMENTWISE or stem(kernel.op).startswith("foreach")
 
 
 def _name_says_all(kernel: Kernel) -> bool:
-    """Plain arithmetic may be any function, written out. What also communicates has options of its own."""
+    """What also communicates has options of its own."""
     if kernel.family in (OpFamily.COMMUNICATION, OpFamily.ATTENTION):
         return not is_own(kernel) and not is_backward(kernel.op)
-    is_open = kernel.family in (OpFamily.ELEMENTWISE, OpFamily.FUSED_COMMUNICATION)
-    return not is_open and bool(parts_of(stem(kernel.op)))
+    if _is_arithmetic(kernel) or _ON_LISTS.fullmatch(stem(kernel.op)):
+        return _parts(kernel)[0] in {*_REWRITES, *_INGREDIENTS, "lpnorm"}
+    return kernel.family is not OpFamily.FUSED_COMMUNICATION and bool(parts_of(stem(kernel.op)))

@@ -13,7 +13,7 @@ from pytest_fusionscope.base.tensors import largest, parse_tensors
 from pytest_fusionscope.capture.kernels import Kernel, median_kernels
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.signatures import shape_text, stable_name
-from pytest_fusionscope.capture.table import TENSOR_COLUMNS, Integers, Labels, group_rows
+from pytest_fusionscope.capture.table import TENSOR_COLUMNS, Floats, Integers, Labels, group_rows
 from pytest_fusionscope.review.chain_names import common_name
 from pytest_fusionscope.review.functions import fused_in, says_causal
 
@@ -115,6 +115,12 @@ class Kinds:
         """Of each kind's largest output; 0 where it is not recorded. A sum of them fits in 64 bits."""
         outputs = (largest(parse_tensors(*cells[3:])) if self.with_shapes else None for cells in self.cells)
         return np.array([min(tensor.elements or 0, 2**44) if tensor else 0 for tensor in outputs], np.int64)
+
+    @cached_property
+    def input_elements(self) -> Floats:
+        """Of all of each kind's inputs."""
+        inputs = (parse_tensors(*cells[:3]) or () for cells in self.cells)
+        return np.array([sum(tensor.elements or 0 for tensor in each) for each in inputs], np.float64)
 
     def sizes(self, kind: int) -> set[int]:
         """Element counts of its tensors, which survive the reshaping that a fusion may do."""

@@ -13,9 +13,10 @@ from pytest_fusionscope.review.steps import Runs, SteppedCapture
 
 def paired_stages(before: Runs, after: Runs) -> list[tuple[Runs, Runs]]:
     ranks = [[run.capture.rank for run in arm] for arm in (before, after)]
-    old, new = _alike(before), _alike(after)
     if None not in (*ranks[0], *ranks[1]) and max(len(set(each)) for each in ranks) > 1:
+        old, new = ([part for group in _alike(arm) for part in _by_shapes(group)] for arm in (before, after))
         return _by_rank(old, new, dict(zip(before + after, ranks[0] + ranks[1], strict=True)))
+    old, new = _alike(before), _alike(after)
     if len(old) != len(new):
         raise _not_repeats(*(group[0] for group in max(old, new, key=len)[:2]))
     pairs = []
@@ -68,6 +69,19 @@ def _alike(runs: Runs) -> list[Runs]:
             known[0].update(marks)
             known[1].append(run)
     return [members for _, members in groups]
+
+
+def _by_shapes(runs: Runs) -> list[Runs]:
+    """Ranks whose shapes never change, but differ from one another's, do different work."""
+    shapes: dict[int | None, set[int]] = defaultdict(set)
+    for run in runs:
+        shapes[run.capture.rank].update(run.contents(run.kinds))
+    if any(len(each) > 1 for each in shapes.values()) or any(len(run.steps) < 2 for run in runs):
+        return [runs]
+    groups: dict[int, Runs] = defaultdict(list)
+    for run in runs:
+        groups[min(shapes[run.capture.rank])].append(run)
+    return list(groups.values())
 
 
 def _likeness(one: SteppedCapture, other: SteppedCapture) -> float:

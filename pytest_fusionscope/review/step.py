@@ -93,6 +93,11 @@ class _Times:
         for side in (side for each in measured for side in (each.before, each.after) if side):
             for group in side.sites:
                 changed[group][side.places(group)] = True
+        # A change that shows in some steps only leaves its kernels changed in the other steps too.
+        for pair in pairing.pairs:
+            for (group, tokens), (other, theirs) in (pair.sides, pair.sides[::-1]):
+                wholly = np.setdiff1d(tokens[changed[group]], tokens[~changed[group]])
+                changed[other] |= np.isin(theirs, wholly)
         self.compute = pairing.samples(lambda g: g.exposed_us[:, changed[g] | ~g.communication].sum(axis=1))
         self.untouched = pairing.samples(
             lambda g: g.exposed_us[:, ~changed[g] & ~g.communication].sum(axis=1)
@@ -133,7 +138,8 @@ def _with_pauses(spans: Sample, periods: Sample) -> Sample:
     known = ~np.isnan(pauses)
     for capture in np.unique(spans.captures[~known]).tolist():
         own = spans.captures == capture
-        pauses[own & ~known] = np.median(pauses[own & known] if (own & known).any() else pauses[known])
+        recorded = pauses[own & known] if (own & known).any() else pauses[known]
+        pauses[own & ~known] = np.quantile(recorded, 0.5, method="lower")
     return spans.with_values(spans.values + pauses)
 
 
@@ -259,6 +265,15 @@ class _Judge:
                     why = "under other profiler settings; profile both arms alike"
                 return (
                     f"the step's {name} went from {whole.before:,.1f} to {whole.after:,.1f} us{where}, {why}"
+                )
+        # One slow step among a few, such as a warm-up, lifts a median and hides a rise in its noise.
+        if period.noise > thresholds.PERIOD_THAT_MATTERS * period.before and self._profiled_alike:
+            old, new = self._view.of(self._times.period)
+            least = difference(old.fastest(skipping=1), new.fastest(), self._settings, 0.0)
+            if least and least.rise >= thresholds.PERIOD_THAT_MATTERS * least.before:
+                return (
+                    f"no step after takes under {least.after:,.1f} us{where}, where two before took "
+                    f"{least.before:,.1f} at most; profile more steps, after a warm-up"
                 )
         untouched = self._on_the_device(self._times.untouched, by_mean, self._settings.total_noise_pct)
         if compute.outcome is not Outcome.GAIN and untouched.rise > max(

@@ -13,7 +13,7 @@ from pytest_fusionscope.capture.work import touched_bytes
 from pytest_fusionscope.catalogue.name_parts import mentions
 from pytest_fusionscope.dataflow.boundary import Boundary, Size, boundary, chain_of, has_operands
 from pytest_fusionscope.dataflow.graph import Graph, Members
-from pytest_fusionscope.review.functions import is_own, says_causal
+from pytest_fusionscope.review.functions import COMMUNICATING, is_own, says_causal
 
 
 @dataclass
@@ -24,6 +24,8 @@ class Work:
     masks: set[Size] = field(default_factory=set)
     # The sizes of the products' second operands.
     weights: set[int] = field(default_factory=set)
+    # For each element-wise operator, operand and dtype: the elements that it is applied to.
+    applied: dict[tuple[str, int, str], float] = field(default_factory=dict)
     macs: float = 0.0
     # What it reads and writes, intermediates included. NaN is unknown.
     bytes: float = 0.0
@@ -41,12 +43,15 @@ class Work:
     custom: float = 0.0
     # Attention that makes its own mask.
     causal: float = 0.0
+    not_elementwise: float = 0.0
 
     def add(self, other: Work, times: float = 1.0) -> None:
         self.tensors.add(other.tensors, times)
         self.ops |= other.ops
         self.masks |= other.masks
         self.weights |= other.weights
+        for use, elements in other.applied.items():
+            self.applied[use] = self.applied.get(use, 0.0) + times * elements
         for name in (each.name for each in fields(self) if each.type == "float"):
             setattr(self, name, getattr(self, name) + times * getattr(other, name))
 
@@ -63,11 +68,16 @@ def work_of(
     computes = " ".join(kernel.op for kernel in other_side)
     work = Work(boundary(graph, members, computes=computes, trains=trains), {kernel.op for kernel in kernels})
     for kernel in kernels:
-        communicates = kernel.family in (OpFamily.COMMUNICATION, OpFamily.FUSED_COMMUNICATION)
+        communicates = kernel.family in COMMUNICATING
         work.collectives += communicates
         work.resizing_collectives += communicates and not mentions(kernel.op, "allreduce")
         work.custom += not communicates and is_own(kernel)
         work.causal += kernel.family is OpFamily.ATTENTION and says_causal(kernel.name)
+        work.not_elementwise += kernel.family is not OpFamily.ELEMENTWISE or not kernel.inputs
+        for slot, tensor in enumerate((*(kernel.outputs or ()), *(kernel.inputs or ()))):
+            if tensor.elements != 1:
+                use = kernel.op, slot, tensor.dtype
+                work.applied[use] = work.applied.get(use, 0.0) + (tensor.elements or math.nan)
         if has_operands(kernel):
             _count(work, kernel)
     work.masks = _masks(kernels, work.tensors)

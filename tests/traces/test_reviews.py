@@ -40,3 +40,19 @@ def test_a_recording_shows_that_one_tensor_was_read_twice(tmp_path, tensors, rec
 def test_a_rerun_is_no_change(tmp_path, tensors):
     arms = [collected(tmp_path / name, lambda: tensors[0].exp() * tensors[1]) for name in ("one", "two")]
     assert (review(*arms).reviews, guard_says(*arms, time=False)) == ((), "")
+
+
+def test_grouped_heads_need_not_be_repeated_for_fused_attention(tmp_path):
+    q, (k, v) = torch.randn(1, 4, 16, 8), torch.randn(2, 1, 2, 16, 8)
+
+    def written_out():
+        keys, values = (each[:, :, None].expand(1, 2, 2, 16, 8).reshape(1, 4, 16, 8) for each in (k, v))
+        return (q @ keys.transpose(-1, -2) / 8**0.5).softmax(-1) @ values
+
+    def fused():
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    [found] = review(
+        collected(tmp_path / "before", written_out), collected(tmp_path / "after", fused)
+    ).reviews
+    assert found.work != "unequal"

@@ -36,8 +36,6 @@ from pytest_fusionscope.catalogue.operators import stem
 
 # It ends the operator of a kernel that only serves the main kernel of its call.
 HELPER = "Helper"
-# It ends the name of attention that makes its own mask, which no operand shows.
-_CAUSAL = " (causal)"
 COMPILED = "CompiledRegion"
 _COLLECTIVE = re.compile(r"(?:void )?[nr]ccl(?:Dev)?Kernel_?([A-Za-z]*)|gloo:(\w+)")
 # Of an operator, which reports repeat. The kernel's own name stays whole.
@@ -104,7 +102,7 @@ def _table(
     keys = (operator + 1) * len(described) + what
     _, firsts, group = np.unique(2 * keys + is_helper, return_index=True, return_inverse=True)
     rows = [_row(trace, catalogue, what[at], operator[at], is_helper[at]) for at in firsts.tolist()]
-    endings = [_CAUSAL * signature.is_causal for signature, _ in rows]
+    endings = [signature.flags for signature, _ in rows]
     names = Labels.of(
         (described[code].name + end for code, end in zip(what[firsts], endings, strict=True)), group
     )

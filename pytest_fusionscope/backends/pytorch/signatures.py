@@ -22,8 +22,8 @@ class Signature(NamedTuple):
     op: str
     inputs: Sequence[Operand] = ()
     outputs: Sequence[Operand] = ()
-    # It is attention that makes its own mask.
-    is_causal: bool = False
+    # What attention does by a flag, which no operand shows: " (causal)", " (dropout)" or both.
+    flags: str = ""
 
     def cells(self) -> tuple[str, str, str, str]:
         """The shapes and the dtypes of the inputs, and then of the outputs."""
@@ -46,15 +46,19 @@ def signature_of(event: Described, list_dtype: str = "") -> Signature:
     elif call.name == "copy":  # it does not read its target
         inputs = inputs[1:2]
     return Signature(
-        _exactly(op, call, inputs, outputs), inputs, outputs, "Attention" in op and _is_causal(call)
+        _exactly(op, call, inputs, outputs),
+        inputs,
+        outputs,
+        _attention_flags(call) if "Attention" in op else "",
     )
 
 
-def _is_causal(call: Call) -> bool:
-    """In every form of attention, that flag is the first after the dropout's probability."""
+def _attention_flags(call: Call) -> str:
+    """In every form of attention, the causal flag is the first after the dropout's probability."""
     numbers = [each for each in call.arguments if isinstance(each, bool | float)]
-    after_dropout = itertools.dropwhile(lambda each: isinstance(each, bool), numbers)
-    return next((each for each in after_dropout if isinstance(each, bool)), False)
+    dropout, *later = [*itertools.dropwhile(lambda each: isinstance(each, bool), numbers)] or [0.0]
+    is_causal = next((each for each in later if isinstance(each, bool)), False)
+    return (" (causal)" if is_causal else "") + (" (dropout)" if dropout else "")
 
 
 def _exactly(op: str, call: Call, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> str:

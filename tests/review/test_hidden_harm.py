@@ -1,0 +1,108 @@
+"""Harm that a gain beside it could hide, and good changes that look like harm. All captures are made up."""
+
+from dataclasses import replace
+
+import pytest
+
+from pytest_fusionscope.api import review as review_arms
+from pytest_fusionscope.review.equal_work import compare_work
+from pytest_fusionscope.review.functions import lost_functions
+from pytest_fusionscope.review.work import work_of
+
+from made_up import write_capture
+from review_kernels import ADD, CONTROLS, NORM, add_norm, kernel, program
+from support import compare, made, vec
+
+UNFUSED, FUSED = [*CONTROLS, ADD, NORM], [*CONTROLS, add_norm(12)]
+ADAM = "Lerp 9 9 > 9; Addcmul 9 9 9 > 9; Sqrt 9 > 9; Div 9 > 9; Addcdiv 9 9 9 > 9;"
+SCORES = "BatchMatMul 1,4,8 1,8,4 > 1,4,4; Div 16 > 16;"
+VALUES = "Softmax 16 > 16; BatchMatMul 1,4,4 1,4,8 > 1,4,8"
+ATTENTION = "FlashAttentionScore 32 32 32 > 32"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "lost"),
+    [
+        (ADAM, "ForeachAdd >; FusedAdamw >", ()),
+        (ADAM, "FusedSgd >", ("Sqrt",)),
+        ("FusedAdamw >", "FusedSgd >", ("FusedAdamw",)),
+        ("ForeachNorm >;" + ADAM, "FusedAdamw >", ("ForeachNorm",)),
+        ("EmbeddingDenseGrad 4 > 9;" + ADAM, "FusedAdamw >", ("EmbeddingDenseGrad",)),
+        ("LpNorm 9 > 1; LpNorm 9 > 1", "ForeachNorm >", ()),
+        ("Mul 9 9 > 9", "Add 9 9 > 9", ("Mul",)),
+        ("Div 9 > 9", "Mul 9 > 9", ()),
+        ("Gelu 9 > 9", "Mul 9 > 9; Add 9 > 9", ()),
+        (SCORES + VALUES, ATTENTION, ()),
+        (SCORES + "Tanh 16 > 16;" + VALUES, ATTENTION, ("Tanh",)),
+        (SCORES + "Bernoulli 16 > 16;" + VALUES, ATTENTION, ("Bernoulli",)),
+        ("hcom_allReduce_ >", "hcom_broadcast_ >", ("hcom_allReduce_",)),
+        ("hcom_allReduce_ >", "hcom_reduceScatter_ >", ("hcom_allReduce_",)),
+        ("hcom_allReduce_ >", "hcom_reduceScatter_ >; hcom_allGather_ >", ()),
+        ("MatMul 4,8 8,8 > 4,8; hcom_allReduce_ >", "MatmulAllReduce 4,8 8,8 > 4,8", ()),
+    ],
+)
+def test_what_nothing_computes_any_more(before, after, lost):
+    assert lost_functions(program(before), program(after), operands_gone=False) == lost
+
+
+def test_attention_whose_call_drops_out_loses_no_dropout():
+    attention = replace(kernel(ATTENTION), name="sdpa (dropout)")
+    assert not lost_functions(
+        program(SCORES + "Bernoulli 16 > 16;" + VALUES), [attention], operands_gone=False
+    )
+
+
+@pytest.mark.parametrize(("packed", "status"), [(30, "equal"), (20, "unequal")])
+def test_a_loop_over_packed_parameters_does_the_same_work(packed, status):
+    update = "Lerp 10 10 > 10; Sqrt 10 > 10; Addcdiv 10 10 10 > 10;"
+    before, after = program(update * 3), program(update.replace("10", str(packed)))
+    assert compare_work(work_of(before), work_of(after)).status == status
+
+
+def decode(site, lengths):
+    """Attention takes 0.1 us for each key."""
+    return made([[*site, vec("Cumsum", n / 10, f"{n},64", "64")] for n in lengths])
+
+
+@pytest.mark.parametrize(("first", "holds"), [(500, False), (1990, True)])
+def test_a_shorter_cache_is_no_gain(first, holds):
+    comparison = compare(decode(UNFUSED, range(2000, 2005)), decode(FUSED, range(first, first + 5)))
+    assert comparison.holds == holds
+    assert ("different-workloads" in [each.code for each in comparison.findings]) != holds
+
+
+@pytest.mark.parametrize(("masked", "holds"), [("64,256;64,256", True), ("64,256", False)])
+def test_an_operand_that_one_rank_lost(tmp_path, masked, holds):
+    def step(site, inputs):
+        return [*site, vec("Abs", 40, "3", "3"), vec("Maximum", 20, inputs)]
+
+    for arm, site in (("before", UNFUSED), ("after", FUSED)):
+        for rank in range(3):
+            inputs = masked if (arm, rank) == ("after", 2) else "64,256;64,256"
+            folder = write_capture(tmp_path / arm / f"run{rank}", [step(site, inputs)] * 3)
+            (folder / f"profiler_info_{rank}.json").write_text("{}")
+    assert review_arms(tmp_path / "before", tmp_path / "after").holds == holds
+
+
+@pytest.mark.parametrize(("gap_us", "holds"), [(1, True), (12, False)])
+def test_a_warm_up_step_hides_no_longer_period(gap_us, holds):
+    warm_up = [CONTROLS[0].but(us=2000), *UNFUSED[1:]]
+    before = made([warm_up, UNFUSED, UNFUSED])
+    comparison = compare(before, made([FUSED] * 3, gap_us=gap_us))
+    assert (comparison.in_doubt is None and comparison.slower is None) == holds
+
+
+@pytest.mark.parametrize(("updates", "warned"), [(3, False), (9, True)])
+def test_a_costly_step_that_runs_more_often_is_pointed_out(updates, warned):
+    def steps(site, count):
+        return made([[*site, vec("ApplyAdamW", 100)] if at < count else site for at in range(12)])
+
+    findings = compare(steps(UNFUSED, 3), steps(FUSED, updates)).findings
+    assert ("steps-in-other-proportions" in [each.code for each in findings]) == warned
+
+
+@pytest.mark.parametrize(("width", "is_unequal"), [(24, False), (5, True)])
+def test_packed_projections_and_fused_attention_together(width, is_unequal):
+    before = program("MatMul 4,8 8,8 > 4,8;" * 3 + SCORES + VALUES)
+    after = program(f"MatMul 4,8 8,{width} > 4,{width}; FlashAttentionScore 1,4,8 1,4,8 1,4,8 > 1,4,8")
+    assert (compare_work(work_of(before, after), work_of(after, before)).status == "unequal") == is_unequal
