@@ -60,13 +60,6 @@ class Sample:
         by_number = np.array([levels.get(n, 1.0) for n in range(int(self.captures.max(initial=0)) + 1)])
         return self.with_values(self.values / by_number[self.captures])
 
-    def fastest(self, skipping: int = 0) -> Sample:
-        """Each step as the fastest of its stratum, but for `skipping` that are faster still."""
-        known = self.known()
-        _, stratum, counts = np.unique(known.strata, return_inverse=True, return_counts=True)
-        places = np.cumsum(counts) - counts + np.minimum(skipping, counts - 1)
-        return known.with_values(known.values[np.lexsort((known.values, stratum))][places][stratum])
-
     def centres(self) -> dict[int, float]:
         """By stratum."""
         known = self.known()

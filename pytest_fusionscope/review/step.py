@@ -133,13 +133,13 @@ class _Times:
 
 
 def _with_pauses(spans: Sample, periods: Sample) -> Sample:
-    """A last step has no period, and gets the pause that is usual in its capture."""
+    """A last step has no period, and gets its capture's usual pause: of two, the shorter, as one may be a warm-up."""
     pauses = periods.values - spans.values
     known = ~np.isnan(pauses)
     for capture in np.unique(spans.captures[~known]).tolist():
         own = spans.captures == capture
         recorded = pauses[own & known] if (own & known).any() else pauses[known]
-        pauses[own & ~known] = np.quantile(recorded, 0.5, method="lower")
+        pauses[own & ~known] = np.median(recorded) if len(recorded) > 2 else recorded.min()
     return spans.with_values(spans.values + pauses)
 
 
@@ -265,15 +265,6 @@ class _Judge:
                     why = "under other profiler settings; profile both arms alike"
                 return (
                     f"the step's {name} went from {whole.before:,.1f} to {whole.after:,.1f} us{where}, {why}"
-                )
-        # One slow step among a few, such as a warm-up, lifts a median and hides a rise in its noise.
-        if period.noise > thresholds.PERIOD_THAT_MATTERS * period.before and self._profiled_alike:
-            old, new = self._view.of(self._times.period)
-            least = difference(old.fastest(skipping=1), new.fastest(), self._settings, 0.0)
-            if least and least.rise >= thresholds.PERIOD_THAT_MATTERS * least.before:
-                return (
-                    f"no step after takes under {least.after:,.1f} us{where}, where two before took "
-                    f"{least.before:,.1f} at most; profile more steps, after a warm-up"
                 )
         untouched = self._on_the_device(self._times.untouched, by_mean, self._settings.total_noise_pct)
         if compute.outcome is not Outcome.GAIN and untouched.rise > max(

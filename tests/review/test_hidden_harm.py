@@ -99,10 +99,3 @@ def test_a_costly_step_that_runs_more_often_is_pointed_out(updates, warned):
 
     findings = compare(steps(UNFUSED, 3), steps(FUSED, updates)).findings
     assert ("steps-in-other-proportions" in [each.code for each in findings]) == warned
-
-
-@pytest.mark.parametrize(("width", "is_unequal"), [(24, False), (5, True)])
-def test_packed_projections_and_fused_attention_together(width, is_unequal):
-    before = program("MatMul 4,8 8,8 > 4,8;" * 3 + SCORES + VALUES)
-    after = program(f"MatMul 4,8 8,{width} > 4,{width}; FlashAttentionScore 1,4,8 1,4,8 1,4,8 > 1,4,8")
-    assert (compare_work(work_of(before, after), work_of(after, before)).status == "unequal") == is_unequal

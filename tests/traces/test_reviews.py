@@ -56,3 +56,25 @@ def test_grouped_heads_need_not_be_repeated_for_fused_attention(tmp_path):
         collected(tmp_path / "before", written_out), collected(tmp_path / "after", fused)
     ).reviews
     assert found.work != "unequal"
+
+
+@pytest.mark.parametrize(("heads_after", "is_unequal"), [(4, False), (2, True)])
+def test_packed_projections_and_fused_attention_together(tmp_path, heads_after, is_unequal):
+    x, weights = torch.randn(2, 16, 32), torch.randn(4, 32, 32)
+    packed = torch.randn(32, 3 * 8 * heads_after)
+
+    def heads(tensor):
+        return tensor.view(2, 16, -1, 8).transpose(1, 2)
+
+    def written_out():
+        q, k, v = (heads(x @ weight) for weight in weights[:3])
+        mixed = (q @ k.transpose(-1, -2) / 8**0.5).softmax(-1) @ v
+        return mixed.transpose(1, 2).reshape(2, 16, 32) @ weights[3]
+
+    def fused():
+        mixed = torch.nn.functional.scaled_dot_product_attention(*map(heads, (x @ packed).chunk(3, -1)))
+        return mixed.transpose(1, 2).reshape(2, 16, -1) @ weights[3][: 8 * heads_after]
+
+    before = collected(tmp_path / "before", written_out, recorded=False)
+    reviews = review(before, collected(tmp_path / "after", fused)).reviews
+    assert any(each.work == "unequal" for each in reviews) == is_unequal
