@@ -121,6 +121,9 @@ def _product_doubts(before: Work, after: Work, unread: Amounts) -> Iterator[_Dou
     elif before.unread_cubes or after.unread_cubes:
         side = "before" if before.unread_cubes else "after"
         yield UNVERIFIED, f"the operands of the {side} side do not give its MACs"
+        is_attention_alone = after.unread_cubes == after.attention and before.macs > before.dense_macs
+        if is_attention_alone and 0 < after.dense_macs < (1 - thresholds.SAME_AMOUNT) * before.dense_macs:
+            yield UNEQUAL, "the MACs outside attention differ"
     elif (before.cubes or after.cubes) and abs(
         before.macs - after.macs
     ) > thresholds.SAME_AMOUNT * before.macs:

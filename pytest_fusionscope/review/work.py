@@ -27,6 +27,8 @@ class Work:
     # For each element-wise operator, operand and dtype: the elements that it is applied to.
     applied: dict[tuple[str, int, str], float] = field(default_factory=dict)
     macs: float = 0.0
+    # Those of the products with one matrix of weights, which attention does not take over.
+    dense_macs: float = 0.0
     # What it reads and writes, intermediates included. NaN is unknown.
     bytes: float = 0.0
     # The rest are counts of kernels. First, the products: certain, possible, and with MACs in doubt.
@@ -34,6 +36,7 @@ class Work:
     possible_cubes: float = 0.0
     unread_cubes: float = 0.0
     unconfirmed_cubes: float = 0.0
+    attention: float = 0.0
     without_inputs: float = 0.0
     without_outputs: float = 0.0
     # Those that gather or scatter change a tensor's size.
@@ -95,11 +98,13 @@ def _count(work: Work, kernel: Kernel) -> None:
     work.without_outputs += not has_outputs
     read = cube_macs(kernel) if on_cube is not False else None
     work.cubes += bool(on_cube)
+    work.attention += kernel.family is OpFamily.ATTENTION and not is_own(kernel)
     work.possible_cubes += on_cube is None
     work.unread_cubes += bool(on_cube) and read is None
     work.weights.update(tensor.elements or 0 for tensor in (kernel.inputs or ())[1:2] if kernel.is_cube)
     if read:
         work.macs += read.total
+        work.dense_macs += read.total * any(len(each.shape or ()) == 2 for each in (kernel.inputs or ())[1:2])
         work.unconfirmed_cubes += not (read.confirmed and on_cube)
 
 
