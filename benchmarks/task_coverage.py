@@ -118,8 +118,8 @@ def spoilt_results(task, **options):
 def check(name, observed, folder, counts, **settings) -> None:
     workspace = Workspace({"dataflow": str(observed.recording), "min_step_pct": 0} | settings)
     workings = workspace.workings(*workspace.captures(observed.capture))
-    writer = TaskWriter(workings, import_vendor)
-    for task, pool in zip(writer.write(folder).tasks, workings.pools, strict=True):
+    writer = TaskWriter(workings, workspace.configuration, import_vendor)
+    for task, pool in zip(writer.write(folder).tasks, writer.pools, strict=True):
         kind = "builds" if task.kind == "build" else "other items"
         counts[kind] += 1
         counts[f"{kind} with a whole task"] += task.reason is None

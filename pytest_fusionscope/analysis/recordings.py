@@ -41,6 +41,12 @@ class Recordings:
         self._named = _read(Path(named).expanduser(), LaterSchemaError) if named else None
         self._answers: WeakKeyDictionary[Capture, Evidenced] = WeakKeyDictionary()
 
+    def of_another(self, name: str, file: RecordingFile) -> Recordings:
+        """The same evidence, but for the recording."""
+        other = Recordings(self._clues, None)
+        other._named = _NamedFile(name, file)
+        return other
+
     def for_capture(self, capture: Capture, parts: Sequence[Part] | None = None) -> Evidenced:
         """`parts` are the capture's blocks, from a caller that has them already."""
         if capture not in self._answers:

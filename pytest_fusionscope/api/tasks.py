@@ -66,7 +66,11 @@ def write_tasks_in(workspace: Workspace, path: Where, out: PathLike) -> TasksRes
         warnings.append(
             f"warning: of the {len(ids)} captures, these are for {analysis.id}, which has the most compute"
         )
-    return TasksResult(TaskWriter(workings, import_vendor).write(folder), str(folder), tuple(warnings))
+    return TasksResult(
+        TaskWriter(workings, workspace.configuration, import_vendor).write(folder),
+        str(folder),
+        tuple(warnings),
+    )
 
 
 def _refuse(capture_id: str, error: str) -> NoReturn:

@@ -32,6 +32,8 @@ _NOUNS = {
     "log_probabilities": "log_softmax",
     "mask": "eq ne lt le gt ge bitwise_and bitwise_or bitwise_not logical_not",
     "selected": "where masked_fill index gather index_select embedding",
+    "padded": "constant_pad_nd",
+    "copied": "clone",
     "positions": "arange",
     "filled": "zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full",
 }

@@ -59,10 +59,18 @@ def candidate_of(
     ]
     lines = [*_bindings(program, needed, others), code]
     returned = _returned(program, snippet, others, endings)
-    body = "\n".join([*lines, f"return {returned}"])
+    body = _marking_the_unused("\n".join([*lines, f"return {returned}"]))
     unread = tuple(name for name in parameters if name not in free_names(_plain(body)))
     last = _kept(parameters, body) if is_hoisted else (Function("candidate", parameters, body),)
     return Candidate(tuple(definitions), (*functions, *last), unread)
+
+
+def _marking_the_unused(body: str) -> str:
+    """A snippet may name a result that only the model's next call reads."""
+    unused = variables(_plain(body), ast.Store) - variables(_plain(body), ast.Load) - {"_"}
+    for name in unused:
+        body = re.sub(rf"^([\w, ]*)\b{name}\b(?=[\w, ]* = )", rf"\1_{name}", body, flags=re.MULTILINE)
+    return body
 
 
 def _kept(parameters: tuple[str, ...], body: str) -> tuple[Function, ...]:
@@ -94,7 +102,12 @@ def _setup(program: Program, snippet: Snippet) -> str:
     state = optimiser_state(snippet, program.site)
     return "\n".join(
         (
-            f"parameters, lr, weight_decay = [parameter], {state.lr:.6g}, {state.weight_decay:.6g}",
+            f"parameters, lr = [parameter], {state.lr:.6g}",
+            *(
+                [f"weight_decay = {state.weight_decay:.6g}"]
+                if "weight_decay" in free_names(snippet.setup)
+                else []
+            ),
             snippet.setup,
             "# As it stood before the recorded update.",
             "parameter.grad = gradient",

@@ -57,15 +57,25 @@ def shared(functions: Sequence[Function], shapes: Sequence[Shapes]) -> Function 
     for marks in zip(*(MARK.findall(each.body) for each in functions), strict=True):
         kind, values = marks[0][0], tuple(value for _, value in marks)
         is_constant = len(set(values)) == 1
-        found = (text for text, lengths in known.items() if lengths == tuple(map(float, values)))
-        if is_constant and (kind == "n" or int(values[0]) <= _SMALL):
+        found = (
+            text
+            for text, lengths in known.items()
+            if tuple(map(str, lengths)) == tuple(each.removesuffix(".0") for each in values)
+        )
+        if is_constant and (kind == "n" or not values[0].isdecimal() or int(values[0]) <= _SMALL):
             texts.append(values[0])
         elif text := next(found, values[0] if is_constant else None):
             texts.append(text)
         else:
             return None
     following = iter(texts)
-    return replace(first, body=MARK.sub(lambda _: next(following), first.body))
+
+    def written(match: re.Match[str]) -> str:
+        text, before, after = next(following), first.body[: match.start()], first.body[match.end() :]
+        is_an_argument = before.endswith(("(", "[", ", ")) and after.startswith((",", ")", "]"))
+        return text[1:-1] if is_an_argument and text.startswith("(") else text
+
+    return replace(first, body=MARK.sub(written, first.body))
 
 
 def _lengths(names: Sequence[str], shapes: Sequence[Shapes]) -> Iterator[tuple[str, tuple[float, ...]]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,8 @@ from typing import Any
 import torch
 
 from pytest_fusionscope.base.errors import FusionscopeError
-from pytest_fusionscope.base.recorded_operators import Operator, View
+from pytest_fusionscope.base.recorded_operators import Operator
+from pytest_fusionscope.contracts.oracles import said
 from pytest_fusionscope.dataflow.recording.allocations import Allocations, in_a_set_order
 from pytest_fusionscope.dataflow.recording.schemas import dtype_of, from_schema_1
 from pytest_fusionscope.tasks.candidates import Candidate, candidate_of
@@ -23,6 +25,9 @@ from pytest_fusionscope.tasks.rolling import rolled
 from pytest_fusionscope.tasks.sites import Occurrence
 from pytest_fusionscope.tasks.valid_inputs import valid_contents
 from pytest_fusionscope.tasks.variants import Variant, Weighed
+
+# A site that is recorded oddly must not cost the others their tasks.
+_FAULTS = (FusionscopeError, ArithmeticError, LookupError, TypeError, ValueError)
 
 
 @dataclass
@@ -56,7 +61,7 @@ class RecordedVariants:
         """`modules` are the vendor's, by the names that its snippets call them."""
         self._modules, self._schema = modules, schema
         self.memory = Allocations(
-            list(map(in_a_set_order, _as_schema_2(operators) if schema < 2 else operators))
+            list(map(in_a_set_order, from_schema_1(operators) if schema < 2 else operators))
         )
 
     def of(self, occurrences: Sequence[Occurrence], failed: dict[str, list[Occurrence]]) -> Iterator[Variant]:
@@ -67,8 +72,8 @@ class RecordedVariants:
                 program = Program(self.memory, occurrence)
                 written = _Written(program, program.reference())
                 inputs = tuple(_input(program, number) for number in range(len(program.inputs)))
-            except FusionscopeError as error:
-                failed[str(error)].append(occurrence)
+            except _FAULTS as error:
+                failed[_reason(error)].append(occurrence)
                 continue
             alike.setdefault((written.reference, program.snippet, inputs), written).occurrences.append(
                 occurrence
@@ -77,8 +82,8 @@ class RecordedVariants:
         for written in sorted(alike.values(), key=lambda each: -each.time_us):
             try:
                 self._finish(written)
-            except FusionscopeError as error:
-                failed[str(error)] += written.occurrences
+            except _FAULTS as error:
+                failed[_reason(error)] += written.occurrences
                 continue
             forms[written.form].append(written)
         for group in forms.values():
@@ -86,6 +91,10 @@ class RecordedVariants:
 
     def _finish(self, written: _Written) -> None:
         program = written.program
+        if not self._modules and re.search(r"torch\.ops\.(?!aten\.)", written.reference.body):
+            raise UnwritableError(
+                "it calls a vendor's operator, and the capture is not of that vendor's device"
+            )
         valid = {each.name: valid_contents(self.memory, program.site, each) for each in program.inputs}
         inputs = {
             name: replace(_input(program, number), contents=each.contents)
@@ -115,17 +124,8 @@ class RecordedVariants:
             )
 
 
-def _as_schema_2(operators: Sequence[Operator]) -> list[Operator]:
-    """Schema 1 does not say what required a gradient. In a step that trains, what rests on weights does."""
-    memory, trains = Allocations(operators), any(each.backward for each in operators)
-
-    def learns(view: View) -> bool:
-        rests_on_weights = view.source == "parameter" or any(
-            memory.rests_on_weights[at] for at, _ in view.writers
-        )
-        return trains and rests_on_weights and "float" in view.dtype
-
-    return [from_schema_1(operator, learns) for operator in operators]
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, FusionscopeError) else f"we cannot write its code ({said(error)})"
 
 
 def _input(program: Program, number: int) -> Input:

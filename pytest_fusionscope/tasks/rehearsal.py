@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-from pytest_fusionscope.dataflow.recording.replay import Replay, TooLargeError
+from pytest_fusionscope.base.errors import FusionscopeError
+from pytest_fusionscope.contracts.oracles import said
+from pytest_fusionscope.dataflow.recording.replay import Replay
 from pytest_fusionscope.dataflow.recording.schemas import dtype_of
 from pytest_fusionscope.tasks.candidates import Candidate
 from pytest_fusionscope.tasks.cases import Case
@@ -33,7 +35,7 @@ def check_reference(program: Program, reference: Function, case: Case, modules: 
         try:
             results = _listed(function(*replayed[0])) if replayed else _for_its_shapes(function, case)
         except Exception as error:
-            raise UnwritableError(f"its operators do not run here: {_first_line(error)}") from error
+            raise UnwritableError(f"its operators do not run here: {said(error)}") from error
     if replayed:
         if not all(_agree(*pair, program.is_random) for pair in zip(results, replayed[1], strict=True)):
             raise UnwritableError("the code that we can write for it does not give the replay's results")
@@ -55,9 +57,7 @@ def why_inputs_are_not_valid(reference: Function, case: Case, modules: Mapping[s
             function(*case.tensors())
     except Exception as error:
         if "backend" not in str(error):  # the vendor's real package has no kernel for the CPU
-            return (
-                f"the made-up inputs are not valid ({_first_line(error)}), so mend CASES and remove this mark"
-            )
+            return f"the made-up inputs are not valid ({said(error)}), so mend CASES and remove this mark"
     return ""
 
 
@@ -95,12 +95,12 @@ def _defined(sources: Sequence[str], modules: Mapping[str, Any]) -> dict[str, An
 
 
 def _replayed(program: Program) -> tuple[list[Any], list[Any]] | None:
-    """Its arguments and its results. None if it is too large, or the replay's indices are not valid."""
+    """Its arguments and its results. None if it is too large, or the replay cannot make valid inputs."""
     try:
         replay = Replay(program.memory, program.site, most_elements=_MOST_REPLAYED)
         inputs = [replay.value(each.tensor) for each in program.inputs] or [torch.zeros(1)]
         return inputs, [replay.value(each) for each in program.results.values()]
-    except (TooLargeError, RuntimeError, IndexError, TypeError, ValueError):
+    except (FusionscopeError, RuntimeError, IndexError, TypeError, ValueError):
         return None
 
 
@@ -130,7 +130,3 @@ def _agree(got: Any, wanted: Any, is_random: bool) -> bool:
     is_ordinary = wanted.abs() < 1e4
     rest_agrees = torch.allclose(got[~is_ordinary], wanted[~is_ordinary], _ROUNDING, equal_nan=True)
     return bool(rest_agrees and (got - wanted)[is_ordinary].norm() <= _ROUNDING * wanted[is_ordinary].norm())
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"[:200]

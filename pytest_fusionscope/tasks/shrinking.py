@@ -16,7 +16,7 @@ from pytest_fusionscope.tasks.cases import Case, Input
 from pytest_fusionscope.tasks.contents import Counts, Integers, Normal, Positive
 
 # So many multiplications take about as long as checking one element, on a CPU with no bfloat16 of its own.
-_PRODUCTS_AN_ELEMENT = 16
+_PRODUCTS_AN_ELEMENT = 4
 _SHORTEST, _NARROWEST = 8, 64
 
 

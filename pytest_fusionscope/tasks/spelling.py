@@ -40,6 +40,7 @@ _ATTENTION = ("attn_mask", "dropout_p", "is_causal", "scale")
 _PUBLIC = {
     "_softmax": ("torch.softmax", ("self",), ("dim",)),
     "_log_softmax": ("torch.log_softmax", ("self",), ("dim",)),
+    "constant_pad_nd": ("F.pad", ("self", "pad"), ("value",)),
     "embedding": ("F.embedding", ("indices", "weight"), ()),
     "native_layer_norm": ("F.layer_norm", ("input", "normalized_shape", "weight", "bias"), ("eps",)),
     "_fused_rms_norm": ("F.rms_norm", ("input", "normalized_shape", "weight"), ("eps",)),

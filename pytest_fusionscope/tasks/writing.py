@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_fusionscope.analysis.allocation import Pool
+from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.analysis.items import Item
-from pytest_fusionscope.analysis.pipeline import Workings
+from pytest_fusionscope.analysis.pipeline import Workings, work_out
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.fields import Result
 from pytest_fusionscope.base.vocabulary import ItemKind
+from pytest_fusionscope.dataflow.recording.file import RECORDING_SCHEMA, RecordingFile
 from pytest_fusionscope.tasks.folder import write_folder
 from pytest_fusionscope.tasks.names import task_files, variant_file, why_no_task
 from pytest_fusionscope.tasks.sites import Occurrence, occurrences
@@ -52,14 +55,16 @@ class Written(Result, frozen=True, kw_only=True):
 
 
 class TaskWriter:
-    def __init__(self, workings: Workings, import_vendor: Callable[[str], Any]) -> None:
-        self._workings, self._import_vendor = workings, import_vendor
+    def __init__(
+        self, workings: Workings, configuration: Configuration, import_vendor: Callable[[str], Any]
+    ) -> None:
+        self._workings, self._configuration, self._import_vendor = workings, configuration, import_vendor
         self._libraries = workings.capture.backend.libraries
         self._steps = workings.analysis.step.count if workings.analysis.step else 1
 
     def write(self, folder: Path) -> Written:
         plan, tasks, sources = self._workings.analysis.plan, [], {}
-        for item, pool, name in zip(plan, self._workings.pools, task_files(plan), strict=True):
+        for item, pool, name in zip(plan, self.pools, task_files(plan), strict=True):
             if name is None:
                 tasks.append(Task(title=item.title, kind=item.kind, file=None, reason=why_no_task(item)))
                 continue
@@ -78,6 +83,22 @@ class TaskWriter:
             new_versions=tuple(str(path) for path in kept.values() if path),
             stale=tuple(map(str, stale)),
         )
+
+    @cached_property
+    def pools(self) -> list[Pool]:
+        """Each item's proposals. With schema 1, snippets are bound anew, once its arguments have names."""
+        workings, recording = self._workings, self._workings.recording
+        if recording is None or recording.schema > 1:
+            return list(workings.pools)
+        file = RecordingFile(RECORDING_SCHEMA, recording.file.places, list(self.recorded.memory.operators))
+        recordings = self._configuration.recordings.of_another(recording.name, file)
+        again = work_out(workings.capture, replace(self._configuration, recordings=recordings))
+        bound = {
+            (item.title, item.row_matrix.tobytes()): pool
+            for item, pool in zip(again.analysis.plan, again.pools, strict=True)
+        }
+        items = zip(workings.analysis.plan, workings.pools, strict=True)
+        return [bound.get((item.title, item.row_matrix.tobytes()), pool) for item, pool in items]
 
     def variants(self, pool: Pool) -> list[Variant]:
         """Those with a reference first, and of those the heaviest."""
@@ -104,7 +125,10 @@ class TaskWriter:
             ) from error
         recording = self._workings.recording
         assert recording
-        modules = {name: self._import_vendor(name) for name in self._libraries}
+        # Importing a library may patch others, so only those that the plan calls are loaded.
+        snippets = "".join(item.snippet for item in self._workings.analysis.plan)
+        needed = [name for at, name in enumerate(self._libraries) if at == 0 or name in snippets]
+        modules = {name: self._import_vendor(name) for name in needed}
         return RecordedVariants(recording.operators, recording.schema, modules)
 
 

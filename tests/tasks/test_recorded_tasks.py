@@ -17,6 +17,8 @@ from calling import CASES, step_of, torch  # isort: skip
 
 from pytest_fusionscope.api import write_tasks
 from pytest_fusionscope.api.tasks import task_checks
+from pytest_fusionscope.dataflow.recording.file import read_recording
+from pytest_fusionscope.dataflow.recording.schemas import from_schema_1
 from pytest_fusionscope.tasks import Band, Integers, Positive
 
 from observing import observe
@@ -212,6 +214,23 @@ def test_schema_1_serves_where_it_leaves_no_doubt(tmp_path):
     inputs = [torch.randn(8, 32).half(), torch.randn(16)]
     task = runpy.run_path(one_with(tasks_of(tmp_path, casting, inputs, schema_1=True), "Cast").file)
     assert torch.equal(task["reference"](*inputs), casting(*inputs))
+
+
+def test_schema_1_binds_a_snippet(tmp_path):
+    counts, observed = Counter(), observe(step_of(CASES["packed_projections with biases"]), tmp_path)
+    to_schema_1(observed.recording)
+    check("packed", observed, tmp_path / "tasks", counts)
+    assert counts["other items with a whole task"] == counts["other items"] == 1
+    assert counts["references: same bits"] == counts["files"]
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((5, 7), 1), ((3, 3), None)])
+def test_schema_1_has_an_index_where_the_shapes_show_its_axis(tmp_path, shape, axis):
+    x, index = torch.randn(shape), torch.tensor([2, 0, 1])
+    observed = observe(lambda: x[:, index], tmp_path)
+    to_schema_1(observed.recording)
+    [operator] = from_schema_1(read_recording(observed.recording).operators)
+    assert operator.inputs[1].item == axis
 
 
 def test_schema_1_is_not_guessed_at(tmp_path):

@@ -52,7 +52,7 @@ class Recording:
         """
         self._runs_as_recorded = runs_as_recorded
         self.name, self.operators, self._places = name, file.operators, file.places
-        self.schema = file.schema
+        self.schema, self.file = file.schema, file
         self.launches = [launch for index in range(len(file.operators)) for launch in self._launches(index)]
         if compiles:
             self.launches = [

@@ -19,10 +19,6 @@ from pytest_fusionscope.dataflow.recording.schemas import (
 )
 
 
-class TooLargeError(FusionscopeError):
-    pass
-
-
 class Replay:
     """`site` is run at once, with the operators that lie between its own.
 
@@ -101,7 +97,7 @@ class Replay:
         size = math.ceil(end / int(dtype_of(views[0]).itemsize))
         self._elements_left -= size
         if self._elements_left < 0:
-            raise TooLargeError("these operators take too much memory to be replayed")
+            raise FusionscopeError("these operators take too much memory to be replayed")
         return size
 
     def _run(self, index: int) -> None:

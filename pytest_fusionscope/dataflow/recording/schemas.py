@@ -6,7 +6,7 @@ A recording is a file that anyone may have written, so it names tensor operators
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from msgspec import structs
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.recorded_operators import NOT_FINITE, Operator, View
+from pytest_fusionscope.dataflow.recording.allocations import Allocations
 
 _NAME = re.compile(r"(aten|npu|mindiesd)\.(\w+)\.(\w+)", re.ASCII)
 # These reach files, or memory outside their tensors.
@@ -84,7 +85,18 @@ def dtype_of(view: View) -> torch.dtype:
     return dtype
 
 
-def from_schema_1(operator: Operator, learns: Callable[[View], bool]) -> Operator:
+def from_schema_1(operators: Sequence[Operator]) -> list[Operator]:
+    """Schema 1 does not say what required a gradient. In a step that trains, what rests on weights does."""
+    on_weights, trains = Allocations(operators).rests_on_weights, any(each.backward for each in operators)
+
+    def learns(view: View) -> bool:
+        rests_on_weights = view.source == "parameter" or any(on_weights[at] for at, _ in view.writers)
+        return trains and rests_on_weights and "float" in view.dtype
+
+    return [_completed(operator, learns) for operator in operators]
+
+
+def _completed(operator: Operator, learns: Callable[[View], bool]) -> Operator:
     """With what schema 2 added, where the operator's signature leaves no doubt. Otherwise as it is."""
     function, result = _overload(operator), next(filter(None, operator.outputs), None)
     if function is None or result is None:
@@ -120,6 +132,8 @@ def _slots(takers: list[Any], operator: Operator) -> list[tuple[str, int | None]
     if len(lists) > 1 or len(needed) + 1 < len(takers):
         return None
     length = count - len(needed)
+    if operator.name == "aten.index.Tensor" and length == 1 and (axis := _indexed_axis(operator)) is not None:
+        return [("self", None), ("indices", axis)]
     # A list of indices may have held None, unless it has one for every axis.
     if "Optional" in str(lists[0].type) and not (count and length == len(operator.inputs[0].shape or ())):
         return None
@@ -127,3 +141,11 @@ def _slots(takers: list[Any], operator: Operator) -> list[tuple[str, int | None]
     for each in takers:
         slots += [(each.name, item) for item in range(length)] if each is lists[0] else [(each.name, None)]
     return slots if len(slots) == count else None
+
+
+def _indexed_axis(operator: Operator) -> int | None:
+    """Of `x[:, index]`, if only one axis gives its result's shape."""
+    shape, index = (view.shape or () for view in operator.inputs)
+    made = operator.outputs[0] and operator.outputs[0].shape
+    fitting = [axis for axis in range(len(shape)) if (*shape[:axis], *index, *shape[axis + 1 :]) == made]
+    return fitting[0] if len(fitting) == 1 else None

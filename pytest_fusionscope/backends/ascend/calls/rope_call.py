@@ -127,7 +127,7 @@ def _by_rotate_half(m: Operands, s: Draft) -> str:
         return f"y = {call}"
     return (
         "# Each group of a head turns on its own.\n"
-        f"groups = zip(*(each.split({joined_width}, dim=-1) for each in (x, cos, sin)))\n"
+        f"groups = zip(*(each.split({joined_width}, dim=-1) for each in (x, cos, sin)), strict=True)\n"
         f"y = torch.cat([{call} for x, cos, sin in groups], dim=-1)"
     )
 
