@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
+import torch
 from msgspec import structs
 
 from pytest_fusionscope.base.recorded_operators import Operator, View
@@ -230,18 +231,27 @@ def with_its_sizes(tensor: RecordedTensor) -> RecordedTensor:
 
 
 def _before_a_clone(tensor: RecordedTensor) -> RecordedTensor:
-    """A transpose of a copy may be just what was copied, in its own layout. A snippet needs no such copy."""
+    """A snippet needs neither the copy that matmul makes of a batch, nor one that its own layout undoes."""
     maker = tensor.maker
     made = maker and maker.name == "clone" and maker.result()
-    if not (maker and made) or tensor.view.is_contiguous or tensor.view.offset != made.view.offset:
+    if not (maker and made) or tensor.view.offset != made.view.offset:
         return tensor
-    source = maker.inputs[0]
-    strides = dict(zip(zip(made.shape, made.view.strides, strict=True), source.view.strides, strict=True))
-    axes = list(zip(tensor.shape, tensor.view.strides, strict=True))
-    if sorted(axes) != sorted(strides):
+    source, shape = maker.inputs[0], tensor.held_shape or tensor.shape
+    try:
+        steps = torch.empty_strided(tensor.shape, tensor.view.strides, device="meta").view(shape).stride()
+    except RuntimeError:  # that reshape is a copy itself
         return tensor
-    found = source.viewed(tensor.shape, [strides[axis] for axis in axes])
-    return replace(tensor, moment=found.moment, view=found.view) if found.view.is_contiguous else tensor
+    copied = zip(made.shape, made.view.strides, source.view.strides, strict=True)
+    strides = {(length, step): before for length, step, before in copied if length > 1}
+    axes = list(zip(shape, steps, strict=True))
+    if sorted(axis for axis in axes if axis[0] > 1) != sorted(strides) or 0 in strides.values():
+        return tensor
+    found = source.viewed(shape, [strides.get(axis, 1) for axis in axes])
+    is_matmuls = any(
+        each.name == "bmm" and each.operator.place == maker.operator.place for each in maker.readers()
+    )
+    found = replace(found, held_dtype=tensor.held_dtype)
+    return found if is_matmuls or (found.view.is_contiguous and not tensor.view.is_contiguous) else tensor
 
 
 def as_the_model_holds_it(tensor: RecordedTensor) -> RecordedTensor:

@@ -146,8 +146,10 @@ class TaskChecks:
     def _fitting(self, reference: Function, case: Case, most_effort: float | None = None) -> Case:
         """The float64 reference runs on the CPU whatever the device is."""
         most_elements = (memory.free_bytes(None) or math.inf) / 2 / _BYTES_TO_CHECK
-        most_effort = most_effort or (_QUICK_ON_A_CPU if self._device in (None, "cpu") else math.inf)
-        work = shrunk(reference, case, most_effort=most_effort, most_elements=most_elements)
+        patience = _QUICK_ON_A_CPU if self._device in (None, "cpu") else math.inf
+        work = shrunk(
+            reference, case, most_effort=most_effort or patience, most_elements=min(most_elements, patience)
+        )
         if work.elements > most_elements:
             self._skip(f"the case {case} does not fit this machine's memory, and we found no smaller one")
         if work.case is not case:

@@ -11,6 +11,7 @@ from pytest_fusionscope.base.recorded_operators import Operator, View
 from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
 from pytest_fusionscope.catalogue.snippets import Snippet, variables
 from pytest_fusionscope.dataflow.recording.allocations import Allocations
+from pytest_fusionscope.dataflow.recording.storages import may_overlap
 from pytest_fusionscope.tasks.arguments import Argument, arguments_for, as_the_model_holds_it, with_its_sizes
 from pytest_fusionscope.tasks.bindings import is_a_cache, is_an_optimiser, module_of
 from pytest_fusionscope.tasks.body import Body
@@ -68,16 +69,19 @@ class Program:
 
     def _link(self, site: Collection[int], taken: RecordedTensor) -> set[int]:
         """The operators between a snippet's variable and what the site reads, which tie their values."""
-        operators, storage = self.memory.operators, taken.view.storage
-        reads = [view for index in site for view in operators[index].inputs]
-        storages = {view.storage for view in reads}
-        if storage in storages or self._writer(taken) in site:
+        reads = [view for index in site for view in self.memory.operators[index].inputs]
+
+        def is_taken(view: View) -> bool:
+            return _share_elements(view, taken.view)
+
+        def is_read(view: View) -> bool:
+            return any(_share_elements(view, read) for read in reads)
+
+        if is_read(taken.view) or self._writer(taken) in site:
             return set()
         writers = {writer for view in reads for writer, _ in view.writers}.difference(site)
-        before = [self._path_from((), writer, lambda view: view.storage == storage) for writer in writers]
-        return set().union(*before) or self._path_from(
-            (), self._writer(taken), lambda v: v.storage in storages
-        )
+        before = [self._path_from((), writer, is_taken) for writer in writers]
+        return set().union(*before) or self._path_from((), self._writer(taken), is_read)
 
     def _path_from(
         self, site: Collection[int], index: int, is_start: _Test, left: int = _FURTHEST
@@ -229,6 +233,10 @@ class Program:
         if len(returned) == 1 and lines and lines[-1].startswith(f"{returned[0]} = "):
             returned = [lines.pop().partition(" = ")[2]]
         return Function("reference", self.parameters, "\n".join([*lines, f"return {listed(returned)}"]))
+
+
+def _share_elements(one: View, other: View) -> bool:
+    return one.storage == other.storage and may_overlap(one, other)
 
 
 def _draws(operator: Operator) -> bool:

@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from pytest_fusionscope.tasks.cases import Case, Input
 from pytest_fusionscope.tasks.contents import Counts, Integers, Normal, Positive
 
 # So many multiplications take about as long as checking one element, on a CPU with no bfloat16 of its own.
-_PRODUCTS_AN_ELEMENT = 4
+_PRODUCTS_AN_ELEMENT = 8
 _SHORTEST, _NARROWEST = 8, 64
 
 
@@ -62,16 +63,10 @@ def shrunk(reference: Callable[..., Any], case: Case, *, most_effort: float, mos
     """
     work = Work(reference, case)
     while work.effort > most_effort or work.elements > most_elements:
-        widths = _widths(work.case)
-        lengths = sorted({size for each in work.case.inputs.values() for size in each.shape}, reverse=True)
-        rows = [size for size in lengths if size not in widths and size >= 2 * _SHORTEST]
-        narrowed = [size for size in lengths if size in widths and size >= 2 * _NARROWEST]
-        sizes = rows + narrowed if work.elements > most_elements else rows
-        tries = (
-            Work(reference, _resized(work.case, new))
-            for size in sizes
-            for new in _halvings(size, rows, widths)
-        )
+        cases = _halved(work.case, widths=False)
+        if work.elements > most_elements:
+            cases = chain(cases, _halved(work.case, widths=True))
+        tries = (Work(reference, each) for each in cases)
         smaller = next((each for each in tries if each.runs), None)
         if smaller is None:
             break
@@ -79,32 +74,34 @@ def shrunk(reference: Callable[..., Any], case: Case, *, most_effort: float, mos
     return work
 
 
-def _widths(case: Case) -> set[int]:
-    """The last axis of data, and every axis of a weight matrix."""
-    widths: set[int] = set()
-    for each in case.inputs.values():
-        if isinstance(each.contents, Normal):
-            widths.update(each.shape)
-        elif each.dtype.is_floating_point and isinstance(each.contents, Positive | None):
-            widths.update(each.shape[-1:])
-    return widths
+def _axes(tensor: Input, *, widths: bool) -> range:
+    """All of them, or only its rows: not the last axis of data, nor any of a weight matrix."""
+    rank = len(tensor.shape)
+    if widths:
+        return range(rank)
+    if isinstance(tensor.contents, Normal):
+        return range(0)
+    is_data = tensor.dtype.is_floating_point and isinstance(tensor.contents, Positive | None)
+    return range(rank - 1 if is_data else rank)
 
 
-def _halvings(size: int, rows: list[int], widths: set[int]) -> Iterator[dict[int, int]]:
-    """Alone, and then with its multiples, as when the batch and the length are one axis somewhere."""
-    unit = _NARROWEST if size in widths else 2
-    half = size // 2 // unit * unit
-    yield {size: half}
-    others = widths if size in widths else rows
-    yield {each: each // size * half for each in others if each % size == 0}
+def _halved(case: Case, *, widths: bool) -> Iterator[Case]:
+    """Each length alone, and then with its multiples, as when the batch and the length are one axis."""
+    lengths = {each.shape[axis] for each in case.inputs.values() for axis in _axes(each, widths=widths)}
+    unit, least = (_NARROWEST, _NARROWEST) if widths else (2, _SHORTEST)
+    for size in sorted((each for each in lengths if each >= 2 * least), reverse=True):
+        half = size // 2 // unit * unit
+        for new in ({size: half}, {each: each // size * half for each in lengths if each % size == 0}):
+            inputs = {
+                name: _with_lengths(each, new, _axes(each, widths=widths))
+                for name, each in case.inputs.items()
+            }
+            yield Case(case.calls, **inputs)
 
 
-def _resized(case: Case, lengths: Mapping[int, int]) -> Case:
-    return Case(case.calls, **{name: _with_lengths(each, lengths) for name, each in case.inputs.items()})
-
-
-def _with_lengths(tensor: Input, lengths: Mapping[int, int]) -> Input:
-    shape, contents = tuple(lengths.get(size, size) for size in tensor.shape), tensor.contents
+def _with_lengths(tensor: Input, lengths: Mapping[int, int], axes: range) -> Input:
+    shape = tuple(lengths.get(size, size) if axis in axes else size for axis, size in enumerate(tensor.shape))
+    contents = tensor.contents
     for old, new in lengths.items():
         if (
             isinstance(contents, Integers)

@@ -85,6 +85,8 @@ def _by_its_name(
     """A fused operator's rules are not in its schema, but the names of its arguments hint at them."""
     view, names = argument.tensor.view, {argument.name, *(read.argument for _, read in reads)}
     if not dtype_of(view).is_floating_point:
+        if argument.name == "k" and dtype_of(view).itemsize > 1:  # of a top-k
+            return Integers(1, 9)
         return Integers(0, view.elements or 1, distinct=True) if names & _PERMUTATIONS else None
     if names & {"p", "top_p"}:
         return Positive()

@@ -1,6 +1,7 @@
 """Tasks from a recording: their references are the model's code, and their tests tell right from wrong."""
 
 import ast
+import inspect
 import json
 import re
 import runpy
@@ -196,6 +197,23 @@ def test_a_loop_is_written_as_a_loop(name, tmp_path):
     assert sum(isinstance(node, ast.For) for node in reference.body) == 1
     assert counts["references: same bits"] == counts["files"]
     assert not counts["files that fail as they are"]
+
+
+def test_the_copies_that_matmul_makes_are_the_references_alone(tmp_path):
+    """PyTorch's attention is not fused on a key that was copied as its transpose, and times as a loss."""
+
+    def attention(q, k, v):
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+        return (q @ k.transpose(-1, -2) * 0.25).softmax(-1) @ v
+
+    inputs = [torch.randn(2, 24, 4, 16) for _ in range(3)]
+    file = one_with(tasks_of(tmp_path, attention, inputs, traced=True), "attention").file
+    task = runpy.run_path(file)
+    assert {name: each.strides for name, each in task["CASES"][0].inputs.items()} == dict.fromkeys(
+        "qkv", (1536, 16, 64, 1)
+    )
+    assert "contiguous" not in inspect.getsource(task["candidate"])
+    CHECKS.assert_values(task["candidate"], task["reference"], task["CASES"][0])
 
 
 def test_a_host_sync_has_no_task(tmp_path):

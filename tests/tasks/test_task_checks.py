@@ -10,8 +10,9 @@ torch = pytest.importorskip("torch")
 from pytest_fusionscope.api import import_vendor, stand_ins  # noqa: E402
 from pytest_fusionscope.api.tasks import task_checks  # noqa: E402
 from pytest_fusionscope.contracts import memory  # noqa: E402
-from pytest_fusionscope.tasks import Band, Case, Counts, Input, Integers, Mask, once, timing  # noqa: E402
+from pytest_fusionscope.tasks import Band, Case, Counts, Input, Integers, Mask, Normal, once, timing  # noqa: E402
 from pytest_fusionscope.tasks.checks import is_unwritten  # noqa: E402
+from pytest_fusionscope.tasks.shrinking import shrunk  # noqa: E402
 
 SMALL, LARGE = (Case(calls, x=Input((rows, 64), torch.float32)) for calls, rows in ((10, 2), (3, 5)))
 
@@ -148,6 +149,18 @@ def test_a_case_that_does_not_fit_is_checked_on_a_smaller_one(monkeypatch, told)
     assert told == []
     with pytest.raises(pytest.skip.Exception, match="no smaller one"):
         checks.assert_values(reference, lambda x, rows: x.reshape(2**31, 64), case)
+
+
+def test_rows_are_halved_before_a_width_of_the_same_length():
+    case = Case(1, x=Input((512, 512), torch.float32), weight=Input((512, 512), torch.float32, Normal(0.02)))
+
+    def shapes(most_elements):
+        smaller = shrunk(torch.mm, case, most_effort=2**40, most_elements=most_elements).case
+        return [each.shape for each in smaller.inputs.values()]
+
+    # The weight, and 64 rows each of x and of the result.
+    assert shapes(512 * 512 + 2 * 64 * 512) == [(64, 512), (512, 512)]
+    assert shapes(512 * 512) == [(8, 256), (256, 256)]
 
 
 def test_only_a_function_that_is_not_written_is_skipped():
