@@ -2,12 +2,14 @@
 
     python benchmarks/task_savings.py [--models NAME ...] [--pairs N]
 
-It uses one thread. The models, their edits and the timing of whole steps are those of live.py.
+The models and their edits are those of live.py. It uses one thread, and both sides read the process's CPU
+time, since on a shared machine a long step is interrupted far more often than a short task.
 """
 
 import argparse
 import runpy
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 
@@ -62,9 +64,10 @@ def measure(name, folder, pairs):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS)[:3])
-    parser.add_argument("--pairs", type=int, default=41)
+    parser.add_argument("--pairs", type=int, default=15)
     args = parser.parse_args()
     torch.set_num_threads(1)
+    time.perf_counter = time.process_time
     keep_freed_memory()
     for model in args.models:
         with tempfile.TemporaryDirectory() as scratch:
