@@ -26,7 +26,7 @@ _MOST_OF_A_KIND, _MOST_ROWS = 3, 1000
 # Outside a model's layers there is its head, and at most one more product.
 _PRODUCTS_OUTSIDE_LAYERS = 2
 
-_COMPARE_RANKS = "Analyse the captures of all ranks together to see which one is late."
+_COMPARE_RANKS = "Analyse all ranks together to see which."
 _WAITS = {
     Wait.BY_NATURE: (
         "waits for a peer",
@@ -35,10 +35,10 @@ _WAITS = {
     Wait.STANDS_OUT: ("takes far longer than its like", f"A peer was late. {_COMPARE_RANKS}"),
     Wait.TOO_LONG: (
         "takes far longer than its size needs",
-        f"It waits for peers, as when their loads differ. {_COMPARE_RANKS}",
+        f"It waits for a late peer, as when loads differ. {_COMPARE_RANKS}",
     ),
     Wait.OPENS_THE_STEP: (
-        "opens the step and outlasts its compute",
+        "opens the step slowly",
         "A peer began late, as after loading data or starting its profiler. Look at later steps and other ranks.",
     ),
 }
@@ -99,7 +99,7 @@ def _waits(capture: Capture, signs: Integers) -> Iterator[Stall]:
         symptom, advice = _WAITS[Wait(sign)]
         what = f"{op.values[code]} {symptom}: {_time(np.median(capture.duration_us[rows]))} a launch"
         if len(others := capture.duration_us[works & (op.codes == code)]):
-            what += f", where the others take {_time(np.median(others))}"
+            what += f", against {_time(np.median(others))} for the others"
         yield _stall(capture, StallKind.WAIT, rows, total_us, what, advice)
 
 

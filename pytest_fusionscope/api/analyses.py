@@ -15,15 +15,17 @@ from pytest_fusionscope.analysis.results import Analysis
 from pytest_fusionscope.api.parallel import in_processes, process_count
 from pytest_fusionscope.api.report_folder import Tell, write_analysis
 from pytest_fusionscope.api.workspace import Capture, PathLike, Where, Workspace, as_path
+from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.text import as_lines, printable
 from pytest_fusionscope.capture.sources import Source
 from pytest_fusionscope.report.documents import Json, document, document_text
-from pytest_fusionscope.report.terminal import finding_lines, plan_lines
+from pytest_fusionscope.report.formatting import counted
+from pytest_fusionscope.report.plan_screen import WIDTH, item_lines
+from pytest_fusionscope.report.terminal import finding_lines, heading_lines, plan_lines
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_DEFAULT_WIDTH = 100
 _PLAN_COLUMNS = (
     "kind",
     "title",
@@ -87,8 +89,18 @@ class AnalysisResult:
     def json_text(self) -> str:
         return document_text({"captures": self.captures})
 
-    def text(self, width: int = _DEFAULT_WIDTH) -> str:
-        return as_lines(plan_lines(self.captures, width)).rstrip()
+    def text(self, width: int = WIDTH, *, verbose: bool = False) -> str:
+        return as_lines(plan_lines(self.captures, width, verbose=verbose)).rstrip()
+
+    def item_text(self, rank: int) -> str:
+        """Of several captures, the one with the most compute is taken."""
+        capture = max(self.captures, key=lambda each: each.compute_us or 0)
+        if capture.error:
+            raise FusionscopeError(capture.error)
+        if not 1 <= rank <= len(capture.plan):
+            has = counted(len(capture.plan), "item")
+            raise FusionscopeError(f"there is no item {rank}: the plan of {capture.id} has {has}")
+        return as_lines([*heading_lines(capture), *item_lines(capture, rank)])
 
     def finding_lines(self) -> list[str]:
         return [printable(line) for capture in self.captures for line in finding_lines(capture)]

@@ -49,9 +49,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("paths", nargs="+", type=Path, metavar="PATH", help=_PATH_HELP)
 
-    sub = command("analyze", "planning:analyze", "draw fusion units and bound their benefit")
+    sub = command("analyze", "planning:analyze", "show where a step's time goes, and plan its fusions")
     sub.add_argument("path", type=Path, help=_PATH_HELP)
     add_options(sub.add_argument, OPTIONS)
+    sub.add_argument("--item", type=int, metavar="N", help="print one item of the plan whole")
+    sub.add_argument(
+        "-v", "--verbose", action="store_true", help="print every item whole, and the fusion units"
+    )
     sub.add_argument("--out", type=Path, metavar="DIR", help="write fusion_scope.md, .json and .html here")
     sub.add_argument(
         "--jobs", type=int, metavar="N", help="analyse N runs at once (default: by cores and size)"

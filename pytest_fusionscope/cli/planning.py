@@ -22,6 +22,8 @@ from pytest_fusionscope.cli.running import (
 
 
 def analyze(args: argparse.Namespace) -> int:
+    if args.json and args.item is not None:
+        raise FusionscopeError("--item prints text; with --json, read the item from plan[]")
     with naming_stale(args.out, analysis_reports):
         result = analyze_in_parallel(workspace_for(args), args.path, args.jobs)
         written = result.write(args.out, partial(say, "warning")) if args.out else []
@@ -29,13 +31,21 @@ def analyze(args: argparse.Namespace) -> int:
     if args.json:
         print_json_text(result.json_text())
         return status
-    print(result.text(shutil.get_terminal_size().columns))
+    if args.item is None:
+        print(result.text(shutil.get_terminal_size().columns, verbose=args.verbose))
+    else:
+        print(result.item_text(args.item))
     if not all(capture.drawn or capture.error for capture in result.captures):
         print("--structure-only gives units without numbers, where the order of kernels is intact")
     if written:
         print(printable(f"wrote {len(written)} files in {args.out}; open {written[-1]}"))
-    elif any(capture.drawn or capture.plan for capture in result.captures):
-        print("--out DIR writes the full report, with each item's code and each refusal's reason")
+    if any(capture.plan for capture in result.captures):
+        if args.item is None and not args.verbose:
+            print(
+                "Next: add --item 1 for that item's code and conditions, --verbose for all, or --out DIR for a page."
+            )
+        command = shlex.join(["fusionscope", "tasks", str(args.path), "--out", "tasks"])
+        print(printable(f"To test and time each item: {command}"))
     return status
 
 

@@ -172,12 +172,11 @@ class FusionSession:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._worker or not self._found.readings or self._config.getoption("collectonly"):
             return
-        terminalreporter.section("fusion plan and fusion units")
+        terminalreporter.section("fusion plan")
         stale = [
             f"stale record, which no test reads; delete it: {path}"
             for path in sorted(self._found.stale_records)
         ]
         width = self._config.get_terminal_writer().fullwidth
-        terminalreporter.line(
-            f"{self._result.text(width)}\n\n{as_lines([*stale, *self._closing_lines])}".rstrip()
-        )
+        text = self._result.text(width, verbose=self._config.getoption("verbose") > 0)
+        terminalreporter.line(f"{text}\n\n{as_lines([*stale, *self._closing_lines])}".rstrip())

@@ -11,7 +11,6 @@ from pytest_fusionscope.base.vocabulary import ItemKind
 from pytest_fusionscope.report import markdown as md
 from pytest_fusionscope.report import plan_text as say
 from pytest_fusionscope.report.formatting import TimeUnit, counted
-from pytest_fusionscope.report.hazards import Hazards
 from pytest_fusionscope.report.operator_text import operator_lines
 from pytest_fusionscope.report.ranks import few, group_views, lead_sentence, shared_faults
 from pytest_fusionscope.tasks.names import task_files
@@ -52,6 +51,12 @@ def _summary(capture: Analysis, items: Sequence[Item], unit: TimeUnit) -> Iterat
             *(f"{each.severity} ({each.code}): {each.message}" for each in capture.findings),
         ]
     )
+    yield md.text(say.collective_sentence(capture.step, unit) or "")
+    if stalls := capture.step.stalls:
+        yield "The largest stalls:"
+        yield _some(
+            [f"{unit.time(each.time_us)} a step: {say.stall_text(each)}. {each.advice}" for each in stalls]
+        )
     if not items:
         return
     rows = [
@@ -78,7 +83,6 @@ def _some(lines: Sequence[str]) -> str:
 
 
 def _details(items: Sequence[Item]) -> Iterator[str]:
-    hazards = Hazards(items)
     files = task_files(items)
     if any(files):
         yield say.TASKS_NOTE
@@ -90,14 +94,11 @@ def _details(items: Sequence[Item]) -> Iterator[str]:
                 f"Kernels: {say.where(item)}",
                 *[f"Edit: {place}"] * bool(place),
                 *([f"Task: {file}"] if file else []),
-                *(f"Check: {text}" for text in (*hazards.own(item), *hazards.pointer(item))),
+                *(f"Check: {text}" for text in item.conditions),
             ]
         )
         if item.snippet and item.kind is not ItemKind.BUILD:
             yield md.code(item.snippet)
-    if hazards.lettered:
-        yield "**Hazards that several kernels share**"
-        yield md.bullets(f"{letter}: {text}" for text, letter in hazards.lettered.items())
 
 
 def _step(capture: Analysis, step: StepAccount, unit: TimeUnit) -> Iterator[str]:

@@ -7,41 +7,59 @@ from collections.abc import Iterator, Sequence
 
 from pytest_fusionscope.analysis.items import Item, TensorType, Total
 from pytest_fusionscope.analysis.results import Analysis
+from pytest_fusionscope.analysis.stalls import Stall
 from pytest_fusionscope.analysis.step_account import Phase, StepAccount, TopKernel
-from pytest_fusionscope.base.text import printable
-from pytest_fusionscope.base.vocabulary import Bound, ItemKind
-from pytest_fusionscope.report.formatting import TimeUnit, counted, percent_span
-from pytest_fusionscope.report.hazards import Hazards
-from pytest_fusionscope.tasks.names import task_files
+from pytest_fusionscope.base.vocabulary import Bound, StallKind
+from pytest_fusionscope.report.formatting import US, TimeUnit, counted, percent_span
 
 _ROUGH, _REMOVAL = "durations", "removal"
-_US = TimeUnit("us", 1)
-_MEMBERS_SHOWN, _KERNELS_SHOWN, _SNIPPETS_SHOWN = 8, 5, 3
+_MEMBERS_SHOWN = 8
 # A phase or a host time below this share of the period needs no remark.
 _NOTABLE = 0.05
 # A gain under this is lost in what moves from run to run.
 _LITTLE_PCT = 2
-_LAUNCH_GAPS = (
-    "Host time is the idle gaps before the calls that go. It is the most to gain, since a new call has a "
-    "launch cost of its own. Profiling inflates these gaps, and graph mode removes them with no fusion."
-)
 
 
-def us(value: float) -> str:
-    return f"{value:,.{0 if value >= 100 else 1}f}"
-
-
-def split(phase: Phase, unit: TimeUnit = _US) -> str:
+def split(phase: Phase, unit: TimeUnit = US) -> str:
     parts = (
         ("compute", phase.compute_us),
         ("communication", phase.communication_us),
         ("idle", phase.idle_us),
     )
     shares = ", ".join(f"{100 * time / (phase.period_us or 1):.0f}% {name}" for name, time in parts)
-    return f"{unit.time(phase.period_us)}: {shares}; {phase.bound}-bound"
+    bound = bound_label(phase) if isinstance(phase, StepAccount) else f"{phase.bound}-bound"
+    return "; ".join(filter(None, (f"{unit.time(phase.period_us)}: {shares}", bound)))
 
 
-def step_sentences(step: StepAccount, unit: TimeUnit = _US) -> Iterator[str]:
+def bound_label(step: StepAccount) -> str:
+    """Empty where most of the idle time is one stall, whose cause need not be the host's launches."""
+    is_stalled = any(each.kind is StallKind.IDLE and 2 * each.time_us > step.idle_us for each in step.stalls)
+    return "" if step.bound is Bound.HOST and is_stalled else f"{step.bound}-bound"
+
+
+def stall_text(stall: Stall) -> str:
+    row = f"row {stall.rows[0]}" if stall.count == 1 else f"{stall.count:,} times from row {stall.rows[0]}"
+    return f"{stall.what} ({row})"
+
+
+def collective_sentence(step: StepAccount, unit: TimeUnit) -> str | None:
+    """Where transfers, or waits that cannot be told from them, take more of the step than its compute."""
+    longest = step.longest_collective
+    if not longest or step.communication_us - step.peer_wait_us <= step.compute_us:
+        return None
+    return (
+        f"The longest collective is {longest.op} at row {longest.row}, for {unit.time(longest.exposed_us)}. "
+        "If it is as long on every rank it is a transfer, so send less or overlap it; if not, a rank is late."
+    )
+
+
+def share_base(step: StepAccount, unit: TimeUnit) -> str:
+    if step.peer_wait_us:
+        return f"shares are of the {unit.time(step.own_period_us)} in which the step does not wait for peers"
+    return f"shares are of the whole step of {unit.time(step.period_us)}"
+
+
+def step_sentences(step: StepAccount, unit: TimeUnit = US) -> Iterator[str]:
     if step.numbered or step.count > 1:
         mean = f" (the mean of {step.count:,} steps)" * (step.count > 1)
         yield f"A step takes {split(step, unit)}{mean}."
@@ -49,10 +67,8 @@ def step_sentences(step: StepAccount, unit: TimeUnit = _US) -> Iterator[str]:
         yield f"The capture has no step ids, so all of it counts as one step of {split(step, unit)}."
     yield from filter(None, [profiling_cost(step, unit)])
     if step.peer_wait_us:
-        yield (
-            f"{unit.time(step.peer_wait_us)} of the communication waits for peers, "
-            "and is left out wherever a saving is a share of the step."
-        )
+        waits, own = unit.time(step.peer_wait_us), unit.time(step.own_period_us)
+        yield f"{waits} of it waits for peers, so each share below is of the other {own}."
 
 
 def profiling_cost(step: StepAccount, unit: TimeUnit) -> str | None:
@@ -66,10 +82,10 @@ def profiling_cost(step: StepAccount, unit: TimeUnit) -> str | None:
     return f"{without}, so profiling may have caused {caused} of the {idle} of idle time."
 
 
-def plan_heading(capture: Analysis) -> str:
+def plan_heading(capture: Analysis, unit: TimeUnit = US) -> str:
     if not capture.plan:
         return "The plan is empty: no change that we can recognise saves enough of the step."
-    return f"The plan, in us a step. {caveat(capture)}"
+    return f"The plan, in {unit.name} of device time saved a step. {caveat(capture)}"
 
 
 def caveat(capture: Analysis) -> str:
@@ -90,10 +106,9 @@ def fault(capture: Analysis) -> str | None:
     return ": ".join(["not qualified", *errors[:1]])
 
 
-def device_time(figures: Total) -> str:
-    low, high = map(us, figures.saved_us)
-    time = f"{low} us" if low == high else f"{low}-{high} us, likely {us(figures.likely_us)}"
-    return f"{time} ({step_share(figures)} of the step)"
+def device_time(figures: Total, unit: TimeUnit) -> str:
+    likely = "" if figures.saved_us[0] == figures.saved_us[1] else f", likely {unit.bare(figures.likely_us)}"
+    return f"{unit.span(figures.saved_us)}{likely} ({step_share(figures)} of the step)"
 
 
 def step_share(figures: Total) -> str:
@@ -164,15 +179,17 @@ def reservation(capture: Analysis) -> str | None:
 
 
 def first_gain(item: Item, unit: TimeUnit) -> str:
-    """An item may lead for its launch gaps alone, and then there is a cheaper remedy to try."""
+    """An item may lead for its launch gaps alone."""
     device = f"It saves about {unit.time(item.likely_us)} a step on the device"
     if item.host_us <= item.likely_us:
         return f"{device}."
-    return f"{device}, and up to {unit.time(item.host_us)} of launch gaps, which graph mode would remove too."
+    return f"{device}, and up to {unit.time(item.host_us)} of launch gaps."
 
 
 def bound_sentence(step: StepAccount) -> str:
     """Which of an item's two figures to go by."""
+    if not bound_label(step):
+        return "One stall is the largest part of the step, and no fusion shortens it."
     return {
         Bound.DEVICE: "Compute is the largest part of the step, so device time is what counts.",
         Bound.HOST: "Idle time is the largest part of the step, so host time counts most.",
@@ -182,16 +199,16 @@ def bound_sentence(step: StepAccount) -> str:
     }[step.bound]
 
 
-def saving(figures: Total) -> str:
-    host = f"; host up to {us(figures.host_us)} us" if figures.host_us >= 0.05 else ""
+def saving(figures: Total, unit: TimeUnit = US) -> str:
+    host = f"; host up to {unit.time(figures.host_us)}" if figures.host_us >= 0.05 else ""
     rough = isinstance(figures, Item) and is_rough(figures)
-    return f"device {'roughly ' * rough}{device_time(figures)}{host}"
+    return f"device {'roughly ' if rough else ''}{device_time(figures, unit)}{host}"
 
 
 def where(item: Item) -> str:
     members, hidden = item.members[:_MEMBERS_SHOWN], len(item.members) - _MEMBERS_SHOWN
     chain = "+".join(members) + (f" and {hidden} more" if hidden > 0 else "")
-    return f"{chain}, {counted(item.sites, 'site')} from row {item.first_row}"
+    return f"{chain}, {counted(item.sites, 'time')} from row {item.first_row}"
 
 
 def code_place(item: Item) -> str | None:
@@ -222,26 +239,31 @@ def host_bound_phases(step: StepAccount) -> str:
     """Empty where the whole step is host-bound, or no phase that matters is."""
     notable_us = _NOTABLE * step.own_period_us
     waiting = [each.label for each in step.phases if each.bound is Bound.HOST and each.idle_us >= notable_us]
-    if step.bound is Bound.HOST or not waiting:
+    if step.bound is Bound.HOST or step.in_graph or not waiting:
         return ""
-    return f"{'These phases are' if waiting[1:] else 'One phase is'} host-bound: {'; '.join(waiting)}."
+    if waiting[1:]:
+        return f"{len(waiting)} phases of the step are host-bound."
+    return f"One phase is host-bound: {waiting[0].partition(' (')[0]}."
 
 
-def host_note(capture: Analysis, unit: TimeUnit = _US) -> str | None:
+def host_note(capture: Analysis, unit: TimeUnit = US) -> str | None:
+    return " ".join(host_sentences(capture)) or None
+
+
+def host_sentences(capture: Analysis) -> Iterator[str]:
+    """What host time is, and the cheaper way to it, if there is one."""
     step, total = capture.step, capture.total
     if not (step and total):
-        return None
-    if step.bound is Bound.HOST:
-        gaps = (
-            f", and {unit.time(total.host_us)} of launch gaps is the most that the plan can gain on the host"
-        )
-        return f"The step is host-bound{gaps * (total.host_us > 0)}. {_LAUNCH_GAPS}"
-    if phases := host_bound_phases(step):
-        return f"{phases} {_LAUNCH_GAPS}"
-    return _LAUNCH_GAPS if total.host_us >= _NOTABLE * step.own_period_us else None
+        return
+    if is_notable := total.host_us >= _NOTABLE * step.own_period_us:
+        yield "Host time is the launch gaps before the calls that go. Profiling inflates them."
+    phases = host_bound_phases(step)
+    if (phases or is_notable or bound_label(step) == f"{Bound.HOST}-bound") and not step.in_graph:
+        remedy = "torch.compile" if capture.backend == "cpu" else "Graph mode"
+        yield f"{phases} {remedy} removes launch gaps with no fusion.".lstrip()
 
 
-def kernel_share(kernel: TopKernel, unit: TimeUnit = _US) -> str:
+def kernel_share(kernel: TopKernel, unit: TimeUnit = US) -> str:
     idle = "; no pipe is busy, so look at its tiling or layout" * bool(kernel.no_pipe_busy)
     calls = f"{round(kernel.calls, 1):,g} call{'s' * (kernel.calls != 1)}"
     return f"{kernel.op} {kernel.compute_pct:.0f}% ({calls}, {unit.time(kernel.time_us)}{idle})"
@@ -250,40 +272,3 @@ def kernel_share(kernel: TopKernel, unit: TimeUnit = _US) -> str:
 TASKS_NOTE = (
     "`fusionscope tasks` on this capture writes each task: a program that tests and times the change."
 )
-
-
-def terminal_lines(capture: Analysis, most: int, *, brief: bool) -> Iterator[str]:
-    if capture.step and capture.total:
-        yield from map(printable, _lines(capture, capture.step, capture.total, most, brief))
-
-
-def _lines(capture: Analysis, step: StepAccount, total: Total, most: int, brief: bool) -> Iterator[str]:
-    yield from step_sentences(step)
-    yield from filter(None, [recording_sentence(capture)])
-    yield plan_heading(capture)
-    hazards = Hazards(capture.plan[:most])
-    files = task_files(capture.plan[:most])
-    for rank, (item, file) in enumerate(zip(capture.plan, files, strict=False), 1):
-        details = [saving(item), where(item), *(f"in {place}" for place in [code_place(item)] if place)]
-        details += [f"- {text}" for text in (*hazards.own(item), *hazards.pointer(item))]
-        if rank <= _SNIPPETS_SHOWN and not brief and item.kind is not ItemKind.BUILD:
-            details += [f"| {line}" for line in item.snippet.splitlines()]
-        if file and not brief:
-            details.append(f"task: {file}")
-        yield f"{rank:>3}. {item.kind}: {item.title}"
-        yield from (f"     {line}" for line in details)
-    if len(capture.plan) > most:
-        yield f"     and {counted(len(capture.plan) - most, 'smaller item')}, listed in the reports"
-    if capture.plan:
-        yield f"Total: {saving(total)}"
-    yield from (f"Hazard {letter}: {text}" for text, letter in hazards.lettered.items())
-    yield from filter(None, [host_note(capture)])
-    if brief:
-        return
-    if any(files):
-        yield TASKS_NOTE
-    if len(step.phases) > 1:
-        yield "Phases:"
-        yield from (f"  {phase.label}: {split(phase)}" for phase in step.phases)
-    yield "Heaviest kernels, by their share of the compute:"
-    yield from (f"  {kernel_share(each)}" for each in capture.top_kernels[:_KERNELS_SHOWN])

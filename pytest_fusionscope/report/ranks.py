@@ -10,8 +10,8 @@ from typing import NamedTuple
 from pytest_fusionscope.analysis.results import Analysis, Unit
 from pytest_fusionscope.base.fields import Result
 from pytest_fusionscope.benefit.models import Range
-from pytest_fusionscope.report.formatting import counted
-from pytest_fusionscope.report.plan_text import fault, us
+from pytest_fusionscope.report.formatting import US, counted
+from pytest_fusionscope.report.plan_text import fault
 
 # A ceiling this far from its group's median is a disagreement, not jitter.
 _TOLERANCE = 0.25
@@ -67,7 +67,7 @@ def group_sentences(groups: Sequence[CaptureGroup]) -> Iterator[str]:
     if len(groups) > 1:
         yield _GROUPS.format(len(groups))
     for number, group in enumerate(groups, 1):
-        ends = "-".join(dict.fromkeys(us(end(group.compute_us)) for end in (min, max)))
+        ends = "-".join(dict.fromkeys(US.bare(end(group.compute_us)) for end in (min, max)))
         slowest = group.captures[group.compute_us.index(max(group.compute_us))]
         yield (
             f"Group {number} ({few(group.captures)}): {ends} us of compute a step"

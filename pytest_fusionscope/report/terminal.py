@@ -11,7 +11,7 @@ from pytest_fusionscope.base.text import as_lines, printable
 from pytest_fusionscope.benefit.theory import TheorySummary
 from pytest_fusionscope.report.formatting import number, percent_span, span
 from pytest_fusionscope.report.operator_text import operator_lines
-from pytest_fusionscope.report.plan_text import terminal_lines
+from pytest_fusionscope.report.plan_screen import summary_lines, verbose_lines
 from pytest_fusionscope.report.ranks import (
     compare_ranks,
     disagreement,
@@ -22,8 +22,11 @@ from pytest_fusionscope.report.ranks import (
     straggler_sentences,
 )
 
-_MAX_UNITS, _MAX_UNITS_EACH, _MAX_DISAGREEMENTS = 20, 5, 8
-_MAX_ITEMS, _MAX_ITEMS_EACH = 15, 3
+_UNITS = (
+    "The fusion units of fusion_scope.md. A block is a part of the step that repeats, and a rest is what lies "
+    "between two. A site is one place in it where the unit's kernels run."
+)
+_MAX_DISAGREEMENTS = 8
 _MAX_CAUSES = 3
 _MIN_WIDTH, _FIGURES_WIDTH = 100, 62
 
@@ -55,39 +58,34 @@ def finding_lines(capture: Qualification) -> Iterator[str]:
         yield f"{finding.severity}: {capture.file}: {finding.code}:{column} {finding.message}"
 
 
-def plan_lines(captures: Sequence[Analysis], width: int) -> Iterator[str]:
+def plan_lines(captures: Sequence[Analysis], width: int, *, verbose: bool) -> Iterator[str]:
     several = len(captures) > 1
     for capture in captures:
-        if capture.error:
-            yield f"{capture.id}: unreadable: {capture.error}"
-            continue
-        how = (
-            f"model {capture.model}, estimates"
-            if capture.model
-            else "structure only"
-            if capture.drawn
-            else "not qualified"
-        )
-        yield (
-            f"{capture.id}: {capture.rows:,} rows, "
-            f"{(capture.compute_us or 0) / 1000:,.2f} ms of compute, {how}"
-        )
-        yield from finding_lines(capture)
-        yield from (f"error: the plan is inconsistent: {problem}" for problem in capture.problems)
-        yield from terminal_lines(capture, _MAX_ITEMS_EACH if several else _MAX_ITEMS, brief=several)
-        if capture.drawn:
-            yield "The fusion units, as fusion_scope.md lists them:"
-            yield from _unit_lines(capture, width, _MAX_UNITS_EACH if several else _MAX_UNITS)
-        else:
+        yield from heading_lines(capture)
+        lines = verbose_lines(capture) if verbose else summary_lines(capture, among_several=several)
+        yield from map(printable, lines)
+        if not capture.step:
             yield from operator_lines(capture)
+        if verbose and capture.drawn:
+            yield from ("", _UNITS)
+            yield from _unit_lines(capture, width)
         yield ""
     if several:
         yield from _disagreement_lines(captures)
 
 
-def _unit_lines(capture: Analysis, width: int, most: int) -> Iterator[str]:
-    units = sorted(capture.units, key=step_share, reverse=True)
-    shown = units[:most]
+def heading_lines(capture: Analysis) -> Iterator[str]:
+    if capture.error:
+        yield f"{capture.id}: unreadable: {capture.error}"
+        return
+    state = "" if capture.model else ", structure only" if capture.drawn else ", not qualified"
+    yield f"{capture.id}: {capture.rows:,} rows{state}"
+    yield from finding_lines(capture)
+    yield from (f"error: the plan is inconsistent: {problem}" for problem in capture.problems)
+
+
+def _unit_lines(capture: Analysis, width: int) -> Iterator[str]:
+    shown = sorted(capture.units, key=step_share, reverse=True)
     rows = [
         [
             unit.block,
@@ -101,8 +99,6 @@ def _unit_lines(capture: Analysis, width: int, most: int) -> Iterator[str]:
     ]
     columns = ("block", "unit", "sites", "us a site", "of block", "of step")
     yield table_text(columns, rows, width, figures=(2, 3, 4, 5)) if rows else _why_no_unit(capture)
-    if len(units) > most:
-        yield f"and {len(units) - most} smaller units, listed in the reports"
     used = {unit.block for unit in shown}
     for block in (block for block in capture.blocks if block.name in used):
         yield (
@@ -110,7 +106,6 @@ def _unit_lines(capture: Analysis, width: int, most: int) -> Iterator[str]:
             f"{number(block.compute_us)} us each, "
             f"noise {number(block.noise_us, unit=' us')}; {printable(block.label)}"
         )
-    yield from operator_lines(capture)
     carried = {c.op: c.at_every_site for block in capture.blocks for c in block.carried}
     if carried:
         yield "already fused: " + ", ".join(
