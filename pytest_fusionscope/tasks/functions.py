@@ -53,7 +53,7 @@ def shared(functions: Sequence[Function], shapes: Sequence[Shapes]) -> Function 
     first = functions[0]
     rebound = variables(MARK.sub(r"\2", first.body), ast.Store)
     known = dict(_lengths([name for name in first.parameters if name not in rebound], shapes))
-    texts = []
+    texts: list[str] = []
     for marks in zip(*(MARK.findall(each.body) for each in functions), strict=True):
         kind, values = marks[0][0], tuple(value for _, value in marks)
         is_constant = len(set(values)) == 1
