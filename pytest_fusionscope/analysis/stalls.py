@@ -39,7 +39,7 @@ _WAITS = {
     ),
     Wait.OPENS_THE_STEP: (
         "opens the step slowly",
-        "A peer began late, as after loading data or starting its profiler. Look at later steps and other ranks.",
+        "A peer began late, as after loading data or starting its profiler. See later steps and other ranks.",
     ),
 }
 
@@ -174,7 +174,7 @@ def _gap_advice(capture: Capture, rows: Integers, longest_us: float, share: floa
     if capture.backend.is_the_host:
         return "Python runs here, outside any operator. A Python profiler will show which lines."
     if share > 0.5 and steps > 1 and longest_us > LONGEST_LAUNCH_US and _shows_no_layers(capture):
-        return "No layer's kernels appear, so a replayed graph may not have been recorded. Profile an eager step."
+        return "No layer's kernels appear, so a replayed graph may have gone unseen. Profile an eager step."
     if capture.backend.in_graph(capture)[rows].mean() > 0.5:
         return "It lies inside a graph, which waits for the host or an event here. See the host's timeline."
     if longest_us <= LONGEST_LAUNCH_US:

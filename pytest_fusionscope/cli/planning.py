@@ -42,7 +42,7 @@ def analyze(args: argparse.Namespace) -> int:
     if any(capture.plan for capture in result.captures):
         if args.item is None and not args.verbose:
             print(
-                "Next: add --item 1 for that item's code and conditions, --verbose for all, or --out DIR for a page."
+                "Next: add --item 1 for its code and conditions, --verbose for all, or --out DIR for a page."
             )
         command = shlex.join(["fusionscope", "tasks", str(args.path), "--out", "tasks"])
         print(printable(f"To test and time each item: {command}"))

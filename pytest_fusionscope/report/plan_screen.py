@@ -62,9 +62,10 @@ def item_lines(capture: Analysis, rank: int) -> Iterator[str]:
     assert capture.step is not None
     item, unit = capture.plan[rank - 1], _plan_unit(capture)
     yield f"{rank:>3}. {item.kind}: {item.title}"
+    share_base = say.share_base(capture.step, TimeUnit.for_step(capture.step.period_us))
     details = [
         f"saves    {say.saving(item, unit)}",
-        f"basis    {basis(item.estimated_by)}; {say.share_base(capture.step, TimeUnit.for_step(capture.step.period_us))}",
+        f"basis    {basis(item.estimated_by)}; {share_base}",
         f"kernels  {say.where(item)}",
     ]
     if place := say.code_place(item):

@@ -23,8 +23,8 @@ from pytest_fusionscope.report.ranks import (
 )
 
 _UNITS = (
-    "The fusion units of fusion_scope.md. A block is a part of the step that repeats, and a rest is what lies "
-    "between two. A site is one place in it where the unit's kernels run."
+    "The fusion units of fusion_scope.md. A block is a part of the step that repeats, and a rest is what "
+    "lies between two. A site is one place in it where the unit's kernels run."
 )
 _MAX_DISAGREEMENTS = 8
 _MAX_CAUSES = 3

@@ -150,8 +150,9 @@ def _other_mix(pairing: Pairing, settings: Settings) -> Iterator[Finding]:
     if weighted and abs(new.centre - weighted.after) > settings.total_noise_pct / 100 * weighted.after:
         yield warning(
             "steps-in-other-proportions",
-            f"the figures weight each kind of step as the before arm runs it; as the after arm does, its compute "
-            f"is {new.centre:,.1f} us a step. If the change made some steps run more often, that is the figure",
+            f"the figures weight each kind of step as the before arm runs it; as the after arm does, "
+            f"its compute is {new.centre:,.1f} us a step. If the change made some steps run more often, "
+            "that is the figure",
         )
 
 

@@ -133,7 +133,7 @@ class _Times:
 
 
 def _with_pauses(spans: Sample, periods: Sample) -> Sample:
-    """A last step has no period, and gets its capture's usual pause: of two, the shorter, as one may be a warm-up."""
+    """A last step has no period and gets the usual pause: of two the shorter, as one may be a warm-up."""
     pauses = periods.values - spans.values
     known = ~np.isnan(pauses)
     for capture in np.unique(spans.captures[~known]).tolist():

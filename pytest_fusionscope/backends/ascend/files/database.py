@@ -141,7 +141,7 @@ def _chip(db: Database) -> str:
 
 
 def _tasks(db: Database, table: str) -> Integers:
-    """A row for each launch: `_TASK_FIELDS`, the graph, the block count, and the string ids of `_TEXT_FIELDS`."""
+    """A row a launch: `_TASK_FIELDS`, the graph, the block count, and the string ids of `_TEXT_FIELDS`."""
     fields = db.fields(table)
     if not fields:
         return np.empty((0, _WIDTH), np.int64)
