@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_fusionscope.analysis.results import AnalysedBlock, ShownKernel, Unit
+from pytest_fusionscope.analysis.results import AnalysedBlock, ShownKernel
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.catalogue.operators import CUBE_FAMILIES, SOFT_ANCHORS, VECTOR_FAMILIES
-from pytest_fusionscope.dataflow.ring import Ring
 
 _STRIP_KERNELS = 48
 # An item shows this many of its blocks, and this many kernels before its first one.
@@ -33,40 +30,20 @@ def colour(family: OpFamily) -> str:
     return _COLOURS.get(family, "other")
 
 
-@dataclass
-class Strip:
-    kernels: Sequence[ShownKernel]
-    # A unit's number, the unit, and its members' columns.
-    brackets: list[tuple[int, Unit, list[int]]] = field(default_factory=list)
-
-
 class ItemPlace(NamedTuple):
     block: AnalysedBlock
     # The block position of the strip's first kernel.
     start: int
-    strip: Strip
+    kernels: Sequence[ShownKernel]
 
 
-def block_strips(block: AnalysedBlock, numbers: Mapping[str, int]) -> list[Strip]:
+def block_strips(block: AnalysedBlock) -> list[Sequence[ShownKernel]]:
     kernels = block.timeline
-    strips = [Strip(kernels[at : at + _STRIP_KERNELS]) for at in range(0, len(kernels), _STRIP_KERNELS)]
-    ring = Ring(block.kernels, block.opening)
-    for unit in block.units:
-        pieces = (piece for site in unit.sites for piece in _pieces(ring.in_block(site)))
-        for piece in (piece for piece in pieces if piece[-1] < len(kernels)):
-            columns = [position % _STRIP_KERNELS + 1 for position in piece]
-            strips[piece[0] // _STRIP_KERNELS].brackets.append((numbers[unit.name], unit, columns))
-    return strips
+    return [kernels[at : at + _STRIP_KERNELS] for at in range(0, len(kernels), _STRIP_KERNELS)]
 
 
-def _pieces(site: list[int]) -> list[list[int]]:
-    """A bracket breaks at the end of a strip, and where the unit wraps round the block."""
-    pieces = [site[:1]]
-    for last, position in pairwise(site):
-        if position < last or position // _STRIP_KERNELS != last // _STRIP_KERNELS:
-            pieces.append([])
-        pieces[-1].append(position)
-    return pieces
+def time_of(kernels: Sequence[ShownKernel]) -> float:
+    return sum(kernel.duration_us for kernel in kernels)
 
 
 def item_strips(blocks: Sequence[AnalysedBlock]) -> dict[int, list[ItemPlace]]:
@@ -80,7 +57,7 @@ def item_strips(blocks: Sequence[AnalysedBlock]) -> dict[int, list[ItemPlace]]:
         for rank, positions in held.items():
             start = max(0, min(positions[0] - _LEAD_IN, len(block.timeline) - _STRIP_KERNELS))
             time_us = block.count * sum(block.timeline[at].duration_us for at in positions)
-            strip = Strip(block.timeline[start : start + _STRIP_KERNELS])
+            strip = block.timeline[start : start + _STRIP_KERNELS]
             found[rank].append((time_us, ItemPlace(block, start, strip)))
     return {rank: _main_places(places) for rank, places in found.items()}
 
