@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from pytest_fusionscope.analysis.items import Item
@@ -41,10 +42,9 @@ def whole(step: StepAccount, unit: TimeUnit) -> str:
     return share_base(step, unit).removeprefix("shares are of ")
 
 
-def phase_name(phase: Phase, capture: Analysis) -> str:
+def phase_name(phase: Phase) -> str:
     """Without its block's name, such as rest7, which means nothing to a reader."""
-    names = [block.label for block in capture.blocks if phase.label == f"{block.label} ({block.name})"]
-    return names[0] if names else phase.label
+    return re.sub(r" \((block|pieces|rest)\d+\)$", "", phase.label)
 
 
 def how_often(item: Item, step: StepAccount) -> str:

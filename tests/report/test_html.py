@@ -107,6 +107,14 @@ def test_real_pages_fit_and_have_no_bare_names(command, outside_data, browser, p
         assert all("on-chip capacity" in text for text in browser.texts("[data-kind=build] .checks"))
 
 
+@pytest.mark.parametrize("counters", [True, False])
+def test_a_phase_is_named_without_its_blocks_name(command, tmp_path, browser, counters):
+    steps = [[kernel.but(counters=counters) for kernel in step] for step in demo_steps(0)]
+    command("analyze", write_capture(tmp_path / "run", steps), "--out", "out")
+    phases = browser.open(SCOPE).texts(".phase")
+    assert ("layer" in phases, [name for name in phases if "(" in name]) == (True, [])
+
+
 def test_a_phone_shows_the_steps_shares(command, browser):
     command("analyze", DEMO / "made-up-baseline", "--out", "out")
     page = browser.open(SCOPE, width=PHONE)
