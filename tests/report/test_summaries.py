@@ -79,11 +79,16 @@ def test_the_plan_as_markdown(analysed, tmp_path):
     assert "| 1 | build | Write one kernel for Relu + Neg | 9.6 | 6.0-12.0 us | 40.0 |" in text
 
 
-def test_a_shared_hazard_is_said_once_and_stays_with_each_item_in_the_json(analysed, outputs):
+def test_a_shared_hazard_stands_with_each_item(analysed, outputs):
     result = analysed([*PAIR, WALL, vec("Abs"), vec("Exp"), WALL])
     hazard = "on-chip capacity is unchecked"
     assert [hazard in item["conditions"] for item in result.to_json()["captures"][0]["plan"]] == [True] * 2
-    assert [(text.count(hazard), text.count("see hazard")) for text in outputs(result)] == [(1, 2)] * 3
+    # The page has it for each item, and for each unit in its fold.
+    _, page, comment = outputs(result)
+    assert [(text.count(hazard), "see hazard" in text) for text in (page, comment)] == [
+        (4, False),
+        (2, False),
+    ]
 
 
 def test_the_recording_and_the_place_in_the_code_are_in_every_output(analysed, outputs):
