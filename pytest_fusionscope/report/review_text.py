@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pytest_fusionscope.base.text import printable
 from pytest_fusionscope.base.verdicts import Outcome, State, Verdict, WorkStatus
-from pytest_fusionscope.report.formatting import UNKNOWN, US, basis, number, span
+from pytest_fusionscope.report.formatting import UNKNOWN, US, TimeUnit, basis, number
 from pytest_fusionscope.review.results import (
     PIPES,
     UNAVAILABLE,
@@ -20,6 +20,7 @@ from pytest_fusionscope.review.results import (
 NO_FUSION = "no fusion found: no kernels were replaced by others"
 _DRIFT_WORTH_SAYING_PCT = 2
 _MOST_NAMED = 10
+_TENTHS_OF_MS_FROM_US = 100_000
 _OPERATORS_SHOWN, _OPERATORS_BRIEF = 5, 2
 _STEP_OF = "step measured on"
 _LEAST_FACTS = ("time a site", "stage", "measured on")
@@ -52,22 +53,31 @@ def _megabytes(byte_count: float | None) -> str:
     return UNKNOWN if byte_count is None else f"{byte_count / 1e6:,.2f} MB"
 
 
+def _from_to(times_us: Sequence[float], joining: str = " -> ", digits: int = 1) -> str:
+    """Long times are in ms. Either way they keep enough digits to show a small change."""
+    unit = TimeUnit.for_step(max(times_us))
+    digits = digits if unit is US else 2 if max(times_us) < _TENTHS_OF_MS_FROM_US else 1
+    return f"{joining.join(f'{each / unit.in_us:,.{digits}f}' for each in times_us)} {unit.name}"
+
+
 def review_facts(review: Review) -> Iterator[tuple[str, str]]:
     if review.before_us is None or review.after_us is None:
         return
-    noise = number(review.noise_us, 2, " us") + ("" if review.noise_known else " (a fixed allowance)")
-    yield (
-        "time a site",
-        f"{review.before_us:.1f} -> {review.after_us:.1f} us: {review.outcome}, noise {noise}",
-    )
+    times_us = review.before_us, review.after_us
+    unit = TimeUnit.for_step(max(times_us))
+
+    def scaled(time_us: float | None, digits: int = 1) -> str:
+        return number(time_us and time_us / unit.in_us, digits)
+
+    noise = UNKNOWN if review.noise_us is None else f"{scaled(review.noise_us, 2)} {unit.name}"
+    allowance = "" if review.noise_known else " (a fixed allowance)"
+    yield "time a site", f"{_from_to(times_us)}: {review.outcome}, noise {noise}{allowance}"
+    predicted = "-".join(map(scaled, review.predicted_us or [None]))
+    if review.likely_us is not None:
+        predicted += f", likely {scaled(review.likely_us)}, {basis(review.estimated_by)}"
     yield (
         "saving",
-        f"{review.before_us - review.after_us:.1f} us measured, predicted {span(review.predicted_us)}"
-        + (
-            ""
-            if review.likely_us is None
-            else f", likely {review.likely_us:.1f}, {basis(review.estimated_by)}"
-        ),
+        f"{scaled(review.before_us - review.after_us)} {unit.name} measured, predicted {predicted}",
     )
     yield "sites a step", f"{review.sites[0]:g} -> {review.sites[1]:g}, at {review.shape}"
     if len(review.shapes) > 1:
@@ -111,13 +121,11 @@ def headline(comparison: Comparison) -> str:
         return f"the step may have got slower: {comparison.in_doubt}"
     moved = {Outcome.GAIN: "fell", Outcome.LOSS: "rose", Outcome.INDISTINGUISHABLE: "went"}
     (old, new), outcome = comparison.step_us, comparison.outcome
-    figures = compute = f"its compute {moved[outcome]} from {old:,.1f} to {new:,.1f} us"
+    figures = compute = f"its compute {moved[outcome]} from {_from_to((old, new), ' to ')}"
     was, now = comparison.step_period_us
     if was and now and comparison.period_outcome is not Outcome.UNKNOWN:
         digits = 0 if min(was, now) >= 100 else 1
-        period = (
-            f"its period {moved[comparison.period_outcome]} from {was:,.{digits}f} to {now:,.{digits}f} us"
-        )
+        period = f"its period {moved[comparison.period_outcome]} from {_from_to((was, now), ' to ', digits)}"
         if comparison.period_outcome is Outcome.INDISTINGUISHABLE:
             figures = f"{compute}; {period}, within its noise"
             # Compute that only became idle time is no gain for the step.
@@ -147,7 +155,7 @@ def moved_operators(comparison: Comparison) -> list[OperatorDiff]:
 
 def operator_text(each: OperatorDiff) -> str:
     calls = "" if each.calls[0] == each.calls[1] else " in {:g} -> {:g} calls".format(*each.calls)
-    return f"{each.op} {each.time_us[0]:,.1f} -> {each.time_us[1]:,.1f} us{calls}"
+    return f"{each.op} {_from_to(each.time_us)}{calls}"
 
 
 def operator_lines(comparison: Comparison, most: int = _OPERATORS_SHOWN) -> Iterator[str]:
@@ -160,7 +168,10 @@ def operator_lines(comparison: Comparison, most: int = _OPERATORS_SHOWN) -> Iter
 
 
 def left_to_do(comparison: Comparison) -> list[str]:
-    return [f"{item.title} ({US.span(item.saved_us)} a step)" for item in comparison.next_items]
+    return [
+        f"{item.title} ({TimeUnit.for_step(item.saved_us[1]).span(item.saved_us)} a step)"
+        for item in comparison.next_items
+    ]
 
 
 def comparison_facts(comparison: Comparison) -> Iterator[tuple[str, str]]:

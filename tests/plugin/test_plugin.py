@@ -22,7 +22,9 @@ BUILT_IN_OF_ALL = 3 * BUILT_IN - 2
 def test_with_no_test_files(run, pytester):
     result = run(BASELINE, "--fusion-out=out", "--junitxml=report.xml")
     result.assert_outcomes(passed=BUILT_IN)
-    result.stdout.fnmatch_lines(["*fusion units*", "block1*Add+RmsNorm*AddRmsNorm*2*8.0-16.0*"])
+    result.stdout.fnmatch_lines(["*fusion plan*", "*2.40%-4.79%*Call npu_add_rms_norm*"])
+    result.stdout.no_fnmatch_line("block1*")
+    run(BASELINE, "-v").stdout.fnmatch_lines(["block1*Add+RmsNorm*AddRmsNorm*2*8.0-16.0*"])
     case = next(
         each for each in ElementTree.parse("report.xml").iter("testcase") if "Add_RmsNorm" in each.get("name")
     )

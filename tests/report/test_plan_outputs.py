@@ -22,8 +22,11 @@ def ranks(folder, **kernels):
 def test_the_plan_leads_and_is_in_every_output(tmp_path):
     result = analyze(write_capture(tmp_path / "run", [PAIR] * 3, gap_us=40))
     text, title = str(result), "Write one kernel for Relu + Neg"
-    assert text.index(title) < text.index("fusion units")
-    assert "The step is host-bound, and 40.0 us of launch gaps is the most" in text
+    assert (title in text, "fusion units" in text) == (True, False)
+    assert result.text(verbose=True).index(title) < result.text(verbose=True).index("fusion units")
+    assert all(
+        part in text for part in ("host-bound", "host up to 40.0 us", "Graph mode removes launch gaps")
+    )
     files = {path.name: path.read_text("utf-8") for path in result.write(tmp_path / "out")}
     assert all(title in files[name] for name in ("fusion_plan.md", "fusion_scope.html", "fusion_scope.json"))
     [row] = result.plan_frame().to_dict("records")
@@ -80,7 +83,7 @@ def test_a_unit_and_its_item_show_one_share_of_the_step(command, tmp_path):
     low, high = item["saved_us"]
     assert [*item["step_pct"], *unit["step_pct"]] == approx([low / 2, high / 2, low / 2, high / 2])
     shares = f"{low / 2:.2f}%-{high / 2:.2f}%"
-    lines = command("analyze", run).out.splitlines()
+    lines = command("analyze", run, "--verbose").out.splitlines()
     assert any(line.endswith(shares) for line in lines)
     assert any(f"({shares} of the step)" in line for line in lines)
 
@@ -96,4 +99,8 @@ def test_the_terminal_names_a_slow_rank(tmp_path):
 def test_a_rough_plan_is_not_called_no_estimate(command, tmp_path):
     blind = [kernel.but(counters=False) for kernel in (ADD, NORM, MATMUL)]
     out = command("analyze", write_capture(tmp_path / "run", [blind] * 3)).out
-    assert ("any plan is rough" in out, "roughly" in out, "no benefit" in out) == (True, True, False)
+    assert ("any plan is rough" in out, "Figures are rough" in out, "no benefit" in out) == (
+        True,
+        True,
+        False,
+    )

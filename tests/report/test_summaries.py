@@ -209,7 +209,7 @@ def test_real_reports_need_no_cjk_font_and_their_markdown_is_short(captures, out
     results = [analyze(captures), *(review(case / "before", case / "after") for case in cases)]
     texts = [text for n, result in enumerate(results) for text in english_files(result, tmp_path / str(n))]
     assert [text[:80] for text in texts if CJK.search(text)] == []
-    assert max(len(text) for text in texts if text.startswith("#")) < 12_000
+    assert max(len(text) for text in texts if text.startswith("#")) < 65_536 / 4  # of a comment on GitHub
 
 
 def test_a_fault_that_ranks_share_is_said_once(tmp_path):
