@@ -19,7 +19,7 @@ CHROMIUM := chromium --headless --disable-gpu --disable-quic --no-first-run --di
 
 # The picture shows the demo's page with its first item opened.
 docs: .venv/.product
-	$(BIN)/python docs/list_operators.py > docs/operators.md
+	$(BIN)/python docs/tables.py
 	$(BIN)/fusionscope analyze fixtures/demo/made-up-baseline --out build/picture > /dev/null
 	awk '!done && sub(/<details class="item"/, "& open") {done = 1} 1' build/picture/fusion_scope.html > build/picture/open.html
 	$(CHROMIUM) --user-data-dir=build/picture/browser --window-size=1280,1150 --screenshot=docs/demo.png build/picture/open.html

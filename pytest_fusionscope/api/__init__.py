@@ -1,4 +1,4 @@
-"""The one way in, for notebooks, the plugin and the commands. docs/api.md describes it.
+"""The one way in, for notebooks, the plugin and the commands. docs/reference.md describes it.
 
 The names in `__all__` are public. This package's modules hold what else the plugin and the commands call,
 and are private. Each name loads on first use, so that the plugin and the gates start without NumPy.

@@ -44,7 +44,7 @@ _TABLE_WIDTH = 110
 
 
 class ReviewResult:
-    """docs/api.md lists what is public."""
+    """docs/reference.md lists what is public."""
 
     def __init__(self, compared: Compared, report: Comparison) -> None:
         self._compared, self.report = compared, report

@@ -15,27 +15,51 @@ from pytest_fusionscope.base.validation import NotNegative, Positive, Switch, Te
 
 
 class Settings(msgspec.Struct, frozen=True):
+    """The manual's table is made from the comments."""
+
+    # The benefit model: `L0`, `L0+`, `L1` or `durations`.
     model: Text = "L0+"
+    # `910A`, `310P`, `310B`, `A2`, `A3` or `950`; by default the run's own.
     chip: Text | None = None
+    # Draw units without figures, even for an unqualified capture.
     structure_only: Switch = False
+    # Read call stacks. `--no-stacks` spares two passes over a large trace.
     stacks: Switch = True
+    # A recording; by default `fusion_dataflow.json` in the run's folder.
     dataflow: Text | None = None
+    # The model's Python files, which are read and never run.
     source: Texts = ()
+    # A peak file from `fusionscope probe`.
     peaks: Text | None = None
+    # Memory bandwidth, in place of that file.
     peak_bw_gbps: Positive | None = None
+    # The bf16 matrix peak, in place of that file.
     peak_tflops: Positive | None = None
+    # Python files or modules with hooks. They are run.
     extensions: Texts = ()
+    # Globs of captures that may be unqualified.
     allow_unqualified: Texts = ()
+    # The gate's rules to skip.
     ignore: Texts = ()
+    # A unit must save this share of its block.
     min_share_pct: NotNegative = 0.5
+    # An item must save this share of the step.
     min_step_pct: NotNegative = 0.1
+    # Standard deviations that count as noise.
     noise_sigmas: NotNegative = 1.5
+    # Warn if a second stream covers this much of the busiest one's time.
     runner_up_pct: NotNegative = 80.0
+    # A kernel this near to its theory has nothing left to gain.
     theory_margin_pct: NotNegative = 10.0
+    # A review's noise is never less than this.
     min_noise_pct: NotNegative = 0.5
+    # How far whole runs differ, and a total's noise where that is unknown.
     total_noise_pct: NotNegative = 2.0
+    # One site's noise where that is unknown.
     shape_noise_pct: NotNegative = 35.0
+    # Busy counts that differ by less are equal.
     busy_noise_pct: NotNegative = 5.0
+    # How far a saving's percentage may move across sizes.
     size_tolerance_pct: NotNegative = 25.0
 
     def overridden(self, **given: Any) -> Settings:

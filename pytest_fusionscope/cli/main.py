@@ -12,7 +12,7 @@ from pytest_fusionscope.api.options import OPTIONS, PEAK_OPTIONS, PRICING_OPTION
 from pytest_fusionscope.base.allocator import reuse_large_blocks
 from pytest_fusionscope.cli.running import add_json_flag, run
 
-_PATH_HELP = "a capture's CSV or database, or any folder above one"
+_PATH_HELP = "a capture's CSV, database or trace, or any folder above one"
 _LEAN_LIBRARIES = {
     # NumPy's BLAS is never used here, but its idle threads would spin on the cores that parse.
     "OPENBLAS_NUM_THREADS": "1",
@@ -23,7 +23,7 @@ _LEAN_LIBRARIES = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args = build_parser().parse_args(argv)
     module, function = args.handler.split(":")
     if function != "measure_peaks":
         for name, value in _LEAN_LIBRARIES.items():
@@ -32,9 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     return run(getattr(import_module(f"pytest_fusionscope.cli.{module}"), function), args)
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="fusionscope", description="Plan and review kernel fusions on Ascend NPUs."
+        prog="fusionscope", description="Plan and review kernel fusions, on NPUs, GPUs and CPUs."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 

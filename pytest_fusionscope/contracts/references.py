@@ -2,6 +2,10 @@
 
 Each takes `store`, which rounds a result as an unfused kernel does when it writes one. For a tolerance
 the inputs are float64 and `store` does nothing; for bits they are float32 and it rounds to the dtype.
+
+Judge a GELU in ULPs, and not by the tensor's peak. Over [-8, 8] the tanh form is within 4.7e-4 of the exact
+one and the sigmoid form within 2.0e-2, but on the fp16 cases they are 913 and 6,012 ULP away. The tanh
+formula itself is off by 3 ULP when computed in fp32, and by 3,823 in fp16.
 """
 
 from __future__ import annotations

@@ -11,10 +11,10 @@ from pytest_fusionscope.base.findings import Finding
 from pytest_fusionscope.gate import cell_rules, structure_rules, summary_rules
 from pytest_fusionscope.gate.document import MAX_BYTES, Document, parse
 from pytest_fusionscope.gate.grammar import NAME
+from pytest_fusionscope.gate.rules import RULES
 from pytest_fusionscope.gate.samples import MODEL, SAMPLES
 
 # FS3xx need a capture or a flag, so they have no sample.
-CODES = frozenset({*(sample.code for sample in SAMPLES), "FS301", "FS302", "FS303", "FS304", "FS305"})
 
 
 def read_document(path: Path) -> Document:
@@ -32,10 +32,8 @@ def reported(findings: Iterable[Finding], ignore: Collection[str]) -> list[Findi
 
 def ignored_codes(codes: Iterable[str]) -> frozenset[str]:
     chosen = frozenset(code.strip().upper() for listed in codes for code in listed.split(",") if code.strip())
-    if unknown := sorted(chosen - CODES):
-        raise FusionscopeError(
-            f"cannot ignore {', '.join(unknown)}: the rule codes are {', '.join(sorted(CODES))}"
-        )
+    if unknown := sorted(chosen - RULES.keys()):
+        raise FusionscopeError(f"cannot ignore {', '.join(unknown)}: the rule codes are {', '.join(RULES)}")
     return chosen
 
 

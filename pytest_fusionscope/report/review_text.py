@@ -56,7 +56,7 @@ def _megabytes(byte_count: float | None) -> str:
 def _from_to(times_us: Sequence[float], joining: str = " -> ", digits: int = 1) -> str:
     """Long times are in ms. Either way they keep enough digits to show a small change."""
     unit = TimeUnit.for_step(max(times_us))
-    digits = digits if unit is US else 2 if max(times_us) < _TENTHS_OF_MS_FROM_US else 1
+    digits = digits if unit == US else 2 if max(times_us) < _TENTHS_OF_MS_FROM_US else 1
     return f"{joining.join(f'{each / unit.in_us:,.{digits}f}' for each in times_us)} {unit.name}"
 
 

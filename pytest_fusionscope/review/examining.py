@@ -89,7 +89,11 @@ class Examiner:
         every = [examined for change in changes if (examined := found.get(change))]
         others_measured = [each.measured for each in every]
         return [
-            replace(each, measured=with_borrowed_noise(each.measured, others_measured, self.settings))
+            replace(
+                each,
+                measured=with_borrowed_noise(each.measured, others_measured, self.settings),
+                doubt=each.doubt or _short_of_operands(each, every),
+            )
             for each in every
         ]
 
@@ -192,6 +196,29 @@ def _is_unmoved(measured: Measurement, settings: Settings) -> bool:
     if 0 < time.rise * side.calls <= settings.min_noise_pct / 100 * step_us:
         return True
     return time.at_least(thresholds.PART_MOVES * time.before).outcome is Outcome.INDISTINGUISHABLE
+
+
+def _short_of_operands(examined: Examined, every: Sequence[Examined]) -> str | None:
+    """Unverified work is not taken on trust where the same kernel takes more tensors in a like place."""
+    old, new = examined.measured.before, examined.measured.after
+    if not (old and new) or examined.weighed.check.status is not WorkStatus.UNVERIFIED:
+        return None
+    verified = (each.measured for each in every if each.weighed.check.status is WorkStatus.EQUAL)
+    elsewhere = [
+        kernel
+        for each in verified
+        if each.before and each.after and (each.before.ops, each.after.ops) == (old.ops, new.ops)
+        for kernel in each.after.kernels
+    ]
+    for kernel in (kernel for kernel in new.kernels if kernel.inputs):
+        alike = [*elsewhere, *(each for each in old.kernels if each.outputs == kernel.outputs)]
+        usual = min((len(each.inputs or ()) for each in alike if each.op == kernel.op), default=0)
+        if (taken := len(kernel.inputs or ())) < usual:
+            return (
+                f"{kernel.op} takes {taken} of its usual {usual} operands here, and the work is unverified; "
+                "record the before arm, or compare the model's outputs"
+            )
+    return None
 
 
 def _doubt_of(lost: Sequence[str]) -> str | None:

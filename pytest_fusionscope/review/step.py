@@ -251,12 +251,14 @@ class _Judge:
     def _doubt(self, compute: Difference, period: Difference, where: str, by_mean: bool) -> str | None:
         """No amount of noise lets a rise that matters pass."""
         runs_move = self._settings.total_noise_pct / 100
+        # No measurement is surer than this, so a rise that matters may show as that much less.
+        unsure = min(self._settings.min_noise_pct / 100, runs_move / 2)
         wholes = (
             ("compute", compute, runs_move),
             ("period", period, max(runs_move, thresholds.PERIOD_THAT_MATTERS)),
         )
         for name, whole, share in wholes:
-            if whole.rise >= share * whole.before > 0:
+            if whole.before > 0 and whole.rise >= (share - unsure) * whole.before:
                 why = (
                     f"within a noise of {whole.noise:,.1f}; {self._what_grew(name, by_mean)}; "
                     "profile more steps"

@@ -25,7 +25,7 @@ OTHER_THRESHOLDS = {"below-share", "indistinguishable", "no-counters", "unanchor
 
 def text_of(step):
     with tempfile.TemporaryDirectory() as folder:
-        return str(analyze(write_capture(Path(folder) / "run", [step] * 3)))
+        return analyze(write_capture(Path(folder) / "run", [step] * 3)).text(verbose=True)
 
 
 def contradictions(analysis):

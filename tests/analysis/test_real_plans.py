@@ -116,7 +116,7 @@ def test_swiglu_is_host_bound(outside_data, size, gaps_us):
     result = analysed(outside_data(f"captures/swiglu-{size}-unfused"))
     [item] = result.captures[0].plan
     assert (item.kind, item.operator, item.host_us) == ("call", "SwiGlu", approx(gaps_us, rel=0.03))
-    assert "The step is host-bound" in str(result)
+    assert "idle; host-bound" in str(result)
 
 
 def test_the_default_model_holds_the_measured_pairs(outside_data):

@@ -108,7 +108,7 @@ def test_a_gap_in_one_step_of_five_is_called_rare(tmp_path):
 def test_a_step_with_no_layers_may_hide_a_graph(tmp_path, products, suspected):
     kernels = [vec("GatherV2"), *[PRODUCT] * products]
     [stall] = with_gaps(tmp_path, [kernels] * 2, {1: 9000, 1 + len(kernels): 9000}).stalls
-    assert ("may not have been recorded" in stall.advice) == suspected
+    assert ("may have gone unseen" in stall.advice) == suspected
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from pytest_fusionscope.api.options import OPTIONS
 from pytest_fusionscope.base.settings import SETTING_NAMES
 from pytest_fusionscope.base.verdicts import CLOSING, Verdict, decide
 from pytest_fusionscope.base.vocabulary import Evidence, RefusalCode
-from pytest_fusionscope.gate.samples import MODEL
-from pytest_fusionscope.gate.scope_check import CODES
+from pytest_fusionscope.gate.rules import RULES
+from pytest_fusionscope.gate.samples import SAMPLES
 from pytest_fusionscope.review.results import Comparison, Review
 
 from support import PROJECT
@@ -35,13 +35,12 @@ def page(name):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("docs/gate.md", [MODEL, *(f"| {code} |" for code in sorted(CODES))]),
+        ("docs/gate.md", [f"| {code} |" for code in (*RULES, *(sample.code for sample in SAMPLES))]),
         ("docs/method.md", [f"`{each}`" for each in (*Evidence, *RefusalCode)]),
         ("docs/reports.md", [f"`{name}" for name in JSON_FIELDS]),
-        ("docs/claims.md", [f"`--fusion-{option.flag}" for option in OPTIONS]),
         ("README.zh.md", [f"`{verdict}`" for verdict in Verdict]),
         ("README.md", [f"(docs/{path.name})" for path in PROJECT.glob("docs/*.md")]),
-        ("docs/commands.md", [f"`{name}`" for name in SETTING_NAMES]),
+        ("docs/reference.md", [f"`{name}`" for name in SETTING_NAMES]),
         ("README.md", re.findall(r"- id: \S+", page(".pre-commit-hooks.yaml"))),
     ],
 )
@@ -49,9 +48,15 @@ def test_a_page_is_complete(name, expected):
     assert [text for text in expected if text not in page(name)] == []
 
 
-def test_the_list_of_operators_is_that_of_the_catalogue():
-    generated = runpy.run_path(str(PROJECT / "docs" / "list_operators.py"))["page"]()
-    assert page("docs/operators.md") == f"{generated}\n", "run `make docs`"
+def test_the_generated_tables_are_those_of_the_code():
+    filled = runpy.run_path(str(PROJECT / "docs" / "tables.py"))["filled"]
+    assert [path.name for path in PAGES if filled(page(path)) != page(path)] == [], "run `make docs`"
+    assert "`fusionscope analyze`" in filled("<!-- generated:commands -->\nstale\n<!-- end -->")
+
+
+def test_the_settings_with_a_flag_come_first():
+    flagged = {option.setting for option in OPTIONS}
+    assert set(SETTING_NAMES[: SETTING_NAMES.index("peak_tflops") + 1]) == flagged
 
 
 def test_the_verdicts_stand_in_the_order_in_which_they_are_tried():

@@ -1,4 +1,4 @@
-"""The file that `record_dataflow` writes. docs/recording.md describes it."""
+"""The file that `record_dataflow` writes. docs/stored-files.md describes it."""
 
 from __future__ import annotations
 

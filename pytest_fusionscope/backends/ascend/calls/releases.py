@@ -5,7 +5,7 @@ from __future__ import annotations
 from pytest_fusionscope.catalogue.snippets import Release
 
 # The vendor's releases, the oldest first, each with the wheel of the newest torch that it was first made for.
-# A release also has wheels for older torches, such as 2.7.1.post2 for 7.3.0: docs/stand-ins.md lists them.
+# A release also has wheels for older torches, such as 2.7.1.post2 for 7.3.0: docs/operators.md lists them.
 WHEELS = {
     "6.0.0": "2.4.0.post2",
     "7.0.0": "2.5.1",
