@@ -63,7 +63,6 @@ def analysed_blocks(
             units=tuple(_with_item(view, unit, ranks) for unit in block.units),
             refusals=tuple(_explained(view, refusal, ranks) for refusal in block.refusals),
             operators=tuple(recognised(view, operator) for operator in block.operators),
-            opening=view.graph.opening,
             timeline=tuple(_timeline(view, ranks)) if block in shown else (),
         )
 

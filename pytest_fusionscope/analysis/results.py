@@ -235,8 +235,6 @@ class AnalysedBlock(Result, frozen=True, kw_only=True):
     units: tuple[Unit, ...]
     refusals: tuple[Refusal, ...]
     operators: tuple[RecognisedOperator, ...]
-    # The block position at which its graph starts.
-    opening: NotInJson[int]
     # Its first kernels. Only the blocks that a page shows have them.
     timeline: NotInJson[tuple[ShownKernel, ...]]
 

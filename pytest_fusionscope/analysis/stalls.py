@@ -138,7 +138,8 @@ def _gaps(capture: Capture, own_period_us: float) -> Iterator[Stall]:
     after, gaps_us = _long_gaps(capture)
     op, step = capture.operators, capture.steps.numbers
     pairs = op.codes[after - 1].astype(np.int64) * len(op.values) + op.codes[after]
-    places = np.where(step[after] == step[after - 1], pairs, -1)
+    # A slow launch and a pause of the host have other causes, even at one place.
+    places = np.where(step[after] == step[after - 1], 2 * pairs + (gaps_us > LONGEST_LAUNCH_US), -1)
     place = np.unique(places, return_inverse=True)[1]
     for index in np.argsort(-np.bincount(place, gaps_us), kind="stable")[:_MOST_OF_A_KIND].tolist():
         rows, lengths_us = after[place == index], gaps_us[place == index]
@@ -148,6 +149,9 @@ def _gaps(capture: Capture, own_period_us: float) -> Iterator[Stall]:
         share = total_us / len(capture.steps) / (own_period_us or 1)
         if share >= _LEAST_SHARE:
             what = f"nothing runs {where}, for {'up to ' if len(rows) > 1 else ''}{_time(lengths_us.max())}"
+            longest = capture.recorded_sites(rows[[lengths_us.argmax()], None])[:, 0]
+            if lengths_us.max() > _LONG_GAP_FACTOR * lengths_us[0] and len(longest):
+                what += f" before row {capture.table.row[longest[0]]}"
             advice = _gap_advice(capture, rows, float(lengths_us.max()), share)
             yield _stall(capture, StallKind.IDLE, rows, total_us, what, advice)
 
@@ -178,6 +182,8 @@ def _gap_advice(capture: Capture, rows: Integers, longest_us: float, share: floa
     if capture.backend.in_graph(capture)[rows].mean() > 0.5:
         return "It lies inside a graph, which waits for the host or an event here. See the host's timeline."
     if longest_us <= LONGEST_LAUNCH_US:
+        if capture.backend.in_graph(capture)[capture.critical.rows].mean() > 0.5:
+            return "The host is slow to launch the second, which is outside the graph. Launch less here."
         return "The host is slow to launch the second. Launch less in this part, or run it as a graph."
     return "The host is busy or waits, as in a compile, .item() or a copy. See its timeline before that row."
 

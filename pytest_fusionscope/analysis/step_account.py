@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_fusionscope.analysis.stalls import LONGEST_LAUNCH_US, Stall, stalls_of
-from pytest_fusionscope.analysis.waits import peer_waits
+from pytest_fusionscope.analysis.waits import peer_waits, stands_out
 from pytest_fusionscope.base.collected import collected_beside
 from pytest_fusionscope.base.vocabulary import Bound, OpFamily
 from pytest_fusionscope.capture.counters import BUSY_PIPE
@@ -221,7 +221,7 @@ def top_kernels(capture: Capture, steps: int) -> list[TopKernel]:
 def _no_pipe_busy(capture: Capture, rows: Integers) -> bool | None:
     if capture.family_at(int(rows[0])) is OpFamily.FUSED_COMMUNICATION:  # its pipes are idle while it waits
         return None
-    counters = capture.counters(rows)
+    counters = capture.counters(rows[~stands_out(capture, rows)])
     known = np.isfinite(counters.load + counters.vec + counters.mac)
     if not known.any() or not (total_us := counters.duration_us[known].sum()):
         return None

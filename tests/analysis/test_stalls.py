@@ -27,7 +27,7 @@ def with_gaps(folder, steps, gaps_us, model_id=None):
 
 
 def layers(*collectives_us):
-    return [kernel for us in collectives_us for kernel in (PRODUCT, collective(us))]
+    return [*(kernel for us in collectives_us for kernel in (PRODUCT, collective(us))), PRODUCT]
 
 
 @pytest.mark.parametrize(("slow_us", "waits_us"), [(410, 410), (390, 0)])
@@ -35,6 +35,53 @@ def test_a_collective_waits_from_ten_times_its_like(slow_us, waits_us):
     step = step_of([layers(40, 40, slow_us, 40)])
     assert step.peer_wait_us == approx(waits_us)
     assert [(each.kind, each.rows) for each in step.stalls] == ([("wait", (5,))] if waits_us else [])
+
+
+def test_a_transfer_that_ends_every_step_is_unlike_those_of_the_layers():
+    assert not step_of([[*layers(40, 40, 40, 40), collective(15_000)]] * 3).stalls
+
+
+def test_a_collective_that_states_a_larger_size_is_no_wait():
+    large = collective(15_000, inputs="536870912")
+    assert not step_of([[*layers(40, 40, 40, 40), large, PRODUCT]] * 3).stalls
+
+
+@pytest.mark.parametrize(("later_us", "waits_us"), [(5000, 4 * 2 * 5000 / 5), (390, 0)])
+def test_one_quick_step_shows_that_the_others_wait(later_us, waits_us):
+    step = step_of([layers(40, 40), *[layers(later_us, later_us)] * 4])
+    assert step.peer_wait_us == approx(waits_us)
+
+
+@pytest.mark.parametrize("op", ["MoeDistributeDispatch", "MatmulAllReduce"])
+@pytest.mark.parametrize(("tokens", "waits_us"), [(16, 5000), (8192, 0)])
+def test_a_kernel_that_communicates_waits_only_beyond_what_its_size_needs(op, tokens, waits_us):
+    # 16 rows of 7,168 halves are 0.23 MB, and 8,192 are 117 MB: 0.23 and 117 ms at 1 GB/s.
+    step = step_of([[PRODUCT, vec(op, 5000, f"{tokens},7168", f"{tokens},7168", vec=0.01, load=0.01)]] * 3)
+    assert step.peer_wait_us == approx(waits_us)
+
+
+def test_a_prefill_does_not_stand_out_among_decodes():
+    def sent(tokens, us):
+        return [PRODUCT, vec("MatmulAllReduce", us, f"{tokens},7168", f"{tokens},7168")]
+
+    assert step_of([sent(4096, 900), *[sent(1, 30)] * 4]).peer_wait_us == 0
+
+
+def test_a_pause_is_not_pooled_with_the_slow_launches_at_its_place(tmp_path):
+    gaps_us = {1: 899, 3: 899, 5: 19_999, 7: 899}
+    stalls = with_gaps(tmp_path, [[PRODUCT, vec("Relu")] * 8], gaps_us).stalls
+    assert [(each.time_us, each.rows) for each in stalls] == [(20_000, (5,)), (2700, (1, 3, 7))]
+
+
+def test_the_row_of_a_much_longer_gap_is_named(tmp_path):
+    [stall] = with_gaps(tmp_path, [[PRODUCT, vec("Relu")] * 2], {1: 1999, 3: 99_999}).stalls
+    assert stall.what.endswith("for up to 100 ms before row 3")
+
+
+def test_one_slow_launch_brings_no_advice_on_tiling():
+    slow = PRODUCT.but(us=200_000, launch_us=199_900)
+    [top] = analysis_of(made([[slow, PRODUCT, PRODUCT], *[[PRODUCT] * 3] * 3])).top_kernels
+    assert top.no_pipe_busy is False
 
 
 def test_a_large_transfer_after_another_kernel_is_no_wait():
