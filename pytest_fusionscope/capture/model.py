@@ -189,7 +189,17 @@ class Capture:
             *(np.flatnonzero(beside & (self.communication == each)) for each in (False, True)),
         )
         exposed = uncovered_ns(self.table.start_ns, self.end_ns, layers) / 1000
-        return np.where(self.on_critical_stream, self.duration_us, exposed)
+        return np.where(self._counts_whole(), self.duration_us, exposed)
+
+    def _counts_whole(self) -> Mask:
+        """Kernels of one stream overlap only by their clocks. Streams that take turns may really overlap."""
+        rows, whole = self.busiest_stream.rows, self.on_critical_stream.copy()
+        stream, end = self.table.text("stream").codes[rows], self.end_ns[rows]
+        if len(rows) and (stream != stream[0]).any():
+            is_latest = end == np.maximum.accumulate(end)
+            latest = np.maximum.accumulate(np.where(is_latest, np.arange(len(rows)), 0))
+            whole[rows[1:]] = stream[1:] == stream[latest[:-1]]
+        return whole
 
     @cached_property
     def idle_before_ns(self) -> Integers:

@@ -220,7 +220,8 @@ class _Judge:
         )
         if not period.noise_known:
             period = period.at_least(compute.noise + idle.noise + waits.noise)
-        return compute, period.at_least(max(runs_move * period.before, thresholds.PART_MOVES * idle.before))
+        parts_move = thresholds.PART_MOVES * (idle.before + waits.before)
+        return compute, period.at_least(max(runs_move * period.before, parts_move))
 
     def _parts(self, compute: Difference, period: Difference, by_mean: bool) -> Iterator[_Part]:
         times, allowance = self._times, self._settings.shape_noise_pct

@@ -9,7 +9,7 @@ from pytest_fusionscope.review.equal_work import compare_work
 from pytest_fusionscope.review.functions import lost_functions
 from pytest_fusionscope.review.work import work_of
 
-from made_up import write_capture
+from made_up import collective, write_capture
 from review_kernels import ADD, CONTROLS, NORM, add_norm, kernel, program
 from support import compare, made, vec
 
@@ -99,3 +99,39 @@ def test_a_costly_step_that_runs_more_often_is_pointed_out(updates, warned):
 
     findings = compare(steps(UNFUSED, 3), steps(FUSED, updates)).findings
     assert ("steps-in-other-proportions" in [each.code for each in findings]) == warned
+
+
+@pytest.mark.parametrize(("rise", "holds"), [(0.016, False), (0.013, True)])
+def test_a_rise_that_may_be_two_percent_does_not_pass(rise, holds):
+    # The step is 10,020 us, and the fusion saves 8 of them.
+    def step(site, extra_us):
+        return made([[vec("Exp", 10_000 + extra_us, "9", "9"), *site]] * 3)
+
+    comparison = compare(step([ADD, NORM], 0), step([add_norm(12)], 8 + rise * 10_020))
+    assert (comparison.in_doubt is None and comparison.slower is None) == holds
+
+
+@pytest.mark.parametrize(("wait_us", "holds"), [(10_300, True), (10_600, False)])
+def test_a_step_of_waits_moves_as_much_as_any_part(wait_us, holds):
+    before, after = made([[*UNFUSED, collective(10_000)]] * 3), made([[*FUSED, collective(wait_us)]] * 3)
+    assert compare(before, after).holds == holds
+
+
+@pytest.mark.parametrize(("operands", "verdict"), [(3, "confirmed"), (2, "needs-evidence")])
+def test_a_fused_kernel_that_takes_less_at_one_site_stays_open(operands, verdict):
+    def site(size, taken=None):
+        if taken:
+            return [vec("AddMul", 12, ";".join([size] * taken), size), CONTROLS[size == "64"]]
+        pair = [vec(op, 10, f"{size};{size}", size) for op in ("Add", "Mul")]
+        return [*pair, CONTROLS[size == "64"]]
+
+    before, after = [*site("64"), *site("96")], [*site("64", 3), *site("96", operands)]
+    verdicts = [each.verdict for each in compare(made([before] * 3), made([after] * 3)).reviews]
+    assert sorted(verdicts) == ["confirmed", verdict]
+
+
+def test_a_kernel_beside_a_turn_taking_stream_is_counted_once():
+    capture = made(
+        [[vec("Relu", 1000, stream=1), vec("Neg", 20, stream=2, alongside=True), vec("Abs", 1000, stream=2)]]
+    )
+    assert capture.exposed_us.tolist() == pytest.approx([1000, 0, 1000])
