@@ -1,4 +1,4 @@
-"""An operator of a recorded step, and its tensors. docs/stored-files.md describes the file that holds them."""
+"""An operator of a recorded step, and its tensors. docs/stored-files.md describes their file."""
 
 from __future__ import annotations
 

@@ -15,6 +15,8 @@ from pytest_fusionscope.contracts.operands import HALVES, Case, Operand, dense_s
 _LONG_ROWS = (2**16 + 32, 2**13 + 32)
 # Long rows are few, since float64 is slow. Past the second count of elements the case is not made.
 _ENOUGH, _TOO_MANY = 2**18, 2**24
+# Times the usual size. Past it, exp overflows even in float32.
+_LARGE = 64
 _FIXED_SIZE = "If the kernel or the reference is meant for one size only, make it raise on others"
 
 
@@ -212,13 +214,22 @@ def _weights(source: Source) -> Iterator[Hazard]:
 def _magnitudes(source: Source) -> Iterator[Hazard]:
     """Values only: a saturated function's gradients are nothing but rounding."""
     main, case = source.case.main, source.case.changed(Operand.without_gradient)
-    for size, factor, hint in (
-        ("large", 64, "overflow: exp without subtracting the maximum, or squares in float16"),
-        ("small", 1 / 256, "an epsilon that is missing, misplaced or of another value, or underflow"),
-    ):
-        if main.is_data:
-            name = f"input {main.name} is {size}"
-            yield Hazard(name, hint, [_with(case, [main.times(factor).without_gradient()], name)])
+
+    def hazard(operand: Operand, how: str, hint: str) -> Hazard:
+        name = f"input {operand.name} {how}"
+        return Hazard(name, hint, [_with(case, [operand.without_gradient()], name)])
+
+    # A gate or a residual has the shape of the activations, and may come in any place.
+    for each in (each for each in case.operands if each.is_data and each.shape == main.shape):
+        hint = "overflow: exp without subtracting the maximum, or squares in float16"
+        yield hazard(each.times(_LARGE), "is large", hint)
+    if main.is_data:
+        hint = "an epsilon that is missing, misplaced or of another value, or underflow"
+        yield hazard(main.times(1 / 256), "is small", hint)
+        values = widened(main.values)
+        shifted = np.asarray(values + _LARGE * values.std()).astype(main.values.dtype)
+        hint = "cancellation: a variance taken as the mean of the squares less the square of the mean"
+        yield hazard(replace(main, values=shifted, strides=None, offset=0), "has a large mean", hint)
 
 
 def _dtypes(source: Source) -> Iterator[Hazard]:

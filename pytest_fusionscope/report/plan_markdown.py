@@ -31,7 +31,7 @@ def _paragraphs(capture: Analysis) -> Iterator[str]:
     unit, items = TimeUnit.for_step(capture.step.period_us), capture.plan[:_MAX_ITEMS]
     yield f"# Fusion plan: {md.text(capture.id)}"
     yield from _summary(capture, items, unit)
-    yield md.text(say.host_note(capture, unit) or "")
+    yield md.text(say.host_note(capture) or "")
     if items:
         yield from md.folded("Check before you act: each item's conditions and code", _details(items))
     yield from md.folded("Where the time goes", _step(capture, capture.step, unit))

@@ -128,11 +128,6 @@ def device_range(item: Item, unit: TimeUnit) -> str:
     )
 
 
-def sites_a_step(item: Item, step: StepAccount) -> str:
-    sites = round(item.sites / step.count, 1)
-    return f"{sites:,g} site{'s' * (sites != 1)}{' a step' * (step.count > 1)}" if sites else "a rare site"
-
-
 def is_rough(item: Item) -> bool:
     return item.estimated_by == _ROUGH
 
@@ -246,7 +241,7 @@ def host_bound_phases(step: StepAccount) -> str:
     return f"One phase is host-bound: {waiting[0].partition(' (')[0]}."
 
 
-def host_note(capture: Analysis, unit: TimeUnit = US) -> str | None:
+def host_note(capture: Analysis) -> str | None:
     return " ".join(host_sentences(capture)) or None
 
 

@@ -62,7 +62,10 @@ class Program:
             site |= self._path_from(site, self._writer(tensor), lambda view: False)
         for tensor in self.takes.values():
             site |= self._link(site, tensor)
-        return memory.with_those_between(site)
+        whole = memory.with_those_between(site)
+        if len(whole) - len(site) > max(len(site), _FURTHEST):
+            raise UnwritableError("the recording places its kernels far apart, as in two layers")
+        return whole
 
     def _writer(self, tensor: RecordedTensor) -> int:
         return self.memory.version(tensor.view.storage, tensor.moment)[1]

@@ -45,6 +45,11 @@ _HAZARDS = '''\
 {skip}def test_hazards(fusion_task):
     """Tails, long rows, views and the other inputs that real kernels get wrong."""
     fusion_task.assert_hazards(candidate, reference, CASES[0])'''
+_NOT_TIMED = """\
+@pytest.mark.skip(
+    reason="a case is one parameter, and a fused optimiser gains by taking all; time it in the model"
+)
+"""
 _SPEED = """\
 def test_speed(fusion_task):
     fusion_task.assert_faster(candidate, reference, CASES, ESTIMATE_US{options})"""
@@ -99,10 +104,6 @@ def _docstring(item: Item, variant: Variant, share: float, others: Sequence[str]
     snippet = variant.occurrences[0].snippet
     if snippet and snippet.release:
         notes.append(f"The candidate needs {snippet.release.described} or later.")
-    if snippet and is_an_optimiser(snippet):
-        notes.append(
-            "Each case updates one parameter, where a real optimiser fuses them all, and so saves more."
-        )
     if others:
         notes.append(f"The item's other sites need other code, which is in {listed(others)}.")
     paragraphs = [_filled(f"{item.title}."), _filled(" ".join(facts)), *map(_filled, notes)]
@@ -222,7 +223,9 @@ def _tests(item: Item, variant: Variant) -> Iterator[str]:
         yield _FOR_EACH_CASE.format(skip=skip, name="gradients", options=options)
     if item.kind is ItemKind.BUILD and not quantised:
         yield _HAZARDS.format(skip=skip)
-    if item.kind is ItemKind.BUILD:
+    if snippet and is_an_optimiser(snippet):
+        yield _NOT_TIMED + _SPEED.format(options="")
+    elif item.kind is ItemKind.BUILD:
         yield _SPEED.format(options=", and_compiled=True")
     else:
         yield _SPEED.format(options=", once_a_step=True" if variant.occurrences[0].proposal.keeps_one else "")

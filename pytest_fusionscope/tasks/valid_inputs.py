@@ -33,6 +33,9 @@ _HIDES = -100
 _NEED_A_POSITIVE = frozenset({"sqrt", "rsqrt", "log", "log2", "log10", "log1p", "reciprocal"})
 _GIVE_A_POSITIVE = frozenset({"exp", "sigmoid", "softmax", "safe_softmax", "sqrt", "rsqrt", "abs", "amax"})
 _KEEP_THE_SIGN = frozenset({"add", "mul", "div", "mean", "sum", "to_copy", "clone", "lerp", "addcmul"})
+_ADD_A_MULTIPLE = frozenset({"add", "sub", "addcmul", "addcdiv"})
+# A larger step is a tenth of a usual value or so, which shows in any dtype.
+_SMALL_STEP = 0.05
 _MATRIX_PRODUCTS = frozenset({"mm", "addmm", "bmm", "convolution"})
 # Rows to take or to write, each once.
 _PERMUTATIONS = frozenset(
@@ -71,12 +74,26 @@ def valid_contents(memory: Allocations, site: Sequence[int], argument: Argument)
         return Valid(_integers(source, _sample(memory, argument), None, ()))
     if not is_data and (mask := _mask(sample, makers, dtype)):
         return Valid(mask)
+    size = _size_of_its_updates(reads, dtype)
     if _must_be_positive(memory, site, view.storage) or (makers and _gives_a_positive(memory, writer)):
-        return Valid(Positive())
+        return Valid(Positive(size))
+    if size < 1:
+        return Valid(Normal(size))
     if view.source == "parameter" and any(each.short_name in _MATRIX_PRODUCTS for each, _ in reads):
         # As small as trained weights are, so that a product of them stays within float16.
         return Valid(Normal(0.02) if len(view.shape or ()) > 1 else None)
     return Valid(None)
+
+
+def _size_of_its_updates(reads: Sequence[tuple[Operator, View]], dtype: Any) -> float:
+    """State that moves by small steps must be as small, or a wrong step would pass for rounding."""
+    factors = (
+        operator.arguments.get("value", operator.arguments.get("alpha"))
+        for operator, read in reads
+        if read.argument == "self" and operator.short_name in _ADD_A_MULTIPLE
+    )
+    size = min((abs(each) for each in factors if isinstance(each, float) and each), default=1.0)
+    return float(f"{max(size, 100 * torch.finfo(dtype).tiny):.0e}") if size <= _SMALL_STEP else 1.0
 
 
 def _by_its_name(

@@ -148,3 +148,29 @@ def test_right_kernels_pass_and_fail_when_scaled(dtype):
         for kernel in kernels.values():
             assert failure(kernel, reference, inputs) == ""
             assert "output 0" in failure(scaled(kernel, 1.1), reference, inputs)
+
+
+@pytest.mark.parametrize("gate", [0, 1])
+def test_an_overflow_shows_in_either_operand(gate):
+    def reference(*both):
+        return torch.nn.functional.silu(both[gate]) * both[1 - gate]
+
+    def kernel(*both):
+        power = both[gate].float().exp()
+        return (both[0].float() * both[1] * power / (1 + power)).to(both[0].dtype)
+
+    with pytest.raises(AssertionError, match=f"input {gate} is large"):
+        assert_close(kernel, reference, inputs=normal((8, 256), (8, 256)), hazards=["magnitudes"])
+
+
+def test_a_variance_in_one_pass_fails_at_a_large_mean():
+    def norm(x, variance):
+        return (x - x.mean(-1, keepdim=True)) * torch.rsqrt(variance + 1e-5)
+
+    def check(kernel):
+        x = torch.randn(8, 256, generator=torch.Generator().manual_seed(0))
+        assert_close(kernel, lambda x: torch.layer_norm(x, (256,)), inputs=[x], hazards=["magnitudes"])
+
+    check(lambda x: norm(x, x.var(-1, keepdim=True, correction=0)))
+    with pytest.raises(AssertionError, match="has a large mean"):
+        check(lambda x: norm(x, (x * x).mean(-1, keepdim=True) - x.mean(-1, keepdim=True) ** 2))

@@ -117,7 +117,7 @@ def test_no_item_is_urged_on_thin_grounds(analysed, outputs, kernels, lead):
 @pytest.mark.parametrize(("gap_us", "said"), [(40, True), (1, False)])
 def test_a_first_item_that_is_mostly_launch_gaps_says_so(analysed, outputs, gap_us, said):
     page = outputs(analysed(PAIR, gap_us=gap_us))[1]
-    assert ("It saves about 9.6 us" in page, "graph mode would remove too" in page) == (True, said)
+    assert ("It saves about 9.6 us" in page, "us of launch gaps." in page) == (True, said)
 
 
 @pytest.mark.parametrize("odd_one_has_it", [True, False])

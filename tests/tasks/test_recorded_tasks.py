@@ -148,6 +148,29 @@ def test_a_result_that_is_read_later_is_returned(tmp_path):
     assert torch.equal(last, (shared * x).exp())
 
 
+def test_a_division_that_rounds_is_in_the_reference(tmp_path):
+    def function(x, ids):
+        return (x.tanh() * x + torch.div(ids, 3, rounding_mode="floor")).exp()
+
+    inputs = [torch.randn(8, 32), 10 * torch.randn(8, 32)]
+    task = runpy.run_path(one_with(tasks_of(tmp_path, function, inputs, traced=True), "Tanh").file)
+    assert torch.equal(task["reference"](*inputs), function(*inputs))
+
+
+def test_a_wrong_step_of_an_optimiser_fails_however_small(tmp_path, pytester):
+    parameters = [torch.nn.Parameter(torch.randn(16, 16)) for _ in range(4)]
+    for each in parameters:
+        each.grad = torch.randn(16, 16)
+    optimiser = torch.optim.AdamW(parameters, lr=2e-5, foreach=False)
+    optimiser.step()
+    observed = observe(optimiser.step, tmp_path / "run", traced=True)
+    tasks = write_tasks(observed.capture, tmp_path / "tasks", dataflow=str(observed.recording)).tasks
+    text = Path(one_with(tasks, "AdamW").file).read_text()
+    for name, rate, outcome in (("test_right", "lr", "passed"), ("test_still", "0.0", "failed")):
+        file = pytester.makepyfile(**{name: text.replace("lr=lr", f"lr={rate}")})
+        pytester.runpytest(file, "--fusion-device=cpu").assert_outcomes(**{outcome: 1}, skipped=1)
+
+
 def test_inputs_keep_their_strides_and_are_valid(tmp_path):
     def function(x, variance, index):
         causal = torch.ones(8, 8, dtype=torch.bool).tril()

@@ -42,7 +42,7 @@ def test_a_task_has_its_cases_and_the_snippet(command):
 
 def test_the_reports_name_the_files_that_are_written(command):
     names = [Path(each["file"]).name for each in command("tasks", BASELINE, "--json").json["tasks"]]
-    printed = command("analyze", BASELINE, "--out", "report").out
+    printed = command("analyze", BASELINE, "--verbose", "--out", "report").out
     markdown = Path("report/fusion_plan.md").read_text().replace("\\", "")
     for text in (printed, markdown, Path("report/fusion_scope.html").read_text()):
         assert re.findall(r"test_\w+\.py", text) == names

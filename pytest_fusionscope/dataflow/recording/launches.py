@@ -148,7 +148,9 @@ class Recording:
 
         if not made or name in _NO_KERNEL or operator.name.startswith(("c10d.", "_c10d")):
             return
-        if name in ("addmm", "baddbmm"):
+        if self._runs_as_recorded and name == "div" and "rounding_mode" in operator.arguments:
+            yield launch(kind_of("TruncateDiv"), taken, made)  # a trace does not say which way it rounds
+        elif name in ("addmm", "baddbmm"):
             yield launch("matmul", (1, 2, 0), made)
         elif self._runs_as_recorded and kind_of(name) != "copy":
             yield launch(kind_of(name), taken, made)
