@@ -19,7 +19,7 @@ from pytest_fusionscope.review.results import Comparison, Review
 
 from support import PROJECT
 
-PAGES = [*PROJECT.glob("README*.md"), *PROJECT.glob("docs/*.md")]
+PAGES = [*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")]
 JSON_FIELDS = [
     field.encode_name
     for kind in (Analysis, Item, Comparison, Review)
