@@ -223,7 +223,9 @@ def _doubles_apart(scales: Scales, site: Site) -> Iterator[Site]:
     for place in list(site.added) if site.removed and len(site.added) <= thresholds.SITE_REACH else ():
         twins = [at for at in (place - 1, place + 1) if 0 <= at < len(tokens) and tokens[at] == tokens[place]]
         rest = [other for other in site.added if other != place]
-        if twins and rest and computes(scales.kernels(1, [place])[0]):
+        [kernel] = scales.kernels(1, [place])
+        # The dtypes show whether the fusion needs a Cast. Nothing shows that of a copy.
+        if twins and rest and (computes(kernel) or "cast" in kernel.words):
             is_untouched = not set(twins) <= set(site.added)
             without, whole = scales.check(site.removed, rest), scales.check(site.removed, site.added)
             if without.misfit < whole.misfit or (is_untouched and without.misfit == whole.misfit):

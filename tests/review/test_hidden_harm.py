@@ -130,6 +130,13 @@ def test_a_fused_kernel_that_takes_less_at_one_site_stays_open(operands, verdict
     assert sorted(verdicts) == ["confirmed", verdict]
 
 
+@pytest.mark.parametrize(("op", "holds"), [("Cast", False), ("TensorMove", True)])
+def test_a_cast_that_runs_twice_beside_a_fusion_is_new_work(op, holds):
+    before = [*CONTROLS, vec(op, 3), ADD, NORM]
+    after = [*CONTROLS, vec(op, 3), vec(op, 3), add_norm(12)]
+    assert compare(made([before] * 3), made([after] * 3)).holds == holds
+
+
 def test_a_kernel_beside_a_turn_taking_stream_is_counted_once():
     capture = made(
         [[vec("Relu", 1000, stream=1), vec("Neg", 20, stream=2, alongside=True), vec("Abs", 1000, stream=2)]]
