@@ -11,8 +11,9 @@ SHARED := $(or $(FUSIONSCOPE_DATA),../shared)
 demo: .venv/.product
 	$(BIN)/pytest fixtures/test_demo_claims.py --fusion-profile=fixtures/demo --fusion-out=build/demo -v
 
+# Under glibc's allocator, page faults take much of a large tensor's time. tcmalloc is used if it is installed.
 demo-live: .venv/.tests
-	$(BIN)/python examples/live.py build/live
+	LD_PRELOAD=$(firstword $(wildcard /usr/lib/*/libtcmalloc_minimal.so.4)) $(BIN)/python examples/live.py build/live
 
 CHROMIUM := chromium --headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
 	--disable-component-update --disable-sync --hide-scrollbars $(if $(filter 0,$(shell id -u)),--no-sandbox)

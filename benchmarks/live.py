@@ -1,12 +1,11 @@
 """Make each of the plan's calls in a public model on this CPU, and put its saving beside its estimate.
 
 A change is timed without the profiler, in steps that alternate with unchanged ones, so that both meet the
-same load on the machine. glibc is told to keep the memory that is freed. Otherwise the faults of new pages
-move a step by more than most changes do.
+same load on the machine. Run it with LD_PRELOAD=libtcmalloc_minimal.so.4. Under glibc's allocator, the faults
+of new pages move a step by more than most changes do, and the profiler makes that worse.
 """
 
 import argparse
-import ctypes
 import tempfile
 import time
 from pathlib import Path
@@ -15,14 +14,6 @@ from statistics import quantiles
 from pytest_fusionscope.api import analyze, collect
 
 from live_models import MODELS
-
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
-
-
-def keep_freed_memory():
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(M_MMAP_MAX, 0)
-    mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def milliseconds(step):
@@ -63,7 +54,6 @@ if __name__ == "__main__":
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--pairs", type=int, default=25)
     args = parser.parse_args()
-    keep_freed_memory()
     for model in args.models:
         with tempfile.TemporaryDirectory() as scratch:
             measure(model, Path(scratch), args.pairs)

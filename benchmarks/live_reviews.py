@@ -1,6 +1,7 @@
 """Review real traces of public models on this CPU: reruns, and the changes that the plan advises.
 
-Each trace is collected in a process of its own, as two runs of a CI job are.
+Each trace is collected in a process of its own, as two runs of a CI job are. Like live.py, it needs
+LD_PRELOAD=libtcmalloc_minimal.so.4.
 """
 
 import argparse
@@ -14,14 +15,12 @@ from mutations import guard_fails
 
 from pytest_fusionscope.api import analyze, collect, review
 
-from live import keep_freed_memory
 from live_models import MODELS
 
 NAMES = ("gpt2", "llama", "bert, training")
 
 
 def _collect(name, folder, operators):
-    keep_freed_memory()
     model = MODELS[name]()
     for operator in operators:
         model.edits[operator]()

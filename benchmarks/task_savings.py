@@ -1,6 +1,6 @@
 """Put the saving that a task measures on this CPU beside the saving of the same change in the whole model.
 
-    python benchmarks/task_savings.py [--models NAME ...] [--pairs N]
+    LD_PRELOAD=libtcmalloc_minimal.so.4 python benchmarks/task_savings.py [--models NAME ...] [--pairs N]
 
 The models and their edits are those of live.py. It uses one thread, and both sides read the process's CPU
 time, since on a shared machine a long step is interrupted far more often than a short task.
@@ -20,7 +20,7 @@ from pytest_fusionscope.api import analyze, collect, write_tasks
 from pytest_fusionscope.api.tasks import task_checks
 from pytest_fusionscope.tasks.timing import median_interval
 
-from live import keep_freed_memory, milliseconds
+from live import milliseconds
 from live_models import MODELS
 
 
@@ -68,7 +68,6 @@ if __name__ == "__main__":
     args = parser.parse_args()
     torch.set_num_threads(1)
     time.perf_counter = time.process_time
-    keep_freed_memory()
     for model in args.models:
         with tempfile.TemporaryDirectory() as scratch:
             measure(model, Path(scratch), args.pairs)

@@ -26,6 +26,7 @@ from pytest_fusionscope.analysis.step_account import StepAccount, account, top_k
 from pytest_fusionscope.analysis.tables import tables_of
 from pytest_fusionscope.analysis.unknowns import unknown_operators
 from pytest_fusionscope.analysis.waits import peer_waits
+from pytest_fusionscope.base.collected import SLOWER_WHEN_PROFILED
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.progress import Progress, silent
 from pytest_fusionscope.base.settings import Settings
@@ -40,8 +41,6 @@ from pytest_fusionscope.dataflow.recording.launches import Recording
 from pytest_fusionscope.scope.run import Run
 
 _MAX_OPERATORS = 500
-# Less than this is what moves between runs on a shared machine.
-_SLOWER_WHEN_PROFILED = 1.25
 
 
 @contextmanager
@@ -143,11 +142,11 @@ def _step_and_labels(capture: Capture, blocks: Sequence[Block]) -> tuple[StepAcc
 
 
 def _profiling_findings(step: StepAccount | None) -> Iterator[Finding]:
-    if step and step.unprofiled_us and step.compute_us > _SLOWER_WHEN_PROFILED * step.unprofiled_us:
+    if step and step.unprofiled_us and step.compute_us > SLOWER_WHEN_PROFILED * step.unprofiled_us:
         yield warning(
             "slower-when-profiled",
             f"the kernels took {step.compute_us / step.unprofiled_us:.1f} times as long as a whole step did "
-            "without the profiler, so the estimates may be far too high; collect again on a quiet machine",
+            "without the profiler, so the estimates may be far too high; a task times an item without it",
         )
 
 

@@ -51,7 +51,7 @@ def collect(
         run, new = profiling.synchronised(step, device), Path(scratch, "new")
         new.mkdir()
         unprofiled_us, system_share = profiling.timed(run, steps)
-        profiling.profile(run, steps, device, new)
+        system_share = max(system_share, profiling.profile(run, steps, device, new))
         # Some profilers make a folder for each run, and a recording is looked for in there.
         home = next((entry for entry in new.iterdir() if entry.is_dir()), new)
         with recording_to(home / DEFAULT_NAME, sys._getframe(0), may_be_empty=True):

@@ -53,33 +53,36 @@ def synchronised(step: Step, device: str) -> Step:
     return run
 
 
-def timed(step: Step, steps: int) -> tuple[list[float], float]:
+def timed(step: Step, steps: int, between: Step = lambda: None) -> tuple[list[float], float]:
     """Each step's time in us, and the operating system's share of their CPU time."""
-    times_us, before = [], os.times()
+    times_us, user_s, system_s = [], 0.0, 0.0
     for _ in range(steps):
-        start = time.perf_counter_ns()
+        before, start = os.times(), time.perf_counter_ns()
         step()
         times_us.append((time.perf_counter_ns() - start) / 1000)
-    after = os.times()
-    user_s, system_s = after.user - before.user, after.system - before.system
+        after = os.times()
+        user_s += after.user - before.user
+        system_s += after.system - before.system
+        between()
     return times_us, system_s / max(user_s + system_s, _LEAST_CPU_S)
 
 
-def profile(step: Step, steps: int, device: str, folder: Path) -> None:
-    """One more step runs first, since a profiler's first step pays for starting it."""
+def profile(step: Step, steps: int, device: str, folder: Path) -> float:
+    """Returns the system's share, as `timed` does. One more step runs first, to pay for starting up."""
     with (
         _npu_profiler(steps, folder)
         if device == "npu"
         else _torch_profiler(steps, folder, device) as profiler
     ):
-        for _ in range(1 + steps):
-            step()
-            profiler.step()
+        step()
+        profiler.step()
+        _, system_share = timed(step, steps, profiler.step)
     # torch_npu's profiler logs its errors, and raises none.
     if not any(folder.glob("**/kernel_details.csv" if device == "npu" else _TRACE)):
         raise FusionscopeError(
             f"the profiler wrote no kernels; see its log above, and check that the step runs on the {device}"
         )
+    return system_share
 
 
 def _torch_profiler(steps: int, folder: Path, device: str) -> Any:

@@ -11,6 +11,8 @@ from pytest_fusionscope.base.files import read_json
 
 NAME = "fusion_collected.json"
 COLLECTED_SCHEMA = 1
+# Kernels that outlast a step without the profiler by less than this show only what moves between runs.
+SLOWER_WHEN_PROFILED = 1.25
 
 
 class Collected(msgspec.Struct):
@@ -19,7 +21,7 @@ class Collected(msgspec.Struct):
     device: str
     # The time of each of some steps that ran without the profiler.
     unprofiled_us: list[float]
-    # Of their CPU time, the share that the operating system took.
+    # The operating system's share of their CPU time, or of the profiled steps' if that is more.
     system_share: float
     # The files and folders that were written beside this note.
     written: list[str]

@@ -53,9 +53,9 @@ def _megabytes(byte_count: float | None) -> str:
     return UNKNOWN if byte_count is None else f"{byte_count / 1e6:,.2f} MB"
 
 
-def _from_to(times_us: Sequence[float], joining: str = " -> ", digits: int = 1) -> str:
-    """Long times are in ms. Either way they keep enough digits to show a small change."""
-    unit = TimeUnit.for_step(max(times_us))
+def _from_to(times_us: Sequence[float], joining: str = " -> ", digits: int = 1, step_us: float = 0) -> str:
+    """Long times, and the parts of a long step, are in ms. They keep enough digits to show a small change."""
+    unit = TimeUnit.for_step(max(*times_us, step_us))
     digits = digits if unit == US else 2 if max(times_us) < _TENTHS_OF_MS_FROM_US else 1
     return f"{joining.join(f'{each / unit.in_us:,.{digits}f}' for each in times_us)} {unit.name}"
 
@@ -153,9 +153,9 @@ def moved_operators(comparison: Comparison) -> list[OperatorDiff]:
     return [each for each in comparison.operators if each.moved]
 
 
-def operator_text(each: OperatorDiff) -> str:
+def _operator_text(each: OperatorDiff, step_us: float) -> str:
     calls = "" if each.calls[0] == each.calls[1] else " in {:g} -> {:g} calls".format(*each.calls)
-    return f"{each.op} {_from_to(each.time_us)}{calls}"
+    return f"{each.op} {_from_to(each.time_us, step_us=step_us)}{calls}"
 
 
 def operator_lines(comparison: Comparison, most: int = _OPERATORS_SHOWN) -> Iterator[str]:
@@ -164,14 +164,13 @@ def operator_lines(comparison: Comparison, most: int = _OPERATORS_SHOWN) -> Iter
         own = [each for each in moved if sign * (each.time_us[1] - each.time_us[0]) > 0]
         if own:
             more = f"; and {len(own) - most} more" if len(own) > most else ""
-            yield f"{label} a step: {'; '.join(map(operator_text, own[:most]))}{more}"
+            texts = (_operator_text(each, max(comparison.step_us)) for each in own[:most])
+            yield f"{label} a step: {'; '.join(texts)}{more}"
 
 
 def left_to_do(comparison: Comparison) -> list[str]:
-    return [
-        f"{item.title} ({TimeUnit.for_step(item.saved_us[1]).span(item.saved_us)} a step)"
-        for item in comparison.next_items
-    ]
+    unit = TimeUnit.for_step(max(comparison.step_us))
+    return [f"{item.title} ({unit.span(item.saved_us)} a step)" for item in comparison.next_items]
 
 
 def comparison_facts(comparison: Comparison) -> Iterator[tuple[str, str]]:

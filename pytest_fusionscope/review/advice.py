@@ -49,6 +49,8 @@ def reason(cause: Cause, examined: Examined, gain_to_see_us: float) -> str:
             return "a gain beyond the noise"
         case Cause.GAIN:
             return f"a gain beyond the noise, though the work is unverified ({work.why})"
+        case Cause.EVIDENCE_MISSING if gain_to_see_us < time.saved <= time.noise and not counts.busy:
+            return f"it took {time.saved:.1f} us less, but {_noise(measured)}"
         case Cause.EVIDENCE_MISSING if work.status is WorkStatus.UNVERIFIED:
             return f"{result}, and {_missing_work(measured, work)}"
         case Cause.EVIDENCE_MISSING if not (

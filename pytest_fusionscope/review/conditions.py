@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pytest_fusionscope.base.collected import SLOWER_WHEN_PROFILED, collected_beside
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.settings import Settings
 from pytest_fusionscope.capture.model import Capture
@@ -41,6 +42,7 @@ def conditions(
         yield from findings_of(run.capture, run.steps)
     yield from _bursts(after, pairing)
     yield from _settings([run.capture for run in before], [run.capture for run in after])
+    yield from _slowed_by_the_profiler(before, after, pairing)
     yield from _unpaired(pairing)
     yield from _other_loads(pairing, settings)
     yield from _other_mix(pairing, settings)
@@ -90,6 +92,22 @@ def _settings(before: Sequence[Capture], after: Sequence[Capture]) -> Iterator[F
     if differing:
         message = f"the arms were profiled with different settings ({'; '.join(differing)})"
         yield warning(SETTINGS_DIFFER, f"{message}, which cost the host time, so their periods say nothing")
+
+
+def _slowed_by_the_profiler(before: Runs, after: Runs, pairing: Pairing) -> Iterator[Finding]:
+    """`collect` also times some steps without it."""
+    notes = [[collected_beside(run.capture.files[0]) for run in runs] for runs in (before, after)]
+    times = [[each for note in own if note for each in note.unprofiled_us] for own in notes]
+    if not all(times):
+        return
+    old, new = (float(np.median(each)) for each in times)
+    profiled = (each.centre for each in _compute(pairing))
+    if any(own > SLOWER_WHEN_PROFILED * plain for own, plain in zip(profiled, (old, new), strict=True)):
+        yield warning(
+            "slower-when-profiled",
+            "the profiler slowed the kernels, so these savings may be far off; "
+            f"without it a step went from {old / 1000:,.1f} to {new / 1000:,.1f} ms",
+        )
 
 
 def _unpaired(pairing: Pairing) -> Iterator[Finding]:

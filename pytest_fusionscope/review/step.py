@@ -270,9 +270,8 @@ class _Judge:
                     f"the step's {name} went from {whole.before:,.1f} to {whole.after:,.1f} us{where}, {why}"
                 )
         untouched = self._on_the_device(self._times.untouched, by_mean, self._settings.total_noise_pct)
-        if compute.outcome is not Outcome.GAIN and untouched.rise > max(
-            untouched.noise, runs_move * compute.before
-        ):
+        least_us = max(untouched.noise, runs_move * compute.before, compute.saved)
+        if compute.outcome is not Outcome.GAIN and untouched.rise > least_us:
             return (
                 f"the step did not gain, as its untouched kernels went from {untouched.before:,.1f} to "
                 f"{untouched.after:,.1f} us{where}; {self._what_grew('compute', by_mean)}"

@@ -137,6 +137,13 @@ def test_a_cast_that_runs_twice_beside_a_fusion_is_new_work(op, holds):
     assert compare(made([before] * 3), made([after] * 3)).holds == holds
 
 
+@pytest.mark.parametrize(("mean_us", "doubted"), [(3000, False), (330, True)])
+def test_a_noisy_fall_larger_than_the_rise_of_the_untouched_is_no_slowdown(mean_us, doubted):
+    before = made([[*CONTROLS, vec("Cumsum", 1000), ADD.but(us=mean_us * f), NORM] for f in (0.1, 1, 1.9)])
+    after = made([[*CONTROLS, vec("Cumsum", 1200), add_norm(12)]] * 3)
+    assert ("did not gain" in (compare(before, after).in_doubt or "")) == doubted
+
+
 def test_a_kernel_beside_a_turn_taking_stream_is_counted_once():
     capture = made(
         [[vec("Relu", 1000, stream=1), vec("Neg", 20, stream=2, alongside=True), vec("Abs", 1000, stream=2)]]

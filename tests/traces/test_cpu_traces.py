@@ -8,7 +8,7 @@ torch = pytest.importorskip("torch")
 
 from torch.nn import functional  # noqa: E402
 
-from pytest_fusionscope.api import analyze, load  # noqa: E402
+from pytest_fusionscope.api import analyze, load, review  # noqa: E402
 from pytest_fusionscope.backends.pytorch.aten import COMPOSITES, NO_WORK  # noqa: E402
 from pytest_fusionscope.base.tensors import capture_name  # noqa: E402
 from pytest_fusionscope.dataflow.recording.mode import _is_composite  # noqa: E402
@@ -156,3 +156,15 @@ def test_a_step_that_is_much_the_systems_is_doubted(tmp_path, share, codes):
 def test_kernels_that_outlast_the_unprofiled_step_are_doubted(tmp_path, step_us, codes):
     [capture] = chain_on_a_cpu(tmp_path, system_share=0, unprofiled_us=[step_us]).captures
     assert [finding.code for finding in capture.findings] == codes
+
+
+@pytest.mark.parametrize(("step_us", "warned"), [(56, False), (55, True)])
+def test_a_review_gives_the_times_without_a_profiler_that_slowed_the_kernels(tmp_path, step_us, warned):
+    # The kernels take 70 us, which is 1.25 times 56.
+    for arm, unprofiled_us in (("before", step_us), ("after", 1500)):
+        (tmp_path / arm).mkdir()
+        chain_on_a_cpu(tmp_path / arm, system_share=0, unprofiled_us=[unprofiled_us])
+    after = tmp_path / "after" / "step.pt.trace.json"
+    after.write_text(after.read_text().replace("aten::sin", "aten::cos"))
+    text = str(review(tmp_path / "before", tmp_path / "after"))
+    assert ("without it a step went from 0.1 to 1.5 ms" in text) == warned

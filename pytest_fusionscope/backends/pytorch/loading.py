@@ -226,7 +226,6 @@ def _page_faults(backend: Backend, source: Source) -> Iterator[Finding]:
         yield warning(
             "page-faults",
             f"the operating system took {collected.system_share:.0%} of the step's CPU time, most likely to "
-            "give large tensors new pages. That comes and goes with the allocator's state, so savings may be "
-            "far from the estimates; with glibc, set MALLOC_MMAP_MAX_=0 and "
-            "MALLOC_TRIM_THRESHOLD_=2000000000, and collect again with warmup=20",
+            "give large tensors new pages, so savings may be far from the estimates. Collect again under an "
+            "allocator that reuses memory, as with LD_PRELOAD=libtcmalloc_minimal.so.4",
         )
