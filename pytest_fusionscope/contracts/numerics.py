@@ -82,7 +82,7 @@ class NumericsChecks:
         __tracebackhide__ = True
         self._on_report(trial.report)
         if trial.faults:
-            raise AssertionError("\n".join([f"claim: {claim}", *trial.faults]))
+            raise AssertionError("\n".join([*trial.faults, f"claim: {claim}"]))
         return trial.report
 
 

@@ -242,6 +242,8 @@ class _Reading:
         # For each use that a tensor is put to, how many the earlier members hold that may be read again.
         held: Counter[tuple[int, bool]] = Counter()
         shared, is_blind = set(), False
+        # A mean or a maximum may be read any number of times.
+        statistics: set[Tensor] = set()
         for member in self._working:
             kernel, here = self._kernels[member], Counter[tuple[int, bool]]()
             largest = max((tensor.elements or 0 for _, tensor in _operands(kernel)), default=0)
@@ -251,9 +253,10 @@ class _Reading:
                 here[use] += 1
                 sharers = _sharers(kernel, slot)
                 is_square = stem(kernel.op) == "mul" and joins_two(kernel) and slot > 0
+                may_be_known = is_square or (kernel.inputs or ())[slot] in statistics
                 if sharers and (sharers, size.elements) in shared:
                     self.found.inner[size] += 1
-                elif here[use] <= held[use] or is_square or is_blind or sharers == "parts":
+                elif here[use] <= held[use] or may_be_known or is_blind or sharers == "parts":
                     self.found.possible_inputs[size] += 1
                 else:
                     self.found.inputs[size] += 1
@@ -264,6 +267,7 @@ class _Reading:
                 if not slot and (branches or _functions_that_read_again(kernel)):
                     held |= Counter({(tensor.elements or 0, False): 1})
             is_blind |= not kernel.outputs
+            statistics.update(kernel.outputs or () if kernel.family is OpFamily.REDUCTION else ())
 
     def _discount_second_reads(self, computes: str) -> None:
         """Those that the function's own mathematics makes, and those of a dtype that only Casts bring in."""

@@ -73,10 +73,17 @@ def without_a_test(config: pytest.Config, items: Sequence[pytest.Item]) -> list[
         return []  # the other tests of a module were never collected
     expected = {record_path(item) for item in items if _keeps_a_record(item)}
     collected = {item.path for item in items}
+    # Which captures a guard runs on depends on the profile, so another profile may read its other records.
+    guards = {
+        path_of_record(item.path, _name(item).partition("[")[0]).with_suffix("")
+        for item in items
+        if "fusion_guard" in getattr(item, "fixturenames", ())
+    }
     stale = []
     for folder in {config.invocation_params.dir, *(path.parent for path in collected)}:
         for record in folder.glob(f"{FOLDER}/*/*.json"):
             module = folder / f"{record.parent.name}.py"
-            if record not in expected and (module in collected or not module.exists()):
+            is_expected = record in expected or record.with_name(record.stem.partition("-")[0]) in guards
+            if not is_expected and (module in collected or not module.exists()):
                 stale.append(str(record))
     return sorted(stale)

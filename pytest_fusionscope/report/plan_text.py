@@ -203,7 +203,7 @@ def saving(figures: Total, unit: TimeUnit = US) -> str:
 def where(item: Item) -> str:
     members, hidden = item.members[:_MEMBERS_SHOWN], len(item.members) - _MEMBERS_SHOWN
     chain = "+".join(members) + (f" and {hidden} more" if hidden > 0 else "")
-    return f"{chain}, {counted(item.sites, 'time')} from row {item.first_row}"
+    return f"{chain}, {counted(item.sites, 'time')} in the capture, from row {item.first_row}"
 
 
 def code_place(item: Item) -> str | None:

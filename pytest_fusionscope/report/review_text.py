@@ -211,7 +211,8 @@ def comparison_text(comparison: Comparison, *, verbose: bool) -> str:
         lines += ["", NO_FUSION]
     lines += claim_lines(comparison)
     if comparison.holds and comparison.guard:
-        lines += ["", "keep it in place with this test:"]
+        lines += ["", "a review sees sizes and times but no values, so compare the model's outputs too"]
+        lines.append("keep it in place with this test:")
         lines += [f"  {line}" for line in comparison.guard.splitlines()]
         left = left_to_do(comparison)[: None if verbose else 1]
         lines.append(f"left to do: {'; '.join(left) or 'the plan of the after arm is empty'}")

@@ -149,8 +149,8 @@ def _input_doubts(
     }
     gone = {size: count for size, count in gone.items() if count > _ROUNDING}
     masks = [size for size in match.spare if size.dtype in ("BOOL", "UINT8")]
-    if gone and before.masks and (masks or after.causal):
-        gone = {size: count for size, count in gone.items() if size not in before.masks}
+    excused = before.masks if masks else before.square_masks if after.causal else set()
+    gone = {size: count for size, count in gone.items() if size not in excused}
     for size in match.missing:
         # A new operand that is large enough may hold it, padded or packed with something else.
         room = _elements(

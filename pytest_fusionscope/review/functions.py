@@ -190,6 +190,9 @@ def _lost_arithmetic(
         *(_OPTIONS.get(listed_family(part) or OpFamily.OTHER, ()) for part in new),
         *(_REWRITES.get(_parts(kernel)[0], ()) for kernel in working if _is_arithmetic(kernel)),
     )
+    # A GELU that is written with a sigmoid scales its argument. With no factor, that is a SiLU.
+    if "gelu" in new - old and "silu" not in new - old and not any(map(_may_scale, before)):
+        allowed.discard("sigmoid")
     attention = next((kernel for kernel in working if kernel.family is OpFamily.ATTENTION), None)
     for kernel in filter(_computes_a_function, before):
         if attention and _is_an_argument_of(attention, kernel):
@@ -199,6 +202,11 @@ def _lost_arithmetic(
         parts = set(_parts(kernel)) - allowed
         if any(new[part] < old[part] and not (new[part] and is_one_of_several) for part in parts):
             yield kernel
+
+
+def _may_scale(kernel: Kernel) -> bool:
+    tensors = sum(tensor.elements != 1 for tensor in kernel.inputs or ())
+    return not {"mul", "div"}.isdisjoint(_parts(kernel)) and tensors < 2
 
 
 def _is_an_argument_of(attention: Kernel, kernel: Kernel) -> bool:

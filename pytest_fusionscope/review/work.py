@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
+from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.cube_work import cube_macs, uses_cube
 from pytest_fusionscope.capture.kernels import Kernel
@@ -22,6 +23,8 @@ class Work:
     ops: set[str] = field(default_factory=set)
     # The inputs that may be an attention's mask: those that are applied to the scores before a softmax.
     masks: set[Size] = field(default_factory=set)
+    # Those of them that differ from query to query, as a causal mask does and one for padding does not.
+    square_masks: set[Size] = field(default_factory=set)
     # The sizes of the products' second operands.
     weights: set[int] = field(default_factory=set)
     # For each element-wise operator, operand and dtype: the elements that it is applied to.
@@ -52,6 +55,7 @@ class Work:
         self.tensors.add(other.tensors, times)
         self.ops |= other.ops
         self.masks |= other.masks
+        self.square_masks |= other.square_masks
         self.weights |= other.weights
         for use, elements in other.applied.items():
             self.applied[use] = self.applied.get(use, 0.0) + times * elements
@@ -83,7 +87,12 @@ def work_of(
                 work.applied[use] = work.applied.get(use, 0.0) + (tensor.elements or math.nan)
         if has_operands(kernel):
             _count(work, kernel)
-    work.masks = _masks(kernels, work.tensors)
+    masks = _masks(kernels)
+    square = [each for each in masks if (each.shape or ())[-2:-1] != (1,)]
+    work.masks, work.square_masks = (
+        {size for size in work.tensors.inputs if any(size.elements == each.elements for each in own)}
+        for own in (masks, square)
+    )
     return work
 
 
@@ -108,16 +117,16 @@ def _count(work: Work, kernel: Kernel) -> None:
         work.unconfirmed_cubes += not (read.confirmed and on_cube)
 
 
-def _masks(kernels: Sequence[Kernel], tensors: Boundary) -> set[Size]:
+def _masks(kernels: Sequence[Kernel]) -> set[Tensor]:
     softmaxes = [kernel for kernel in kernels if kernel.family is OpFamily.SOFTMAX and kernel.outputs]
     scores = {(kernel.outputs or ())[0].elements for kernel in softmaxes}
     applied = {
-        tensor.elements
+        tensor
         for kernel in kernels
         if not kernel.is_cube and kernel.outputs and kernel.outputs[0].elements in scores
         for tensor in kernel.inputs or ()
     }
     for kernel in kernels:
         if kernel.family is OpFamily.ATTENTION:
-            applied.update(tensor.elements for tensor in (kernel.inputs or ())[3:])
-    return {size for size in tensors.inputs if size.elements in applied}
+            applied.update((kernel.inputs or ())[3:])
+    return applied

@@ -88,7 +88,7 @@ class TaskChecks:
             for function in (candidate, reference)
         )
         if faults := list(faults_in(got, wanted)):
-            raise AssertionError("\n".join(["claim: the candidate is near the reference", *faults, _MADE_UP]))
+            raise AssertionError("\n".join([*faults, "claim: the candidate is near the reference", _MADE_UP]))
 
     def assert_gradients(
         self, candidate: Function, reference: Function, case: Case, *, in_place: bool = False
@@ -98,8 +98,10 @@ class TaskChecks:
             self._skip("no input of this case requires a gradient")
         self._assert_close(candidate, reference, case, in_place=in_place)
 
-    def assert_hazards(self, candidate: Function, reference: Function, case: Case) -> None:
-        """On all the inputs that `assert_close` derives from a case. They are dozens, so it is made small."""
+    def assert_hazards(
+        self, candidate: Function, reference: Function, case: Case, only: Sequence[str] = ()
+    ) -> None:
+        """On the inputs that `assert_close` derives from a case. They are dozens, so it is made small."""
         __tracebackhide__ = True
         self._skip_unless_runnable(reference=reference, candidate=candidate)
         small = shrunk(reference, case, most_effort=_QUICK_FOR_HAZARDS, most_elements=_QUICK_FOR_HAZARDS).case
@@ -110,7 +112,7 @@ class TaskChecks:
         else:
             if small is not case:
                 self._tell(f"the hazards were derived from a smaller case, {small}")
-        self._assert_close(candidate, reference, small, hazards=True)
+        self._assert_close(candidate, reference, small, hazards=list(only) or True)
 
     def _assert_close(
         self,
@@ -119,7 +121,7 @@ class TaskChecks:
         case: Case,
         *,
         in_place: bool = False,
-        hazards: bool = False,
+        hazards: bool | list[str] = False,
     ) -> None:
         __tracebackhide__ = True
         self._skip_unless_runnable(reference=reference, candidate=candidate)
@@ -186,7 +188,7 @@ class TaskChecks:
         if "candidate" not in savings:
             self._skip("the candidate is not written yet")
         if savings["candidate"].interval[1] < 0:
-            raise AssertionError(f"claim: the candidate is no slower than the reference\n{text}")
+            raise AssertionError(f"the candidate is slower than the reference\n{text}")
         return savings["candidate"]
 
     def measure(

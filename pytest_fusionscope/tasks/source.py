@@ -45,6 +45,11 @@ _HAZARDS = '''\
 {skip}def test_hazards(fusion_task):
     """Tails, long rows, views and the other inputs that real kernels get wrong."""
     fusion_task.assert_hazards(candidate, reference, CASES[0])'''
+_TAKES_AN_EPSILON = re.compile(r"(rms|layer|group|deep)_?norm")
+_MAGNITUDES = '''\
+{skip}def test_magnitudes(fusion_task):
+    """An epsilon shows only on small values."""
+    fusion_task.assert_hazards(candidate, reference, CASES[0], only=["magnitudes"])'''
 _NOT_TIMED = """\
 @pytest.mark.skip(
     reason="a case is one parameter, and a fused optimiser gains by taking all; time it in the model"
@@ -223,6 +228,8 @@ def _tests(item: Item, variant: Variant) -> Iterator[str]:
         yield _FOR_EACH_CASE.format(skip=skip, name="gradients", options=options)
     if item.kind is ItemKind.BUILD and not quantised:
         yield _HAZARDS.format(skip=skip)
+    elif snippet and _TAKES_AN_EPSILON.search(snippet.code) and not (options or quantised):
+        yield _MAGNITUDES.format(skip=skip)
     if snippet and is_an_optimiser(snippet):
         yield _NOT_TIMED + _SPEED.format(options="")
     elif item.kind is ItemKind.BUILD:

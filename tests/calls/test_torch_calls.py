@@ -93,8 +93,19 @@ def test_whatever_is_offered_for_a_near_miss_of_ascends_is_right(name, tmp_path)
             assert faults(snippet, observed) == [], snippet.text
 
 
+@pytest.mark.parametrize("gated_by_itself", [True, False])
+def test_silu_is_a_call_only_where_a_tensor_gates_itself(gated_by_itself, tmp_path):
+    x, other = torch.randn(8, 64), torch.randn(8, 64)
+    observed = observe(
+        lambda: (x * torch.sigmoid(x if gated_by_itself else other)).cumsum(0), tmp_path, traced=True
+    )
+    snippets = sites(observed.analysis(backend=CPU), "SiLU")
+    assert [faults(each, observed) for each in snippets] == [[]] * gated_by_itself
+
+
 def test_every_call_is_run():
-    assert {case.pattern for name, case in OURS.items() if not name.startswith(NO_CALL)} == PATTERNS
+    run = {case.pattern for name, case in OURS.items() if not name.startswith(NO_CALL)}
+    assert run | {"SiLU"} == PATTERNS
 
 
 def computing(run):

@@ -350,3 +350,12 @@ def test_the_guard_that_a_review_gives_can_be_pasted(run, pytester):
     run("--fusion-profile=p", "-k", "stays_fast", "--fusion-update").assert_outcomes(passed=1)
     run("--fusion-profile=p", "-k", "stays_fast").assert_outcomes(passed=1)
     run("--fusion-profile=old", "-k", "stays_fast").assert_outcomes(failed=1)
+
+
+@pytest.mark.parametrize(("name", "is_stale"), [("test_calls-rank1-0a1b2c3d", False), ("test_gone", True)])
+def test_a_record_for_another_profiles_capture_is_not_stale(run, pytester, profile, name, is_stale):
+    pytester.makepyfile(test_g=GUARDS)
+    profile(layers())
+    run(*FLAGS, "--fusion-update")
+    (pytester.path / "fusion_records" / "test_g" / f"{name}.json").write_text("{}")
+    assert ("stale record" in run(*FLAGS).stdout.str()) == is_stale

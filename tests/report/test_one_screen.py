@@ -58,7 +58,7 @@ def test_only_an_eager_step_is_told_of_graph_mode(command, tmp_path, model_id, a
     [
         ("cases/stalls/one-stalled-all-reduce", "900 ms a launch, against 40 us", "device-bound"),
         ("cases/stalls/every-dispatch-waits", "15 ms a launch", "tiling|device-bound"),
-        ("cases/stalls/graph-kernels-unrecorded", "may not have been recorded", "graph mode|host-bound"),
+        ("cases/stalls/graph-kernels-unrecorded", "may have gone unseen", "graph mode|host-bound"),
         ("captures/excerpt-qwen3-moe-decode-graph", "inside a graph", "graph mode|ms of compute"),
         ("captures/gpt-train-2023", "of the other 208 ms", "one phase is"),
     ],

@@ -31,6 +31,9 @@ ATTENTION = "FlashAttentionScore 32 32 32 > 32"
         ("LpNorm 9 > 1; LpNorm 9 > 1", "ForeachNorm >", ()),
         ("Mul 9 9 > 9", "Add 9 9 > 9", ("Mul",)),
         ("Div 9 > 9", "Mul 9 > 9", ()),
+        ("Sigmoid 9 > 9; Mul 9 9 > 9", "Gelu 9 > 9", ("Sigmoid",)),
+        ("Sigmoid 9 > 9; Mul 9 9 > 9", "Silu 9 > 9", ()),
+        ("Mul 9 > 9; Sigmoid 9 > 9; Mul 9 9 > 9", "FastGelu 9 > 9", ()),
         ("Gelu 9 > 9", "Mul 9 > 9; Add 9 > 9", ()),
         (SCORES + VALUES, ATTENTION, ()),
         (SCORES + "Tanh 16 > 16;" + VALUES, ATTENTION, ("Tanh",)),
@@ -57,6 +60,24 @@ def test_a_loop_over_packed_parameters_does_the_same_work(packed, status):
     update = "Lerp 10 10 > 10; Sqrt 10 > 10; Addcdiv 10 10 10 > 10;"
     before, after = program(update * 3), program(update.replace("10", str(packed)))
     assert compare_work(work_of(before), work_of(after)).status == status
+
+
+@pytest.mark.parametrize(("mask", "is_lost"), [("4,4", False), ("2,1,4", True)])
+def test_only_a_mask_with_a_row_for_each_query_may_become_causal(mask, is_lost):
+    before = program(
+        f"BatchMatMul 2,4,8 2,8,4 > 2,4,4; Add 2,4,4 {mask} > 2,4,4; Softmax 2,4,4 > 2,4,4;"
+        "BatchMatMul 2,4,4 2,4,8 > 2,4,8"
+    )
+    after = replace(kernel("FlashAttentionScore 2,4,8 2,4,8 2,4,8 > 2,4,8"), name="sdpa (causal)")
+    assert (compare_work(work_of(before), work_of([after])).status == "unequal") == is_lost
+
+
+@pytest.mark.parametrize(("second", "is_lost"), [("4,1", False), ("1,4", True)])
+def test_a_mean_that_is_read_twice_is_no_lost_input(second, is_lost):
+    before = program(f"ReduceMean 4,4 > 4,1; Sub 4,4 4,1 > 4,4; Exp 4,4 > 4,4; Div 4,4 {second} > 4,4")
+    assert (
+        compare_work(work_of(before), work_of(program("Custom 4,4 > 4,4"))).status == "unequal"
+    ) == is_lost
 
 
 def decode(site, lengths):

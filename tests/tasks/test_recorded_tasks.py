@@ -171,6 +171,18 @@ def test_a_wrong_step_of_an_optimiser_fails_however_small(tmp_path, pytester):
         pytester.runpytest(file, "--fusion-device=cpu").assert_outcomes(**{outcome: 1}, skipped=1)
 
 
+def test_a_call_with_another_epsilon_fails(tmp_path, pytester):
+    def norm(x, weight, bias):
+        centred = x - x.mean(-1, keepdim=True)
+        return centred * torch.rsqrt(centred.pow(2).mean(-1, keepdim=True) + 1e-5) * weight + bias
+
+    inputs = [torch.randn(8, 64), torch.randn(64), torch.randn(64)]
+    text = Path(one_with(tasks_of(tmp_path, norm, inputs, traced=True), "layer_norm").file).read_text()
+    for name, epsilon, outcome in (("test_right", "1e-05", "passed"), ("test_wrong", "1e-06", "failed")):
+        file = pytester.makepyfile(**{name: text.replace("bias, 1e-05)", f"bias, {epsilon})")})
+        pytester.runpytest(file, "-k", "magnitudes").assert_outcomes(**{outcome: 1})
+
+
 def test_inputs_keep_their_strides_and_are_valid(tmp_path):
     def function(x, variance, index):
         causal = torch.ones(8, 8, dtype=torch.bool).tril()

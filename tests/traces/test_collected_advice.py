@@ -148,3 +148,11 @@ def test_the_reports_of_a_trace_have_no_words_of_ascends(tmp_path):
     analyze(tmp_path / "run").write(tmp_path / "reports")
     [page] = (tmp_path / "reports").rglob("*.html")
     assert [word for word in ("Cube", "Pipes") if word in page.read_text("utf-8")] == []
+
+
+@pytest.mark.parametrize(("learns", "results"), [(True, [(4, 8), (8,), (8,)]), (False, [(4, 8)])])
+def test_a_norms_backward_pass_gives_the_gradients_that_are_wanted(learns, results, tmp_path):
+    norm, x = nn.LayerNorm(8).requires_grad_(learns), torch.randn(4, 8, requires_grad=True)
+    [capture] = load(collect(lambda: norm(x).exp().sum().backward(), tmp_path / "run", steps=1))
+    row = next(row for row in range(capture.rows) if capture.op[row] == "LayerNormGrad")
+    assert [each.shape for each in capture.tensors(row)[1]] == results

@@ -21,6 +21,7 @@ from pytest_fusionscope.catalogue.motifs.gated_units import (
     CLIPPED_GLU,
     GEGLU,
     IS_SILU,
+    SILU,
     SWIGLU,
     SWIGLU_BACKWARD,
 )
@@ -75,6 +76,12 @@ def _compiled_swiglu(m: Operands, s: Draft) -> str:
     dtype = m["result"].dtype
     s.give("y", m["result"], dtype)
     return f"y = swiglu({s.take('gate', m['x'], dtype)}, {s.take('up', m['up'], dtype)})"
+
+
+def _silu(m: Operands, s: Draft) -> str:
+    dtype = m["result"].dtype
+    s.give("y", m["result"], dtype)
+    return f"y = {_FUNCTIONAL}.silu({s.take('x', m['x'], dtype)})"
 
 
 def _attention(m: Operands, s: Draft) -> str:
@@ -174,6 +181,7 @@ _SWIGLU = ReadyMade(
     write=_compiled_swiglu,
     variant=lambda m: m.has("up"),
 )
+_SILU = ReadyMade("Silu", SILU, (floating("result"),), f"{_FUNCTIONAL}.silu", backward=True, write=_silu)
 _ADAM_W = ReadyMade(
     "FusedAdamw",
     ADAM_W,
@@ -239,6 +247,7 @@ def entries(*, on_a_gpu: bool) -> tuple[Entries, Entries]:
         *_with_backward(_GELU, GELU_BACKWARD),
         *_with_backward(_SWIGLU, SWIGLU_BACKWARD),
         GEGLU,
+        _SILU,
     )
     composed: Entries = (
         *_with_backward(attention, ATTENTION_BACKWARD),

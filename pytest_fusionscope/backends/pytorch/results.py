@@ -202,6 +202,13 @@ def _attention(call: Call) -> Results:
     return [Operand((*query.shape[:-1], value.shape[-1]), query.dtype)]
 
 
+def _norm_gradients(weight_place: int, call: Call) -> Results:
+    """The input's, and those of the weight and the bias. The last argument says which are wanted."""
+    weight, wanted = call.at(weight_place), call.arguments[-1]
+    count = sum(map(bool, wanted[1:])) if isinstance(wanted, list) and isinstance(weight, Operand) else 0
+    return [call.at(0), *[weight] * count]
+
+
 def _top_k(call: Call) -> Results:
     shape = list(call.at(0).shape)
     shape[call.at(2)] = int(call.at(1))
@@ -228,8 +235,10 @@ _BY_RULE: dict[Callable[[Call], Results], str] = {
         normal dropout scatter scatter_add index_put index_put_impl index_add index_copy layer_norm
         group_norm batch_norm batch_norm_legit batch_norm_legit_no_training fused_rms_norm safe_softmax
         tanh_backward sigmoid_backward gelu_backward silu_backward threshold_backward hardtanh_backward
-        dropout_backward softmax_backward_data log_softmax_backward_data layer_norm_backward
-        group_norm_backward batch_norm_backward fused_rms_norm_backward""",
+        dropout_backward softmax_backward_data log_softmax_backward_data""",
+    partial(_norm_gradients, 5): "layer_norm_backward",
+    partial(_norm_gradients, 4): "group_norm_backward fused_rms_norm_backward",
+    partial(_norm_gradients, 2): "batch_norm_backward",
     _like(1): "nll_loss_backward mse_loss_backward max_pool2d_with_indices_backward",
     _like(1, 2): "convolution_backward",
     _like(1, 2, 3): "attention_backward",

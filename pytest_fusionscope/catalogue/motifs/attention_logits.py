@@ -177,7 +177,8 @@ def _add_term(a: Attention, term: Term, name: str, m: Operands, s: Draft) -> Non
     if term.kind != "bias":
         a.masks.append({"hiding": f"{code} != 0", "hide": code, "keep": f"~{code}"}[term.kind])
         a.masks_differ_by_head |= differs_by_head(term, m)
-        if seen is None:
+        # Even with a recording, since the model's own variable may be this one's inverse.
+        if seen is None or term.kind != "hiding":
             s.condition(_MEANINGS[term.kind].format(name))
         return
     if seen and seen.view.needs_gradient:

@@ -65,6 +65,9 @@ SWIGLU = Motif(
     tells=("up",),
     hazards=("the ready-made operator wants gate and up packed in one tensor",),
 )
+SILU = Motif(
+    "SiLU", (mul(_GATE, op("sigmoid", _GATE)),), lambda m: m.size("x") == m.size("result"), becomes="Silu"
+)
 GEGLU = Motif(
     "GeGLU",
     (mul(op("gelu", _GATE_HALF), either(_UP_HALF, _GATE_HALF)), mul(op("gelu", _GATE), _UP)),
