@@ -150,7 +150,7 @@ def failure(kernel, reference, inputs, hazards=False):
     try:
         assert_close(kernel, reference, inputs=inputs, hazards=hazards)
     except AssertionError as error:
-        return str(error).splitlines()[1]
+        return str(error).splitlines()[0]
     return ""
 
 
