@@ -1,7 +1,8 @@
-"""The plan's items. Times are microseconds a step."""
+"""What there is to act on: the plan's items, and the step's stalls. Times are microseconds a step."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -9,7 +10,7 @@ from msgspec import field
 
 from pytest_fusionscope.base.fields import NotInJson, Result
 from pytest_fusionscope.base.tensors import Tensor
-from pytest_fusionscope.base.vocabulary import Evidence, ItemKind
+from pytest_fusionscope.base.vocabulary import Evidence, ItemKind, StallKind
 from pytest_fusionscope.benefit.models import Range
 from pytest_fusionscope.catalogue.snippets import Snippet
 
@@ -118,3 +119,15 @@ def row_lists(rows: np.ndarray) -> list[list[int]]:
 def _key(text: str) -> str:
     """A call in place, such as `_foreach_mul_`, goes by its plain name too."""
     return "".join(text.lower().split()).rstrip("_")
+
+
+@dataclass(frozen=True)
+class Stall:
+    kind: StallKind
+    # A step.
+    time_us: float
+    # How often it happens in all the steps, and the first rows: the launches, or the kernels after the gaps.
+    count: int
+    rows: tuple[int, ...]
+    what: str
+    advice: str

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
+from pytest_fusionscope.analysis.items import Stall
 from pytest_fusionscope.analysis.waits import Wait, wait_signs
 from pytest_fusionscope.base.vocabulary import OpFamily, StallKind
 from pytest_fusionscope.capture.model import Capture
@@ -42,18 +42,6 @@ _WAITS = {
         "A peer began late, as after loading data or starting its profiler. See later steps and other ranks.",
     ),
 }
-
-
-@dataclass(frozen=True)
-class Stall:
-    kind: StallKind
-    # A step.
-    time_us: float
-    # How often it happens in all the steps, and the first rows: the launches, or the kernels after the gaps.
-    count: int
-    rows: tuple[int, ...]
-    what: str
-    advice: str
 
 
 def stalls_of(capture: Capture, own_period_us: float) -> tuple[Stall, ...]:

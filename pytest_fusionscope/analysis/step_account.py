@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_fusionscope.analysis.stalls import LONGEST_LAUNCH_US, Stall, stalls_of
+from pytest_fusionscope.analysis.items import Stall
+from pytest_fusionscope.analysis.stalls import LONGEST_LAUNCH_US, stalls_of
 from pytest_fusionscope.analysis.waits import peer_waits, stands_out
 from pytest_fusionscope.base.collected import collected_beside
 from pytest_fusionscope.base.vocabulary import Bound, OpFamily

@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from pytest_fusionscope.analysis.items import Item
+from pytest_fusionscope.analysis.items import Item, Stall
 from pytest_fusionscope.analysis.results import Analysis
-from pytest_fusionscope.analysis.stalls import Stall
 from pytest_fusionscope.analysis.step_account import Phase, StepAccount
 from pytest_fusionscope.base.vocabulary import Evidence, ItemKind
 from pytest_fusionscope.report.formatting import TimeUnit

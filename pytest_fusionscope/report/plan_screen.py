@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from pytest_fusionscope.analysis.items import Item
+from pytest_fusionscope.analysis.items import Item, Stall
 from pytest_fusionscope.analysis.results import Analysis
-from pytest_fusionscope.analysis.stalls import Stall
 from pytest_fusionscope.analysis.step_account import StepAccount
 from pytest_fusionscope.base.vocabulary import ItemKind
 from pytest_fusionscope.report import plan_text as say

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from pytest_fusionscope.analysis.items import Item, TensorType, Total
+from pytest_fusionscope.analysis.items import Item, Stall, TensorType, Total
 from pytest_fusionscope.analysis.results import Analysis
-from pytest_fusionscope.analysis.stalls import Stall
 from pytest_fusionscope.analysis.step_account import Phase, StepAccount, TopKernel
 from pytest_fusionscope.base.vocabulary import Bound, StallKind
 from pytest_fusionscope.report.formatting import US, TimeUnit, counted, percent_span
