@@ -73,7 +73,7 @@ def call_of(event: Described, list_dtype: str) -> Call | None:
             _argument(shape, kind, value, list_dtype)
             for shape, kind, value in zip(shapes, types, values or [""] * len(types), strict=True)
         ]
-    except (ValueError, TypeError):
+    except (msgspec.DecodeError, ValueError, TypeError):
         return None
     return Call(plain_name(event.name), tuple(arguments), values is not None)
 
