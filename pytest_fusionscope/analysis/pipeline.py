@@ -25,7 +25,7 @@ from pytest_fusionscope.analysis.results import Analysis, BlockPlan, qualificati
 from pytest_fusionscope.analysis.step_account import StepAccount, account, top_kernels
 from pytest_fusionscope.analysis.tables import tables_of
 from pytest_fusionscope.analysis.unknowns import unknown_operators
-from pytest_fusionscope.analysis.waits import peer_waits
+from pytest_fusionscope.analysis.waits import Wait, wait_signs
 from pytest_fusionscope.base.collected import SLOWER_WHEN_PROFILED
 from pytest_fusionscope.base.findings import Finding, warning
 from pytest_fusionscope.base.progress import Progress, silent
@@ -36,7 +36,7 @@ from pytest_fusionscope.benefit.theory import capture_theory
 from pytest_fusionscope.capture.blocks import Block, find_blocks
 from pytest_fusionscope.capture.chips import reported_chip
 from pytest_fusionscope.capture.model import Capture
-from pytest_fusionscope.capture.table import ORDER_LOST
+from pytest_fusionscope.capture.table import ORDER_LOST, Integers
 from pytest_fusionscope.dataflow.recording.launches import Recording
 from pytest_fusionscope.scope.run import Run
 
@@ -98,9 +98,10 @@ def work_out(capture: Capture, configuration: Configuration, progress: Progress 
     reader = BlockReader(capture, run, evidenced.clues, progress, stacks=settings.stacks)
     read = reader.read(dict(zip(blocks, parts, strict=True)))
     findings += reader.findings()
-    step, labels = _step_and_labels(capture, list(read)) if read else (None, [])
+    signs = wait_signs(capture)
+    step, labels = _step_and_labels(capture, list(read), signs) if read else (None, [])
     own_us = step.count * step.own_period_us if step else 0.0
-    waits, names = peer_waits(capture), Names()
+    waits, names = signs != Wait.NONE, Names()
     tables = [
         tables_of(BlockView(capture, block, patterns, configuration, own_us, waits), names, overruled)
         for block, (patterns, overruled) in read.items()
@@ -115,7 +116,7 @@ def work_out(capture: Capture, configuration: Configuration, progress: Progress 
     pools: tuple[Pool, ...] = ()
     if step:
         plan, total, pools = plan_of(capture, tables, step, settings, loops)
-        heaviest = tuple(top_kernels(capture, step.count))
+        heaviest = tuple(top_kernels(capture, step.count, waits))
         analysis = replace(analysis, step=step, top_kernels=heaviest, plan=plan, total=total)
     recording = evidenced.clues.explainer.recording if evidenced.clues.explainer else None
     if not drawn:
@@ -135,10 +136,12 @@ def _with_operators(analysis: Analysis, capture: Capture) -> Analysis:
     return replace(analysis, operators=tuple(operators), unknown_operators=unknown_operators(capture))
 
 
-def _step_and_labels(capture: Capture, blocks: Sequence[Block]) -> tuple[StepAccount, list[str]]:
+def _step_and_labels(
+    capture: Capture, blocks: Sequence[Block], signs: Integers
+) -> tuple[StepAccount, list[str]]:
     by_pass = passes(capture)
     labels = block_labels(capture, blocks, by_pass)
-    return account(capture, by_pass or by_block(capture, blocks, labels)), labels
+    return account(capture, by_pass or by_block(capture, blocks, labels), signs), labels
 
 
 def _profiling_findings(step: StepAccount | None) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pytest_fusionscope.analysis.items import Stall
-from pytest_fusionscope.analysis.waits import Wait, wait_signs
+from pytest_fusionscope.analysis.waits import Wait
 from pytest_fusionscope.base.vocabulary import OpFamily, StallKind
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Floats, Integers
@@ -44,15 +44,19 @@ _WAITS = {
 }
 
 
-def stalls_of(capture: Capture, own_period_us: float) -> tuple[Stall, ...]:
+def stalls_of(capture: Capture, signs: Integers, own_period_us: float) -> tuple[Stall, ...]:
     """The largest of each kind, by their time."""
-    signs, least_us = wait_signs(capture), _LEAST_SHARE * own_period_us
+    least_us = _LEAST_SHARE * own_period_us
     kinds = (
         [stall for stall in _waits(capture, signs) if stall.time_us >= least_us],
         list(_gaps(capture, own_period_us)),
         list(_fallbacks(capture)),
     )
     return tuple(_by_time([stall for kind in kinds for stall in _by_time(kind)[:_MOST_OF_A_KIND]]))
+
+
+def mostly_in_a_graph(capture: Capture, rows: Integers) -> bool:
+    return bool(capture.backend.in_graph(capture)[rows].mean() > 0.5)
 
 
 def _by_time(stalls: list[Stall]) -> list[Stall]:
@@ -167,10 +171,10 @@ def _gap_advice(capture: Capture, rows: Integers, longest_us: float, share: floa
         return "Python runs here, outside any operator. A Python profiler will show which lines."
     if share > 0.5 and steps > 1 and longest_us > LONGEST_LAUNCH_US and _shows_no_layers(capture):
         return "No layer's kernels appear, so a replayed graph may have gone unseen. Profile an eager step."
-    if capture.backend.in_graph(capture)[rows].mean() > 0.5:
+    if mostly_in_a_graph(capture, rows):
         return "It lies inside a graph, which waits for the host or an event here. See the host's timeline."
     if longest_us <= LONGEST_LAUNCH_US:
-        if capture.backend.in_graph(capture)[capture.critical.rows].mean() > 0.5:
+        if mostly_in_a_graph(capture, capture.critical.rows):
             return "The host is slow to launch the second, which is outside the graph. Launch less here."
         return "The host is slow to launch the second. Launch less in this part, or run it as a graph."
     return "The host is busy or waits, as in a compile, .item() or a copy. See its timeline before that row."

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_fusionscope.analysis.items import Stall
-from pytest_fusionscope.analysis.stalls import LONGEST_LAUNCH_US, stalls_of
-from pytest_fusionscope.analysis.waits import peer_waits, stands_out
+from pytest_fusionscope.analysis.stalls import LONGEST_LAUNCH_US, mostly_in_a_graph, stalls_of
+from pytest_fusionscope.analysis.waits import Wait, stands_out
 from pytest_fusionscope.base.collected import collected_beside
 from pytest_fusionscope.base.vocabulary import Bound, OpFamily
 from pytest_fusionscope.capture.counters import BUSY_PIPE
@@ -88,10 +88,10 @@ class TopKernel:
     no_pipe_busy: bool | None
 
 
-def account(capture: Capture, phase: Labels) -> StepAccount:
-    """`phase` labels the kernels of the critical stream."""
+def account(capture: Capture, phase: Labels, signs: Integers) -> StepAccount:
+    """`phase` labels the kernels of the critical stream, and `signs` has a `Wait` for each row."""
     start, end, rows = capture.table.start_ns, capture.end_ns, capture.critical.rows
-    warm, waits = capture.warm, peer_waits(capture)
+    warm, waits = capture.warm, signs != Wait.NONE
     computing = warm & ~capture.communication & ~waits
     # The time since the last kernel ended goes to the phase of the next one.
     last = np.append(np.flatnonzero(np.diff(phase.codes)), len(rows) - 1)
@@ -135,8 +135,8 @@ def account(capture: Capture, phase: Labels) -> StepAccount:
         wait_us,
         tuple(phases),
         float(np.median(collected.unprofiled_us)) if collected and collected.unprofiled_us else None,
-        stalls_of(capture, sum(totals) - wait_us),
-        bool(capture.backend.in_graph(capture)[rows].mean() > 0.5),
+        stalls_of(capture, signs, sum(totals) - wait_us),
+        mostly_in_a_graph(capture, rows),
         _longest_collective(capture, waits),
     )
 
@@ -201,8 +201,8 @@ def under_awaited_collectives(capture: Capture) -> Mask:
     return np.asarray((covered > 0) & (covered >= end - start) & ~capture.communication)
 
 
-def top_kernels(capture: Capture, steps: int) -> list[TopKernel]:
-    rows = np.flatnonzero(capture.warm & ~capture.communication & ~peer_waits(capture))
+def top_kernels(capture: Capture, steps: int, waits: Mask) -> list[TopKernel]:
+    rows = np.flatnonzero(capture.warm & ~capture.communication & ~waits)
     codes = capture.op.codes[rows]
     calls, times = np.bincount(codes), np.bincount(codes, capture.duration_us[rows])
     found = []

@@ -42,10 +42,6 @@ class Wait(IntEnum):
     OPENS_THE_STEP = 4
 
 
-def peer_waits(capture: Capture) -> Mask:
-    return np.asarray(wait_signs(capture) != Wait.NONE)
-
-
 def wait_signs(capture: Capture) -> Integers:
     """A `Wait` for each row."""
     op, signs = capture.op, np.zeros(capture.rows, np.int8)

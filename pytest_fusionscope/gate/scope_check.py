@@ -14,8 +14,6 @@ from pytest_fusionscope.gate.grammar import NAME
 from pytest_fusionscope.gate.rules import RULES
 from pytest_fusionscope.gate.samples import MODEL, SAMPLES
 
-# FS3xx need a capture or a flag, so they have no sample.
-
 
 def read_document(path: Path) -> Document:
     return parse(read_text(path, MAX_BYTES), str(path))
