@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 
 from pytest_fusionscope.analysis.items import Item, Stall
 from pytest_fusionscope.analysis.results import Analysis
-from pytest_fusionscope.analysis.step_account import Phase, StepAccount
+from pytest_fusionscope.analysis.step_account import StepAccount
 from pytest_fusionscope.base.vocabulary import Evidence, ItemKind
-from pytest_fusionscope.report.formatting import TimeUnit
-from pytest_fusionscope.report.plan_text import share_base
 
 SITE = "A site is one place where the kernels run."
 PIPE = "A pipe is a part of the core: mac works on matrices, vec on vectors, and load and store move data."
@@ -34,16 +31,6 @@ _LIMITS = {
     "cube-bound": "limited by matrix arithmetic",
     "vector-bound": "limited by vector arithmetic",
 }
-
-
-def whole(step: StepAccount, unit: TimeUnit) -> str:
-    """What a share of the step is a share of, to follow "2% of"."""
-    return share_base(step, unit).removeprefix("shares are of ")
-
-
-def phase_name(phase: Phase) -> str:
-    """Without its block's name, such as rest7, which means nothing to a reader."""
-    return re.sub(r" \((block|pieces|rest)\d+\)$", "", phase.label)
 
 
 def how_often(item: Item, step: StepAccount) -> str:

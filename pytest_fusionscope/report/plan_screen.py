@@ -64,7 +64,7 @@ def item_lines(capture: Analysis, rank: int) -> Iterator[str]:
     share_base = say.share_base(capture.step, TimeUnit.for_step(capture.step.period_us))
     details = [
         f"saves    {say.saving(item, unit)}",
-        f"basis    {basis(item.estimated_by)}; {share_base}",
+        f"basis    {basis(item.estimated_by)}; shares are of {share_base}",
         f"kernels  {say.where(item)}",
     ]
     if place := say.code_place(item):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -30,6 +31,11 @@ def split(phase: Phase, unit: TimeUnit = US) -> str:
     return "; ".join(filter(None, (f"{unit.time(phase.period_us)}: {shares}", bound)))
 
 
+def phase_name(phase: Phase) -> str:
+    """Without its block's name, such as rest7, which means nothing to a reader."""
+    return re.sub(r" \((block|pieces|rest)\d+\)$", "", phase.label)
+
+
 def bound_label(step: StepAccount) -> str:
     """Empty where most of the idle time is one stall, whose cause need not be the host's launches."""
     is_stalled = any(each.kind is StallKind.IDLE and 2 * each.time_us > step.idle_us for each in step.stalls)
@@ -53,9 +59,10 @@ def collective_sentence(step: StepAccount, unit: TimeUnit) -> str | None:
 
 
 def share_base(step: StepAccount, unit: TimeUnit) -> str:
+    """What a share of the step is a share of, to follow "2% of"."""
     if step.peer_wait_us:
-        return f"shares are of the {unit.time(step.own_period_us)} in which the step does not wait for peers"
-    return f"shares are of the whole step of {unit.time(step.period_us)}"
+        return f"the {unit.time(step.own_period_us)} in which the step does not wait for peers"
+    return f"the whole step of {unit.time(step.period_us)}"
 
 
 def step_sentences(step: StepAccount, unit: TimeUnit = US) -> Iterator[str]:
@@ -232,12 +239,12 @@ def tensors(listed: Sequence[TensorType]) -> str:
 def host_bound_phases(step: StepAccount) -> str:
     """Empty where the whole step is host-bound, or no phase that matters is."""
     notable_us = _NOTABLE * step.own_period_us
-    waiting = [each.label for each in step.phases if each.bound is Bound.HOST and each.idle_us >= notable_us]
+    waiting = [each for each in step.phases if each.bound is Bound.HOST and each.idle_us >= notable_us]
     if step.bound is Bound.HOST or step.in_graph or not waiting:
         return ""
     if waiting[1:]:
         return f"{len(waiting)} phases of the step are host-bound."
-    return f"One phase is host-bound: {waiting[0].partition(' (')[0]}."
+    return f"One phase is host-bound: {phase_name(waiting[0])}."
 
 
 def host_note(capture: Analysis) -> str | None:
