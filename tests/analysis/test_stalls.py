@@ -168,6 +168,17 @@ def test_only_an_eager_step_is_told_to_use_a_graph(tmp_path, model_id, in_graph)
     assert ("run it as a graph" in step.stalls[0].advice) != in_graph
 
 
+def test_a_gap_outside_a_graph_is_not_told_to_use_one(tmp_path):
+    rows = [[*row, "47"] for row in capture_rows([[PRODUCT, vec("Relu"), vec("Neg")]])]
+    rows[1][-1] = "4294967295"
+    start = HEADER.index("Start Time(us)")
+    for row in rows[1:]:
+        row[start] = f"{float(row[start]) + 600:.3f}"
+    write_rows(tmp_path / "kernel_details.csv", rows, [*HEADER, "Model ID"])
+    [stall] = analyze(tmp_path).captures[0].step.stalls
+    assert ("outside the graph" in stall.advice, "run it as a graph" in stall.advice) == (True, False)
+
+
 @pytest.mark.parametrize(("core", "found"), [("AI_CPU", [("cpu-fallback", 80, (1, 3))]), (None, [])])
 def test_a_kernel_on_the_ai_cpu_is_a_fallback(core, found):
     step = step_of([[PRODUCT, vec("Cast", 80, core=core)]] * 2)
