@@ -40,6 +40,11 @@ def item(rank, part):
     return f'[data-rank="{rank}"] {part}'
 
 
+def go(page, script):
+    """Run a script that changes the address, and wait for the last event of that change."""
+    page.value(f"{script}; new Promise(done => addEventListener('hashchange', () => done()))")
+
+
 def pasted(page):
     page.value("document.body.prepend(document.createElement('textarea'))")
     page.click("textarea")
@@ -113,6 +118,30 @@ def test_a_link_shows_an_item_that_a_search_hid(page):
     page.type("#search", "gelu")
     page.click(".lead a")
     assert (ranks(page), state(page)) == (EVERY, ([1], "#item-1"))
+
+
+@pytest.mark.parametrize("name", ["fusion_scope.html", "notebook.html"])
+def test_a_search_right_after_a_link_is_kept(browser, folder, name):
+    browser.open(folder / name)
+    if name == "notebook.html":
+        browser.enter_frame()
+    # In one task, as on a busy browser: the search is typed before the link's hashchange arrives.
+    go(
+        browser,
+        "seen('.lead a')[0].click();"
+        "var [search] = seen('#search'); search.value = 'slice'; search.dispatchEvent(new Event('input'))",
+    )
+    assert ranks(browser) == [4]
+
+
+def test_an_edited_address_and_the_back_button_show_a_hidden_item(page):
+    go(page, "location.hash = '#item-1'")
+    page.type("#search", "slice")
+    go(page, "location.hash = '#item-3'")
+    assert (ranks(page), state(page)) == (EVERY, ([1, 3], "#item-3"))
+    page.type("#search", "slice")
+    go(page, "history.back()")
+    assert (ranks(page), state(page)) == (EVERY, ([1, 3], "#item-1"))
 
 
 @pytest.mark.parametrize(("fragment", "opened"), [("#item-4", [4]), ("#item-40", []), ("#%22]<b", [])])

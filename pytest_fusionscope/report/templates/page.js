@@ -80,9 +80,10 @@ function setUpPlan() {
       else if (location.hash === address(item)) setAddress("");
     });
   }
-  // A link to the present address fires no hashchange.
+  // A link to the present address need not fire an event.
   for (const link of all("a[href^='#']")) link.addEventListener("click", () => reveal(link.hash));
-  addEventListener("hashchange", () => reveal(location.hash));
+  // Not hashchange: on a busy browser it comes late, and would undo a search that was typed since.
+  addEventListener("popstate", () => reveal(location.hash));
   reveal(location.hash);
 
   // For browsers that lack ::details-content, with which the style sheet prints a closed item.
