@@ -196,6 +196,7 @@ def test_a_proven_removal_needs_no_confirming():
     [guessed] = titled(analysed(None, write), "there and back")
     [proven] = titled(analysed(lambda: x.exp().float().half().sin(), write), "there and back")
     assert ("confirm" in guessed.conditions[0], proven.conditions) == (True, ())
+    assert "nothing else reads the first's result" in guessed.conditions[0]
     wide = half(*X).float()
     assert not titled(analysed(lambda: (x.exp().float(), wide.half().sin()), write), "there and back")
 
