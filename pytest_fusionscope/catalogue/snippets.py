@@ -51,6 +51,8 @@ class Snippet:
     numbers: Mapping[str, object] = field(default_factory=dict, compare=False)
     # The recorded operators that it replaces.
     replaces: frozenset[int] = field(default=frozenset(), compare=False)
+    # The variables that must hold each run of so many columns twice, which a task's made-up ones then do.
+    twice: Mapping[str, int] = field(default_factory=dict, compare=False)
 
     @property
     def text(self) -> str:
@@ -81,6 +83,7 @@ class Draft:
         self.conditions: list[str] = []
         # The Casts among the site's kernels that the snippet makes again, so that their time is not saved.
         self.kept_casts: set[int] = set()
+        self.twice: dict[str, int] = {}
         self._setup: list[str] = []
         self._definitions: list[str] = []
         self._endings: list[str] = []
@@ -212,7 +215,7 @@ class Draft:
         code = "".join(casts) + _wrapped(code)
         setup, definitions = _wrapped("\n".join(self._setup)), tuple(self._definitions)
         release = max(self._releases, default=None)
-        bound = self._takes, self._gives, self._numbers, frozenset(self._replaces)
+        bound = self._takes, self._gives, self._numbers, frozenset(self._replaces), self.twice
         return Snippet(code, setup, definitions, release, *bound)
 
 

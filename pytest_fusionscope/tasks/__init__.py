@@ -1,7 +1,7 @@
 """A plan's item as a program. The names in `__all__` are those that a task's file imports."""
 
 from pytest_fusionscope.tasks.cases import Case, Input
-from pytest_fusionscope.tasks.contents import Band, Constant, Counts, Integers, Mask, Normal, Positive
+from pytest_fusionscope.tasks.contents import Band, Constant, Counts, Integers, Mask, Normal, Positive, Twice
 from pytest_fusionscope.tasks.preparing import holding, once
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "Mask",
     "Normal",
     "Positive",
+    "Twice",
     "holding",
     "once",
 ]

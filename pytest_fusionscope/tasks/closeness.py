@@ -51,10 +51,18 @@ def differs(got: Any, wanted: Any, tolerance: float) -> str | None:
     if not torch.equal(got[~is_finite], wanted[~is_finite]):
         return "is finite where it should not be"
     error = ((got - wanted)[is_finite].norm() / wanted[is_finite].norm().clamp(min=1e-30)).item()
-    # A value that lies at the edge of a bin may fall into the next.
-    if error <= tolerance or (is_quantised and (got - wanted).abs().max() <= 1 and error < 0.05):
+    if error <= tolerance or (is_quantised and _is_in_the_next_bins(got, wanted, tolerance)):
         return None
     return f"is off by {error:.2g}"
+
+
+def _is_in_the_next_bins(got: Any, wanted: Any, tolerance: float) -> bool:
+    """A value at the edge of a bin may fall into the next.
+
+    That keeps the mean error of the values before rounding, while the L2 error grows as the codes get small.
+    """
+    steps = (got - wanted).abs()
+    return bool(steps.max() <= 1 and steps.sum() <= tolerance * wanted.abs().sum())
 
 
 def differs_in_blocks(got: Any, got_exponents: Any, wanted: Any, wanted_exponents: Any) -> str | None:

@@ -39,6 +39,20 @@ class Positive(Contents):
 
 
 @dataclass(frozen=True)
+class Twice(Contents):
+    """Normal values, in which each run of `columns` stands twice, as the angles of a RoPE's table do."""
+
+    columns: int
+
+    def drawn(self, shape: Shape, generator: Any) -> Any:
+        import torch
+
+        column = torch.arange(shape[-1])
+        is_repeat = column // self.columns % 2
+        return torch.randn(shape, generator=generator)[..., column - is_repeat * self.columns]
+
+
+@dataclass(frozen=True)
 class Constant(Contents):
     value: float
 

@@ -18,12 +18,13 @@ from pytest_fusionscope.dataflow.recording.schemas import dtype_of, from_schema_
 from pytest_fusionscope.tasks.candidates import Candidate, candidate_of
 from pytest_fusionscope.tasks.cases import Case, Input
 from pytest_fusionscope.tasks.code import UnwritableError, listed
+from pytest_fusionscope.tasks.contents import Twice
 from pytest_fusionscope.tasks.functions import Function, shared
 from pytest_fusionscope.tasks.program import LIKE, Program
 from pytest_fusionscope.tasks.rehearsal import check_reference, endings_of, why_inputs_are_not_valid
 from pytest_fusionscope.tasks.rolling import rolled
 from pytest_fusionscope.tasks.sites import Occurrence
-from pytest_fusionscope.tasks.valid_inputs import valid_contents
+from pytest_fusionscope.tasks.valid_inputs import Valid, valid_contents
 from pytest_fusionscope.tasks.variants import Variant, Weighed
 
 # A site that is recorded oddly must not cost the others their tasks.
@@ -96,6 +97,8 @@ class RecordedVariants:
                 "it calls a vendor's operator, and the capture is not of that vendor's device"
             )
         valid = {each.name: valid_contents(self.memory, program.site, each) for each in program.inputs}
+        twice = program.snippet.twice if program.snippet else {}
+        valid |= {name: Valid(Twice(twice[name])) for name in valid.keys() & twice}
         inputs = {
             name: replace(_input(program, number), contents=each.contents)
             for number, (name, each) in enumerate(valid.items())

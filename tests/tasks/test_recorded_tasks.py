@@ -11,6 +11,7 @@ import sys
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,16 +19,19 @@ from calling import CASES, step_of, torch  # isort: skip
 
 from pytest_fusionscope.api import write_tasks
 from pytest_fusionscope.api.tasks import task_checks
+from pytest_fusionscope.dataflow.recording.allocations import Allocations
 from pytest_fusionscope.dataflow.recording.file import read_recording
 from pytest_fusionscope.dataflow.recording.schemas import from_schema_1
 from pytest_fusionscope.tasks import Band, Integers, Positive
+from pytest_fusionscope.tasks.code import UnwritableError
+from pytest_fusionscope.tasks.program import Program
 
 from observing import observe
 from task_coverage import check, to_schema_1
 from task_loading import as_kernelbench_does
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "calls"))
-for name in ("attention", "experts", "matmuls", "norms", "quantised", "removals", "rope"):
+for name in ("attention", "experts", "matmuls", "norms", "quantised", "removals", "rope", "serving_rope"):
     __import__(f"cases_{name}")
 
 CHECKS = task_checks(None, lambda text: None, pytest.skip)
@@ -148,6 +152,19 @@ def test_a_result_that_is_read_later_is_returned(tmp_path):
     assert torch.equal(last, (shared * x).exp())
 
 
+def test_a_site_that_is_aligned_across_layers_gets_no_program(tmp_path):
+    x = torch.randn(8)
+    observed = observe(lambda: x.tanh().sin().cos().sin().cos().sin().exp().sum(), tmp_path)
+    memory = Allocations(observed.operators)
+
+    def between(*ends):
+        return Program(memory, SimpleNamespace(operators=ends, snippet=None, prepared=()))
+
+    assert between(0, 5).site == [0, 1, 2, 3, 4, 5]
+    with pytest.raises(UnwritableError, match="far apart"):
+        between(0, 6)
+
+
 def test_a_division_that_rounds_is_in_the_reference(tmp_path):
     def function(x, ids):
         return (x.tanh() * x + torch.div(ids, 3, rounding_mode="floor")).exp()
@@ -208,6 +225,8 @@ def test_inputs_keep_their_strides_and_are_valid(tmp_path):
         "loop_over_parameters momentum",
         "add_norm_dynamic",
         "sigmoid_router",
+        "rope_from_a_cache whole tables",
+        "rope_from_a_cache whole tables of neighbours",
     ],
 )
 def test_a_snippet_runs_as_the_candidate(name, tmp_path):

@@ -10,8 +10,20 @@ torch = pytest.importorskip("torch")
 from pytest_fusionscope.api import import_vendor, stand_ins  # noqa: E402
 from pytest_fusionscope.api.tasks import task_checks  # noqa: E402
 from pytest_fusionscope.contracts import memory  # noqa: E402
-from pytest_fusionscope.tasks import Band, Case, Counts, Input, Integers, Mask, Normal, once, timing  # noqa: E402
+from pytest_fusionscope.tasks import (  # noqa: E402
+    Band,
+    Case,
+    Counts,
+    Input,
+    Integers,
+    Mask,
+    Normal,
+    Twice,
+    once,
+    timing,
+)
 from pytest_fusionscope.tasks.checks import is_unwritten  # noqa: E402
+from pytest_fusionscope.tasks.closeness import faults_in  # noqa: E402
 from pytest_fusionscope.tasks.shrinking import shrunk  # noqa: E402
 
 SMALL, LARGE = (Case(calls, x=Input((rows, 64), torch.float32)) for calls, rows in ((10, 2), (3, 5)))
@@ -187,6 +199,26 @@ def test_contents():
     assert drawn((16,), torch.int64, Integers(3, 4, ignored=-100)).tolist() == ([3] * 7 + [-100]) * 2
     assert drawn((4,), torch.int64, Counts(9)).sum() == drawn((4,), torch.int64, Counts(9, True))[-1] == 9
     assert drawn((50, 2), torch.float16, Mask(0.0, float("-inf"))).isinf().sum(dim=1).tolist() == [1] * 50
+    for columns, sources in ((1, [0, 0, 2, 2, 4, 4, 6, 6]), (2, [0, 1, 0, 1, 4, 5, 4, 5])):
+        row = drawn((8,), torch.float32, Twice(columns)).tolist()
+        assert [row.index(each) for each in row] == sources
+
+
+@pytest.mark.parametrize(
+    ("code", "moved", "step", "passes"),
+    [
+        (1, 10, 1, True),  # 1% of the sum, though 10% by L2
+        (1, 30, 1, False),
+        (1, 5, 2, False),  # as small a sum, but past the next bin
+        (25, 400, 1, True),
+        (25, 1000, 1, False),  # rounded up throughout: 4% by either measure
+    ],
+)
+def test_a_few_quantised_values_may_fall_into_the_next_bin(code, moved, step, passes):
+    wanted = torch.full((1000,), code, dtype=torch.int8)
+    got = wanted.clone()
+    got[:moved] += step
+    assert (not list(faults_in([got], [wanted]))) == passes
 
 
 def test_what_is_prepared_once_follows_other_tensors():

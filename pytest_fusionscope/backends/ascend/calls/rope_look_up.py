@@ -92,6 +92,8 @@ def _mrope(m: Operands, s: Draft) -> str:
     else:
         s.condition("cos and sin must hold each angle twice, once for each element of its pair")
         s.once(_halved(table, known))
+        if known and q.shape:
+            s.twice["table"] = q.shape[-1] // 2 if known == "half" else 1
     if q.has_half_tables and known is None:
         s.condition("the RoPE must leave each pair where it was")
     call = called(
