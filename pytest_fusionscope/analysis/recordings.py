@@ -41,6 +41,10 @@ class Recordings:
         self._named = _read(Path(named).expanduser(), LaterSchemaError) if named else None
         self._answers: WeakKeyDictionary[Capture, Evidenced] = WeakKeyDictionary()
 
+    def beside_each_capture(self) -> Recordings:
+        """Without the one that the user named."""
+        return Recordings(self._clues, None) if self._named else self
+
     def of_another(self, name: str, file: RecordingFile) -> Recordings:
         """The same evidence, but for the recording."""
         other = Recordings(self._clues, None)

@@ -122,6 +122,10 @@ class RecordedSteps(msgspec.Struct, frozen=True):
     pause_us: Annotated[
         tuple[NotNegative | None, ...], msgspec.Meta(description="a list of numbers or nulls")
     ]
+    # If a recording explained the step: each launch's tensors, as `dataflow/wiring.py` writes them.
+    wires: Annotated[
+        str, msgspec.Meta(pattern=r"^(?!.*[0-9]{16})[-fb0-9,=/<~. ]*$", description="wires between spaces")
+    ] = ""
 
     @property
     def launches(self) -> list[int]:
@@ -150,6 +154,8 @@ class GuardRecord(msgspec.Struct, frozen=True):
                 yield Fault(f"{here}.pause_us", "as long as idle_us, and not empty")
             if set(steps.launches) != set(range(len(steps.kernels))):
                 yield Fault(f"{here}.order", "a list of each of the kernels, and of no other")
+            if steps.wires and len(steps.wires.split()) != len(steps.launches):
+                yield Fault(f"{here}.wires", "as long as order")
             for at, kernel in enumerate(steps.kernels):
                 if len(kernel.time_us) != count or max(kernel.time_us, default=0) > _LONGEST_US:
                     yield Fault(f"{here}.kernels[{at}].time_us", "a time for each step")

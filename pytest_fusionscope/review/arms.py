@@ -15,11 +15,15 @@ from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.repeats import MIN_REPEATS
 from pytest_fusionscope.capture.table import Floats, Integers, Mask
 from pytest_fusionscope.dataflow.boundary import has_operands
-from pytest_fusionscope.dataflow.graph import Graph
+from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.dataflow.linking import Linker
+from pytest_fusionscope.dataflow.wiring import wired
 from pytest_fusionscope.review import thresholds
 from pytest_fusionscope.review.kinds import Kinds
 from pytest_fusionscope.review.steps import SteppedCapture
+
+# A column of the capture that a guard's record gives, in place of its recording.
+WIRES = "wires"
 
 
 def often_enough(steps: int, of: int) -> bool:
@@ -92,13 +96,21 @@ class AlikeSteps:
     def graph(self) -> Graph:
         """Of the first step, with a recording's links where the capture has one that fits."""
         kernels = list(map(self.known.kernel, self.kinds[0].tolist()))
-        return Linker(self.recordings.for_capture(self.capture).clues).chain(kernels)
+        graph = Linker(self.recordings.for_capture(self.capture).clues).chain(kernels)
+        if wires := self.capture.table.texts.get(WIRES):
+            return wired(graph, [wires[row] for row in self.first_rows.tolist()])
+        return graph
 
-    def is_recorded(self, places: Sequence[int]) -> bool:
-        """Whether a recording says which tensors these kernels take and give."""
-        if not self.recordings.for_capture(self.capture).clues.explainer:
-            return False
-        return all(place in self.graph.facts for place in places if has_operands(self.kernel(place)))
+    @property
+    def has_a_recording(self) -> bool:
+        return WIRES in self.capture.table.texts or bool(self.recordings.for_capture(self.capture).clues.explainer)
+
+    def recorded(self, places: Sequence[int]) -> tuple[Graph, Members] | None:
+        """The graph and these places in it, if a recording says which tensors their kernels take and give."""
+        is_explained = self.has_a_recording and all(
+            place in self.graph.facts for place in places if has_operands(self.kernel(place))
+        )
+        return (self.graph, tuple(places)) if is_explained else None
 
     @cached_property
     def span_us(self) -> Floats:

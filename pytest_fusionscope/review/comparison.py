@@ -91,8 +91,10 @@ def compare(
     old_ops, new_ops = (split_chain(chain) if chain else () for chain in (replaced, fused))
     arms = [_lined_up(*stage, (len(old_ops), len(new_ops) or 1)) for stage in paired_stages(old, new)]
     recordings = configuration.recordings
+    # A recording that the user names is of the code before the change.
+    own = recordings.beside_each_capture()
     pairings = [
-        pair_steps(alike_steps(was, kinds, recordings), alike_steps(now, kinds, recordings), kinds)
+        pair_steps(alike_steps(was, kinds, recordings), alike_steps(now, kinds, own), kinds)
         for was, now in arms
     ]
     if old_ops:

@@ -28,8 +28,9 @@ from pytest_fusionscope.capture.table import (
     Labels,
     column_medians,
 )
+from pytest_fusionscope.dataflow.wiring import UNEXPLAINED, wires_of
 from pytest_fusionscope.review import thresholds
-from pytest_fusionscope.review.arms import AlikeSteps, alike_steps
+from pytest_fusionscope.review.arms import WIRES, AlikeSteps, alike_steps
 from pytest_fusionscope.review.kinds import Kinds
 from pytest_fusionscope.review.steps import SteppedCapture
 
@@ -106,7 +107,8 @@ def _recorded(group: AlikeSteps, count: int) -> RecordedSteps:
     span_us = group.span_us[chosen]
     pauses = tuple(None if math.isnan(each) else each for each in _rounded(group.period_us[chosen] - span_us))
     idle_us = _rounded(span_us - exposed_us.sum(axis=1))
-    return RecordedSteps(tuple(kernels), " ".join(map(str, order.tolist())), idle_us, pauses)
+    wires = " ".join(wires_of(group.graph)) if group.has_a_recording else ""
+    return RecordedSteps(tuple(kernels), " ".join(map(str, order.tolist())), idle_us, pauses, wires)
 
 
 def _rounded(times_us: Floats) -> tuple[float, ...]:
@@ -129,10 +131,12 @@ def as_capture(record: GuardRecord, path: Path, today: Capture) -> Capture:
         )
     kernels: list[tuple[RecordedKernel, str]] = []
     launched, durations, starts, ids = [], [], [], []
+    wires: list[str] = []
     now_us, step_id = 0.0, 0
     for steps, step in _in_order(record):
         order = np.array(steps.launches)
         launched.append(order + len(kernels))
+        wires += steps.wires.split() or [UNEXPLAINED] * len(order)
         kernels += [(kernel, kernel.tensors[step % len(kernel.tensors)]) for kernel in steps.kernels]
         durations.append(
             (np.array([kernel.time_us[step] for kernel in steps.kernels]) / np.bincount(order))[order]
@@ -147,6 +151,8 @@ def as_capture(record: GuardRecord, path: Path, today: Capture) -> Capture:
     cells = zip(*(tensors.split(_BETWEEN_CELLS) for _, tensors in kernels), strict=True)
     texts = {column: Labels.of(values, rows) for column, values in zip(TENSOR_COLUMNS, cells, strict=True)}
     texts["name"] = Labels.of((kernel.name for kernel, _ in kernels), rows)
+    if any(steps.wires for steps in record.kinds_of_step):
+        texts[WIRES] = Labels.of(wires, np.arange(len(rows)))
     numbers = {
         "duration_us": np.concatenate(durations),
         "step": np.concatenate(ids).astype(float),

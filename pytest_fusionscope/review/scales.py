@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.review.equal_work import WorkCheck, compare_work
 from pytest_fusionscope.review.functions import computes, lost_functions, unexplained
 from pytest_fusionscope.review.pairing import StepPair
@@ -57,7 +58,13 @@ class Scales:
 
     def _check(self, removed: Places, added: Places) -> WorkCheck:
         old, new = self.kernels(0, removed), self.kernels(1, added)
-        return compare_work(work_of(old, new), work_of(new, old))
+        was, now = self._recorded(0, removed), self._recorded(1, added)
+        return compare_work(work_of(old, new, recorded=was), work_of(new, old, recorded=now))
+
+    def _recorded(self, side: int, places: Places) -> tuple[Graph, Members] | None:
+        """A graph has the shapes of its first step."""
+        steps = self.pair.sides[side][0]
+        return None if steps.varies[places].any() else steps.recorded(places)
 
     def lost(self, removed: Places, added: Places) -> tuple[str, ...]:
         operands_gone = bool(self.check(removed, added).unread)

@@ -32,7 +32,7 @@ def traffic(side: Side) -> float | None:
 
 def weigh(before: Side, after: Side, no_longer_saved: Collection[int]) -> Weighed:
     """The worst answer of any kind of step."""
-    old, new = _step_works(before, after.kernels, recorded=True), _step_works(after, before.kernels)
+    old, new = _step_works(before, after.kernels), _step_works(after, before.kernels)
     strata = sorted(old.keys() & new.keys(), key=lambda stratum: -before.launches[stratum][0])
     excused = no_longer_saved if runs_backward(before) else ()
     checks = []
@@ -65,13 +65,13 @@ def runs_backward(side: Side) -> bool:
     return group.capture.trains and any(is_backward(group.known.kernel(kind).op) for kind in kinds)
 
 
-def _step_works(side: Side, other_side: list[Kernel], *, recorded: bool = False) -> dict[int, Work]:
-    """By stratum: the work of all its sites in a mean step. A recording is of the code before the change."""
+def _step_works(side: Side, other_side: list[Kernel]) -> dict[int, Work]:
+    """By stratum: the work of all its sites in a mean step."""
     explained = {
-        tuple(group.kinds[0, site].tolist()): (group.graph, tuple(site))
+        tuple(group.kinds[0, site].tolist()): recorded
         for group, sites in side.sites.items()
         for site in sites
-        if recorded and group.is_recorded(site)
+        if (recorded := group.recorded(site))
     }
     works: dict[tuple[int, ...], Work] = {}
     totals = {}
