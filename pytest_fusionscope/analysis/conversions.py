@@ -20,7 +20,10 @@ from pytest_fusionscope.scope.operands import made_at, read_at
 _LAYOUT = removal("Keep the tensor in one layout, and drop the conversion there and back")
 _CASTS = removal("Drop the Cast there and back")
 _AGAIN = removal("Convert the tensor once, and reuse the result")
-_UNDONE = "the second conversion undoes the first, on the same tensor, and that nothing else reads the first's result"
+_UNDONE = (
+    "the second conversion undoes the first, on the same tensor, "
+    "and that nothing else reads the first's result"
+)
 
 
 def layout_round_trips(view: BlockView) -> Iterator[Proposal | None]:

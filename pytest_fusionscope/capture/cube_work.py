@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_fusionscope.base.tensors import Tensor
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.capture.work import logical_shape, macs
-from pytest_fusionscope.catalogue.operators import stem
+from pytest_fusionscope.catalogue.operators import is_backward, stem
 
 _CUSTOM = (OpFamily.UNKNOWN, OpFamily.FUSED, OpFamily.FUSED_COMMUNICATION)
 # An axis longer than this is a sequence, not the attention heads.
 _MOST_HEADS = 256
+# The axes of the heads and of the sequence.
+_LAYOUTS = ((-3, -2), (-2, -3))
 
 
 class Macs(NamedTuple):
@@ -34,7 +37,10 @@ def uses_cube(kernel: Kernel) -> bool | None:
 def cube_macs(kernel: Kernel) -> Macs | None:
     matrices = [t for t in kernel.inputs or () if t.shape and len(t.shape) > 1 and t.elements]
     if kernel.family is OpFamily.ATTENTION:
-        return _attention(matrices)
+        if is_backward(kernel.op):  # it has more products, and works some of them out again
+            return None
+        # This call of PyTorch's always has its heads first.
+        return _attention(matrices, _LAYOUTS[:1] if "scaled_dot_product" in kernel.name else _LAYOUTS)
     product, chained = macs(kernel), _chained(kernel, matrices)
     # A further matrix beside a confirmed product is a second weight only if it follows on from the first.
     if product is not None and (chained is None or chained[1] == 1):
@@ -42,7 +48,7 @@ def cube_macs(kernel: Kernel) -> Macs | None:
     return Macs(chained[0], False) if chained else None
 
 
-def _attention(matrices: list[Tensor]) -> Macs | None:
+def _attention(matrices: list[Tensor], layouts: Sequence[tuple[int, int]]) -> Macs | None:
     """Two products, over every key. The layout is not recorded, so it must follow from the sizes.
 
     With three axes, sequences or heads are packed together, and the sizes do not say how.
@@ -53,9 +59,7 @@ def _attention(matrices: list[Tensor]) -> Macs | None:
     if not len(query) == len(key) == len(value) == 4 or query[-1] != key[-1] or key[:-1] != value[:-1]:
         return None
     lengths = {
-        key[keys]
-        for heads, keys in ((-3, -2), (-2, -3))
-        if query[heads] <= _MOST_HEADS and query[heads] % key[heads] == 0
+        key[keys] for heads, keys in layouts if query[heads] <= _MOST_HEADS and query[heads] % key[heads] == 0
     }
     if len(lengths) != 1:
         return None

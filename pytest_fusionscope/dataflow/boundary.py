@@ -84,10 +84,15 @@ class Boundary:
                 getattr(self, name)[size] += times * count
 
 
+def reorders(kernel: Kernel) -> bool:
+    """It moves values along an axis, which no layout makes up for."""
+    return stem(kernel.op) in ("roll", "reverse")
+
+
 def is_copy(kernel: Kernel) -> bool:
-    """It gives its input's values again, in another order, format or floating dtype."""
+    """It gives its input's values again, in another layout, format or floating dtype."""
     if "cast" not in kernel.words:
-        return kernel.family is OpFamily.LAYOUT
+        return kernel.family is OpFamily.LAYOUT and not reorders(kernel)
     return not (
         kernel.inputs and kernel.outputs and loses_values(kernel.inputs[0].dtype, kernel.outputs[0].dtype)
     )

@@ -39,7 +39,9 @@ def wires_of(graph: Graph) -> list[str]:
         for link in graph.inputs[place]:
             if link.producer >= 0 and (link.evidence is Evidence.RECORDED or link.within_call):
                 sign = "<" if link.evidence is Evidence.RECORDED else "~"
-                words.append(f"{_text(link.input_slot)}{sign}{place - link.producer}.{_text(link.output_slot)}")
+                words.append(
+                    f"{_text(link.input_slot)}{sign}{place - link.producer}.{_text(link.output_slot)}"
+                )
         wires.append(",".join(words))
     return wires
 

@@ -103,7 +103,9 @@ class AlikeSteps:
 
     @property
     def has_a_recording(self) -> bool:
-        return WIRES in self.capture.table.texts or bool(self.recordings.for_capture(self.capture).clues.explainer)
+        return WIRES in self.capture.table.texts or bool(
+            self.recordings.for_capture(self.capture).clues.explainer
+        )
 
     def recorded(self, places: Sequence[int]) -> tuple[Graph, Members] | None:
         """The graph and these places in it, if a recording says which tensors their kernels take and give."""

@@ -170,7 +170,8 @@ def _stage(before: Runs, after: Runs, pairing: Pairing, request: _Request) -> St
         ]
     reviews = [review for _, review in judged] + reviews
     for step in steps:
-        if step.compute.outcome is Outcome.GAIN and step.period and step.period_outcome is Outcome.LOSS:
+        is_offset = step.compute.outcome is Outcome.GAIN and step.period_outcome is Outcome.LOSS
+        if is_offset and step.period and step.idle_grew:
             rose = f"the step period rose from {step.period.before:,.1f} to {step.period.after:,.1f} us"
             findings.append(warning("host-loss", f"the device gained, but {rose}; look at host dispatch"))
             break

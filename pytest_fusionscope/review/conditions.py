@@ -19,6 +19,7 @@ from pytest_fusionscope.review.drift import Drift
 from pytest_fusionscope.review.pairing import Pairing, StepPair
 from pytest_fusionscope.review.samples import LEFT_OUT, Sample, difference
 from pytest_fusionscope.review.steps import Runs, findings_of
+from pytest_fusionscope.review.work import work_of
 
 NOT_STEADY, DRIFTED = "not-steady-state", "different-conditions"
 DIFFERENT_WORKLOADS, NEEDS_NAMES, SETTINGS_DIFFER = (
@@ -179,12 +180,24 @@ def other_depth(pairing: Pairing) -> str | None:
     for pair in (pair for pair in pairing.pairs if pair.primary):
         shared = np.intersect1d(pair.old, pair.new)
         differing = int((~pair.untouched[shared]).sum())
-        if 2 * differing > len(shared) >= thresholds.DRIFT_KINDS:
+        if 2 * differing > len(shared) >= thresholds.DRIFT_KINDS and not _multiply_as_much(pair):
             return (
                 f"{differing} of the {len(shared)} kinds of kernel in both arms run a different "
                 "number of times a step"
             )
     return None
+
+
+def _multiply_as_much(pair: StepPair) -> bool:
+    """By the weights. Many fusions at once touch most kinds of kernel too, but leave these products."""
+    old, new = (
+        sum(
+            count * work_of([group.known.kernel(kind)]).dense_macs
+            for kind, count in Counter(group.kinds[step].tolist()).items()
+        )
+        for (group, _), step in zip(pair.sides, pair.example_steps, strict=True)
+    )
+    return old > 0 and abs(new - old) <= thresholds.SAME_AMOUNT * old
 
 
 def _calls(group: AlikeSteps) -> Counter[int]:

@@ -228,7 +228,8 @@ def _doubles_apart(scales: Scales, site: Site) -> Iterator[Site]:
         if twins and rest and (computes(kernel) or "cast" in kernel.words):
             is_untouched = not set(twins) <= set(site.added)
             without, whole = scales.check(site.removed, rest), scales.check(site.removed, site.added)
-            if without.misfit < whole.misfit or (is_untouched and without.misfit == whole.misfit):
+            is_spare = without.misfit == whole.misfit and (is_untouched or without.status is WorkStatus.EQUAL)
+            if without.misfit < whole.misfit or is_spare:
                 site.added = rest
                 yield Site(site.gap, [], [place])
     yield site

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import NamedTuple
 
 from pytest_fusionscope.base.tensors import holds_values_of
@@ -76,7 +76,7 @@ def compare_work(
     if before.collectives and not after.collectives:
         why = "a collective is gone, and no kernel is known to communicate in its place"
         doubts.append((UNVERIFIED if after.custom else UNEQUAL, why))
-    if before.ops == after.ops and before.causal != after.causal and not (before.masks or after.masks):
+    if (before.causal and after.never_causal) or (after.causal and before.never_causal):
         doubts.append((UNEQUAL, "only one side's attention is causal"))
     sides = {"before": before, "after": after}
     shapeless = tuple(arm for arm, work in sides.items() if work.without_inputs or work.without_outputs)
@@ -121,7 +121,11 @@ def _product_doubts(before: Work, after: Work, unread: Amounts) -> Iterator[_Dou
     elif before.unread_cubes or after.unread_cubes:
         side = "before" if before.unread_cubes else "after"
         yield UNVERIFIED, f"the operands of the {side} side do not give its MACs"
-        is_attention_alone = after.unread_cubes == after.attention and before.macs > before.dense_macs
+        # Written-out attention of one head would count among the dense products.
+        had_attention = before.attention or before.macs > before.dense_macs
+        is_attention_alone = had_attention and all(
+            each.unread_cubes <= each.attention for each in (before, after)
+        )
         if is_attention_alone and 0 < after.dense_macs < (1 - thresholds.SAME_AMOUNT) * before.dense_macs:
             yield UNEQUAL, "the MACs outside attention differ"
     elif (before.cubes or after.cubes) and abs(
@@ -157,7 +161,10 @@ def _input_doubts(
             {other: n for other, n in match.spare.items() if holds_values_of(other.dtype, size.dtype)}
         )
         is_lost = size in gone and room < _elements({s: n for s, n in gone.items() if s.dtype == size.dtype})
-        yield _lost("input", size, match.spare, UNEQUAL if is_lost else UNVERIFIED)
+        if size in excused and not masks:
+            yield UNVERIFIED, f"the mask {size} is gone, which is right only if it was the causal mask"
+        else:
+            yield _lost("input", size, match.spare, UNEQUAL if is_lost else UNVERIFIED)
     known = {
         size.elements for each in (old.inputs, old.inner, old.results, old.possible_results) for size in each
     }
@@ -240,6 +247,10 @@ def _packed(
         if abs(was - now) <= allowed * was:
             return one[: ends[0] + 1], other[: ends[1] + 1]
         ends[now < was] += 1
+    # Larger pieces that have no match spoil every such sum, but not that of like pieces.
+    for size, pack in product(one, other):
+        if size.elements * missing[size] == pack.elements * spare[pack]:
+            return [size], [pack]
     return None
 
 

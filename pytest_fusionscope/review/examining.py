@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -16,7 +16,7 @@ from pytest_fusionscope.review.arms import AlikeSteps
 from pytest_fusionscope.review.changes import Change, survivors
 from pytest_fusionscope.review.drift import Drift
 from pytest_fusionscope.review.equal_work import WorkCheck
-from pytest_fusionscope.review.functions import COMMUNICATING, computes
+from pytest_fusionscope.review.functions import COMMUNICATING, computes, says_causal
 from pytest_fusionscope.review.measuring import (
     Measurement,
     measure,
@@ -24,6 +24,7 @@ from pytest_fusionscope.review.measuring import (
     sides_of,
     with_borrowed_noise,
 )
+from pytest_fusionscope.review.miswiring import reading_padding, why_miswired
 from pytest_fusionscope.review.pairing import Pairing
 from pytest_fusionscope.review.removals import PlannedRemovals
 from pytest_fusionscope.review.sides import Side, cores_seen
@@ -44,6 +45,8 @@ class Examined:
     survivors: str | None = None
     doubt: str | None = None
     slow_rank: str | None = None
+    # The part of the doubt that owes nothing to times, so that a guard fails on it too.
+    miswired: str | None = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,11 @@ class Examiner:
                 slow_rank, gains = self._slow_rank(old, new)
                 doubt = _doubt_of(lost) or (None if gains else slow_rank)
                 found[change] = Examined(measured, weighed, change in asked, lost, unfused, doubt, slow_rank)
-        unread = {size.elements for each in found.values() if each for size in each.weighed.check.unread}
+        unread = {
+            size.elements: any(says_causal(kernel.name) for kernel in each.measured.kernels[1])
+            for each in filter(None, found.values())
+            for size in each.weighed.check.unread
+        }
         for change, (old, new) in sides.items():
             if old is None and new:
                 found[change] = self._new_work(change, new, change in asked)
@@ -88,13 +95,16 @@ class Examiner:
                 found[change] = self._removal(change, old, changes, unread, change in asked)
         every = [examined for change in changes if (examined := found.get(change))]
         others_measured = [each.measured for each in every]
+        verified = [each.measured for each in every if each.weighed.check.status is WorkStatus.EQUAL]
+        miswired = (why_miswired(each.measured, each.weighed.check.status, verified) for each in every)
         return [
             replace(
                 each,
                 measured=with_borrowed_noise(each.measured, others_measured, self.settings),
-                doubt=each.doubt or _short_of_operands(each, every),
+                doubt=each.doubt or why,
+                miswired=why,
             )
-            for each in every
+            for each, why in zip(every, miswired, strict=True)
         ]
 
     def _are_named(self, side: Side, ops: Sequence[str]) -> bool:
@@ -136,7 +146,12 @@ class Examiner:
         )
 
     def _removal(
-        self, change: Change, side: Side, changes: Sequence[Change], unread: set[int], is_named: bool
+        self,
+        change: Change,
+        side: Side,
+        changes: Sequence[Change],
+        unread: Mapping[int, bool],
+        is_named: bool,
     ) -> Examined | None:
         measured = measure_alone(change, side, self.settings)
         if measured is None:
@@ -150,20 +165,26 @@ class Examiner:
         if doubt := self._rarity(change, "before") or _hole(change):
             return replace(examined, doubt=None if is_named and change.is_rare else doubt)
         if needed:
-            why = f"nothing computes {' or '.join(needed)} any more, and the plan lists no such removal"
+            why = f"nothing computes {' or '.join(needed)} here any more, and the plan lists no such removal"
             check = WorkCheck(WorkStatus.UNEQUAL, why)
         return replace(examined, weighed=examined.weighed._replace(check=check))
 
-    def _still_needed(self, side: Side, changes: Sequence[Change], unread: set[int]) -> tuple[str, ...]:
-        """The vanished operators that computed something which the model may not do without."""
+    def _still_needed(
+        self, side: Side, changes: Sequence[Change], unread: Mapping[int, bool]
+    ) -> tuple[str, ...]:
+        """The vanished operators that computed something which the model may not do without.
+
+        `unread` has the sizes that other changes no longer take, and whether a causal flag stands for each.
+        """
         if not any(map(computes, side.kernels)):
             return ()
         # What only made an operand that another change no longer takes is judged with that change.
         results = work_of(side.kernels).tensors.results
         values = {size.elements for size in results if "INT" not in size.dtype and size.dtype != "BOOL"}
         values = values or {max(size.elements for size in results)} if results else set()
-        if values and values <= unread:
-            return ()
+        if values and values <= unread.keys():
+            padding = reading_padding(side) if any(map(unread.get, values)) else []
+            return tuple(dict.fromkeys(kernel.op for kernel in padding))
         needed: list[str] = []
         for group in side.sites:
             vanished = {place for each in changes for site in each.before.get(group, ()) for place in site}
@@ -198,36 +219,11 @@ def _is_unmoved(measured: Measurement, settings: Settings) -> bool:
     return time.at_least(thresholds.PART_MOVES * time.before).outcome is Outcome.INDISTINGUISHABLE
 
 
-def _short_of_operands(examined: Examined, every: Sequence[Examined]) -> str | None:
-    """Unverified work is not taken on trust where the same kernel takes more tensors in a like place."""
-    old, new = examined.measured.before, examined.measured.after
-    if not (old and new) or examined.weighed.check.status is not WorkStatus.UNVERIFIED:
-        return None
-    verified = (each.measured for each in every if each.weighed.check.status is WorkStatus.EQUAL)
-    elsewhere = [
-        kernel
-        for each in verified
-        if each.before and each.after and (each.before.ops, each.after.ops) == (old.ops, new.ops)
-        for kernel in each.after.kernels
-    ]
-    for kernel in (kernel for kernel in new.kernels if kernel.inputs):
-        alike = [*elsewhere, *(each for each in old.kernels if each.outputs == kernel.outputs)]
-        usual = min((len(each.inputs or ()) for each in alike if each.op == kernel.op), default=0)
-        if (taken := len(kernel.inputs or ())) < usual:
-            return (
-                f"{kernel.op} takes {taken} of its usual {usual} operands here, and the work is unverified; "
-                "record the before arm, or compare the model's outputs"
-            )
-    return None
-
-
 def _doubt_of(lost: Sequence[str]) -> str | None:
     if not lost:
         return None
-    gone = " or ".join(lost)
-    return (
-        f"nothing in the after arm computes {gone} any more; if that is meant, name the kernels with replaced"
-    )
+    gone = f"nothing in the after arm computes {' or '.join(lost)} here any more"
+    return f"{gone}; if that is meant, name the kernels with replaced"
 
 
 def _hole(removal: Change) -> str | None:

@@ -21,10 +21,9 @@ from pytest_fusionscope.base.verdicts import (
 )
 from pytest_fusionscope.benefit.estimates import Estimate
 from pytest_fusionscope.benefit.models import DURATIONS
-from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.review import advice, thresholds
 from pytest_fusionscope.review.examining import Examined
-from pytest_fusionscope.review.functions import came_apart, computes, says_causal
+from pytest_fusionscope.review.functions import came_apart, computes, less_sizes
 from pytest_fusionscope.review.measuring import Measurement, predicted
 from pytest_fusionscope.review.results import UNAVAILABLE, Review, ShownSide
 from pytest_fusionscope.review.sides import Side
@@ -200,12 +199,15 @@ def _unfuses(examined: Examined) -> str | None:
     # Sizes may differ from run to run, and a step that only one capture has may be chance.
     if (
         measured.change.is_rename
-        or _less_sizes(old) == _less_sizes(new)
+        or less_sizes(old) == less_sizes(new)
+        or all(pair.is_only_resized for pair, _, _ in measured.change.shown)
         or (measured.change.is_rare and not new)
     ):
         return None
     if examined.lost:
-        return f"nothing computes {' or '.join(examined.lost)} any more"
+        return f"nothing computes {' or '.join(examined.lost)} here any more"
+    if examined.miswired:
+        return examined.miswired
     if check.status is WorkStatus.UNEQUAL:
         return f"the work differs ({check.why})"
     if not old:
@@ -215,20 +217,6 @@ def _unfuses(examined: Examined) -> str | None:
         for side, calls in ((old, _calls(measured.before)), (new, _calls(measured.after)))
     )
     return None if now < was else "other kernels do this work, and in no fewer launches"
-
-
-def _less_sizes(kernels: list[Kernel]) -> list[object]:
-    return [
-        (
-            kernel.op,
-            says_causal(kernel.name),
-            *(
-                [(each.dtype, each.shape == ()) for each in side or ()]
-                for side in (kernel.inputs, kernel.outputs)
-            ),
-        )
-        for kernel in kernels
-    ]
 
 
 def _calls(side: Side | None) -> float:

@@ -13,6 +13,7 @@ from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Floats, Integers, Mask
 from pytest_fusionscope.review import thresholds
 from pytest_fusionscope.review.arms import AlikeSteps
+from pytest_fusionscope.review.functions import less_sizes
 from pytest_fusionscope.review.kinds import Kinds
 from pytest_fusionscope.review.samples import LEFT_OUT, Sample
 from pytest_fusionscope.review.tokens import Tokens
@@ -46,6 +47,16 @@ class StepPair:
         old, new = (group.known.operator[group.kinds[0]] for group, _ in self.sides)
         same_name = np.isin(old, new).sum() + np.isin(new, old).sum()
         return bool(2 * (np.isin(self.old, self.new).sum() + np.isin(self.new, self.old).sum()) >= same_name)
+
+    @cached_property
+    def is_only_resized(self) -> bool:
+        """The same launches in the same order, but for copies, of which a batch of one needs fewer.
+
+        At other sizes, kernels whose shapes agree by chance cut a step into sites that do not match.
+        """
+        steps = (map(group.kernel, range(len(tokens))) for group, tokens in self.sides)
+        old, new = (less_sizes([each for each in step if "tensormove" not in each.words]) for step in steps)
+        return len(self.new) <= len(self.old) and old == new
 
     @cached_property
     def sizes(self) -> tuple[Integers, Integers]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from pytest_fusionscope.analysis.configuration import Configuration
 from pytest_fusionscope.analysis.pipeline import work_out
+from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Integers
 from pytest_fusionscope.review.arms import AlikeSteps
@@ -26,11 +27,11 @@ class PlannedRemovals:
         self._sites: dict[AlikeSteps, list[list[int]]] = {}
 
     def among(self, steps: AlikeSteps, vanished: Collection[int]) -> set[int]:
-        """The vanished places that make up whole removals of the plan. A copy may stay behind."""
+        """The vanished places that make up whole removals of the plan."""
         return {
             place
             for site in self._sites_in(steps)
-            if all(place in vanished or not computes(steps.kernel(place)) for place in site)
+            if all(place in vanished or _may_stay(steps.kernel(place)) for place in site)
             for place in site
             if place in vanished
         }
@@ -48,3 +49,10 @@ class PlannedRemovals:
                 site for each in places for site in each.tolist() if min(site, default=-1) >= 0
             ]
         return self._sites[steps]
+
+
+def _may_stay(kernel: Kernel) -> bool:
+    """A copy, or the positions from which a table was made: the caller may go on working those out."""
+    return not computes(kernel) or any(
+        each.dtype in ("INT32", "INT64") for each in (kernel.outputs or ())[:1]
+    )

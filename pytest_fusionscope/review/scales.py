@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.review.equal_work import WorkCheck, compare_work
-from pytest_fusionscope.review.functions import computes, lost_functions, unexplained
+from pytest_fusionscope.review.functions import computes, unexplained
+from pytest_fusionscope.review.lost_functions import lost_functions
 from pytest_fusionscope.review.pairing import StepPair
 from pytest_fusionscope.review.work import work_of
 
@@ -47,6 +48,8 @@ class Scales:
             answer,
             self.pair.before.kinds[old, removed].tobytes(),
             self.pair.after.kinds[new, added].tobytes(),
+            # A recording tells like kernels apart by where they stand.
+            *(tuple(place - places[0] for place in places) for places in (removed, added)),
         )
         if key not in self._answers:
             self._answers[key] = answer(self, removed, added)
@@ -58,7 +61,8 @@ class Scales:
 
     def _check(self, removed: Places, added: Places) -> WorkCheck:
         old, new = self.kernels(0, removed), self.kernels(1, added)
-        was, now = self._recorded(0, removed), self._recorded(1, added)
+        was = self._recorded(0, removed)
+        now = was and self._recorded(1, added)
         return compare_work(work_of(old, new, recorded=was), work_of(new, old, recorded=now))
 
     def _recorded(self, side: int, places: Places) -> tuple[Graph, Members] | None:

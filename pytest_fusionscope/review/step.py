@@ -45,6 +45,7 @@ class Step:
     in_doubt: str | None = None
     # The changes that lost account for all that it rose by.
     is_explained: bool = False
+    idle_grew: bool = False
 
 
 class _Part(NamedTuple):
@@ -160,9 +161,9 @@ class _Judge:
         is_shown = times.has_periods and self._profiled_alike
         old, new = (len(each.known()) for each in self._view.of(times.compute))
         outcome = period.outcome if is_shown else Outcome.UNKNOWN
-        step = Step(
-            self._view, compute, period if times.has_periods else None, outcome, (old, new), self._clock
-        )
+        shown = period if times.has_periods else None
+        idle_grew = self._compared(times.idle, False, 0.0).outcome is Outcome.LOSS
+        step = Step(self._view, compute, shown, outcome, (old, new), self._clock, idle_grew=idle_grew)
         # A median passes over a step that is slow now and then, so the mean is asked too.
         for by_mean in (False, True):
             compute, period = self._wholes(by_mean=by_mean)
@@ -314,7 +315,9 @@ class _Judge:
         named = sorted(
             (text for text in grown if _NAMED * grown[text] >= most), key=lambda text: -grown[text]
         )
-        return f"what grew: {', '.join(named[:_NAMED])}" if most > 0 else "no one kernel shows why"
+        rise = self._wholes(by_mean=by_mean)[whole == "period"].rise
+        explains = most > 0 and _NAMED * sum(max(each, 0.0) for each in grown.values()) >= rise
+        return f"what grew: {', '.join(named[:_NAMED])}" if explains else "no one kernel shows why"
 
 
 def _slows_the_step(part: _Part) -> bool:

@@ -11,10 +11,14 @@ import numpy as np
 from pytest_fusionscope.base.verdicts import WorkStatus
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.catalogue.operators import is_backward
+from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.review.equal_work import WorkCheck, compare_work
-from pytest_fusionscope.review.functions import lost_functions
+from pytest_fusionscope.review.lost_functions import lost_functions
 from pytest_fusionscope.review.sides import Side
 from pytest_fusionscope.review.work import Work, work_of
+
+# By the kinds of its kernels: a site that a recording explains.
+_Recorded = dict[tuple[int, ...], tuple[Graph, Members]]
 
 
 class Weighed(NamedTuple):
@@ -32,7 +36,10 @@ def traffic(side: Side) -> float | None:
 
 def weigh(before: Side, after: Side, no_longer_saved: Collection[int]) -> Weighed:
     """The worst answer of any kind of step."""
-    old, new = _step_works(before, after.kernels), _step_works(after, before.kernels)
+    # Guessed links err alike on both sides, so the after side's recording serves only beside the other's.
+    was_recorded = _recorded(before)
+    old = _step_works(before, after.kernels, was_recorded)
+    new = _step_works(after, before.kernels, _recorded(after) if was_recorded else {})
     strata = sorted(old.keys() & new.keys(), key=lambda stratum: -before.launches[stratum][0])
     excused = no_longer_saved if runs_backward(before) else ()
     checks = []
@@ -65,14 +72,17 @@ def runs_backward(side: Side) -> bool:
     return group.capture.trains and any(is_backward(group.known.kernel(kind).op) for kind in kinds)
 
 
-def _step_works(side: Side, other_side: list[Kernel]) -> dict[int, Work]:
-    """By stratum: the work of all its sites in a mean step."""
-    explained = {
+def _recorded(side: Side) -> _Recorded:
+    return {
         tuple(group.kinds[0, site].tolist()): recorded
         for group, sites in side.sites.items()
         for site in sites
         if (recorded := group.recorded(site))
     }
+
+
+def _step_works(side: Side, other_side: list[Kernel], explained: _Recorded) -> dict[int, Work]:
+    """By stratum: the work of all its sites in a mean step."""
     works: dict[tuple[int, ...], Work] = {}
     totals = {}
     for stratum, (steps, launches) in side.launches.items():

@@ -12,6 +12,7 @@ from pytest_fusionscope.capture.cube_work import cube_macs, uses_cube
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.capture.work import touched_bytes
 from pytest_fusionscope.catalogue.name_parts import mentions
+from pytest_fusionscope.catalogue.operators import is_backward
 from pytest_fusionscope.dataflow.boundary import Boundary, Size, boundary, chain_of, has_operands
 from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.review.functions import COMMUNICATING, is_own, says_causal
@@ -23,7 +24,7 @@ class Work:
     ops: set[str] = field(default_factory=set)
     # The inputs that may be an attention's mask: those that are applied to the scores before a softmax.
     masks: set[Size] = field(default_factory=set)
-    # Those of them that differ from query to query, as a causal mask does and one for padding does not.
+    # Those of them that may be causal: they differ from query to query, and not from head to head.
     square_masks: set[Size] = field(default_factory=set)
     # The sizes of the products' second operands.
     weights: set[int] = field(default_factory=set)
@@ -47,8 +48,9 @@ class Work:
     resizing_collectives: float = 0.0
     # Someone's own, which may do anything.
     custom: float = 0.0
-    # Attention that makes its own mask.
+    # Attention that makes its own mask, and attention that can have no causal mask of any kind.
     causal: float = 0.0
+    never_causal: float = 0.0
     not_elementwise: float = 0.0
 
     def add(self, other: Work, times: float = 1.0) -> None:
@@ -88,11 +90,15 @@ def work_of(
         if has_operands(kernel):
             _count(work, kernel)
     masks = _masks(kernels)
-    square = [each for each in masks if (each.shape or ())[-2:-1] != (1,)]
+    square = list(filter(_may_be_causal, masks))
     work.masks, work.square_masks = (
         {size for size in work.tensors.inputs if any(size.elements == each.elements for each in own)}
         for own in (masks, square)
     )
+    # A backward pass needs no mask, as the probabilities that it reads hold that already.
+    forward = {kernel.family for kernel in kernels if not is_backward(kernel.op)}
+    attends = OpFamily.ATTENTION in forward or OpFamily.SOFTMAX in forward
+    work.never_causal = attends and not (square or work.causal or work.custom or work.without_inputs)
     return work
 
 
@@ -115,6 +121,11 @@ def _count(work: Work, kernel: Kernel) -> None:
         work.macs += read.total
         work.dense_macs += read.total * any(len(each.shape or ()) == 2 for each in (kernel.inputs or ())[1:2])
         work.unconfirmed_cubes += not (read.confirmed and on_cube)
+
+
+def _may_be_causal(mask: Tensor) -> bool:
+    shape = mask.shape or ()
+    return mask.elements != 1 and shape[-2:-1] != (1,) and (len(shape) != 4 or shape[1] == 1)
 
 
 def _masks(kernels: Sequence[Kernel]) -> set[Tensor]:

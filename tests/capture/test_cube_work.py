@@ -60,6 +60,7 @@ UNCONFIRMED = {
     "the number of experts is no width": ("GroupedMatmul 4,8 7,8,6 7,7,5 > 4,3", 4 * 8 * 6),
 }
 UNKNOWN = {
+    "a backward pass": "FlashAttentionScoreGrad 1,2,300,8 1,2,300,8 1,2,300,8 1,2,300,8 > 1,2,300,8",
     "no shapes": "MatMul >",
     "one matrix": "my_kernel 4,8 8 > 4,8",
     "no shared width": "my_kernel 2,4,8 8,5,7 > 2,4,3",

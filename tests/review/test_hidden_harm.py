@@ -6,11 +6,12 @@ import pytest
 
 from pytest_fusionscope.api import review as review_arms
 from pytest_fusionscope.review.equal_work import compare_work
-from pytest_fusionscope.review.functions import lost_functions
+from pytest_fusionscope.review.lost_functions import lost_functions
+from pytest_fusionscope.review.removals import _may_stay
 from pytest_fusionscope.review.work import work_of
 
 from made_up import collective, write_capture
-from review_kernels import ADD, CONTROLS, NORM, add_norm, kernel, program
+from review_kernels import ADD, CONTROLS, MATMUL, NORM, add_norm, kernel, program
 from support import compare, made, vec
 
 UNFUSED, FUSED = [*CONTROLS, ADD, NORM], [*CONTROLS, add_norm(12)]
@@ -18,6 +19,8 @@ ADAM = "Lerp 9 9 > 9; Addcmul 9 9 9 > 9; Sqrt 9 > 9; Div 9 > 9; Addcdiv 9 9 9 > 
 SCORES = "BatchMatMul 1,4,8 1,8,4 > 1,4,4; Div 16 > 16;"
 VALUES = "Softmax 16 > 16; BatchMatMul 1,4,4 1,4,8 > 1,4,8"
 ATTENTION = "FlashAttentionScore 32 32 32 > 32"
+GELU = "Pow 3,3 > 3,3; Add 3,3 3,3 > 3,3; Tanh 3,3 > 3,3; Add 3,3 > 3,3; Mul 3,3 3,3 > 3,3"
+RESIDUAL = "MatMul 4,8 8,8 > 4,8; Add 4,8 4,8 > 4,8"
 
 
 @pytest.mark.parametrize(
@@ -38,6 +41,22 @@ ATTENTION = "FlashAttentionScore 32 32 32 > 32"
         (SCORES + VALUES, ATTENTION, ()),
         (SCORES + "Tanh 16 > 16;" + VALUES, ATTENTION, ("Tanh",)),
         (SCORES + "Bernoulli 16 > 16;" + VALUES, ATTENTION, ("Bernoulli",)),
+        (SCORES + "MaskedFill 16 16b > 16;" + VALUES, ATTENTION, ("MaskedFill",)),
+        (SCORES + "MaskedFill 16 16b > 16;" + VALUES, "FlashAttentionScore 32 32 32 16b > 32", ()),
+        (SCORES + VALUES + "; Add 4,8 4,8 > 4,8", ATTENTION, ("Add",)),
+        (GELU, "Gelu 3,3 > 3,3", ()),
+        (GELU + "; Add 3,3 3,3 > 3,3", "Gelu 3,3 > 3,3", ("Add",)),
+        (GELU + "; Roll 3,3 > 3,3", "Gelu 3,3 > 3,3", ("Roll",)),
+        (GELU + "; ReverseV2 3,3 > 3,3", "Gelu 3,3 > 3,3", ("ReverseV2",)),
+        (GELU + "; Transpose 3,3 > 3,3", "Gelu 3,3 > 3,3", ()),
+        (RESIDUAL, "MatMul 4,8 8,8 8 > 4,8", ("Add",)),
+        (RESIDUAL, "MatMul 4,8 8,8 4,8 > 4,8", ()),
+        ("Sigmoid 9 > 9; Mul 9 9 > 9", "Hardswish 9 > 9", ("Sigmoid",)),
+        ("Add 9 > 9; Clamp 9 > 9; Mul 9 9 > 9; Div 9 > 9", "Hardswish 9 > 9", ()),
+        ("Exp 9 > 9; Div 9 > 9", "LogSoftmax 9 > 9", ("Exp", "Div")),
+        ("Softmax 9 > 9; Log 9 > 9", "LogSoftmax 9 > 9", ()),
+        ("Mul 9 9 > 9; Add 9 9 > 9", "Addcdiv 9 9 9 > 9", ("Mul", "Add")),
+        ("Div 9 9 > 9; Add 9 9 > 9", "Addcdiv 9 9 9 > 9", ()),
         ("hcom_allReduce_ >", "hcom_broadcast_ >", ("hcom_allReduce_",)),
         ("hcom_allReduce_ >", "hcom_reduceScatter_ >", ("hcom_allReduce_",)),
         ("hcom_allReduce_ >", "hcom_reduceScatter_ >; hcom_allGather_ >", ()),
@@ -170,3 +189,31 @@ def test_a_kernel_beside_a_turn_taking_stream_is_counted_once():
         [[vec("Relu", 1000, stream=1), vec("Neg", 20, stream=2, alongside=True), vec("Abs", 1000, stream=2)]]
     )
     assert capture.exposed_us.tolist() == pytest.approx([1000, 0, 1000])
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_fusion_must_not_run_ahead_of_the_collective_that_it_waited_for(is_first):
+    site = [collective(50), add_norm(12)] if is_first else [add_norm(12), collective(50)]
+    before, after = ([CONTROLS[0], *each, *CONTROLS[1:]] for each in ([collective(50), ADD, NORM], site))
+    [review] = compare(made([before] * 3), made([after] * 3)).reviews
+    assert (review.verdict == "confirmed", review.unfuses is None) == (is_first, is_first)
+    assert ("before the hcom_allReduce_" in review.reason) != is_first
+
+
+def test_a_slower_collective_is_no_host_loss():
+    comparison = compare(made([[*UNFUSED, collective(50)]] * 3), made([[*FUSED, collective(150)]] * 3))
+    assert ("hcom_allReduce_" in comparison.slower, comparison.findings) == (True, ())
+
+
+@pytest.mark.parametrize(("products", "is_deeper"), [(2, False), (1, True)])
+def test_many_changes_at_once_are_another_depth_only_with_other_products(products, is_deeper):
+    after = [*CONTROLS, add_norm(12), *[MATMUL] * products]
+    findings = compare(made([[*CONTROLS, *UNFUSED, MATMUL, MATMUL]] * 3), made([after] * 3)).findings
+    assert ("different-workloads" in [each.code for each in findings]) == is_deeper
+
+
+@pytest.mark.parametrize(
+    ("op", "may_stay"), [("Range > 8l", True), ("Copy 8 > 8", True), ("Cos 8 > 8", False)]
+)
+def test_what_may_stay_of_a_planned_removal(op, may_stay):
+    assert _may_stay(kernel(op)) == may_stay

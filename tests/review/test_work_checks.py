@@ -91,7 +91,12 @@ CASES = {
     "a kernel that makes its own mask": (
         EAGER,
         f"Causal{ATTENTION} > 1,2,300,9",
-        lost("unverified", "input", "float16 x 90,000"),
+        ("unverified", "the mask float16 x 90,000 is gone, which is right only if it was the causal mask"),
+    ),
+    "like pieces packed, beside a larger operand that may be a second read": (
+        "Mul 900 10 > 900; Mul 900 10 > 900; Sub 900 900 > 900",
+        "my_kernel 900 20 > 900",
+        lost("unverified", "input", "float16 x 900"),
     ),
     "indices": ("Gather 100 20l > 20", "Gather 100 20i > 20", EQUAL),
     "no indices": (

@@ -1,0 +1,235 @@
+"""What a change no longer computes. Sizes cannot show that a Gelu was lost, but stock names can."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from pytest_fusionscope.base.vocabulary import OpFamily
+from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.catalogue.name_parts import COLLECTIVES, mentions, parts_of
+from pytest_fusionscope.catalogue.operators import is_backward, listed_family, stem
+from pytest_fusionscope.dataflow.boundary import reorders
+from pytest_fusionscope.review.functions import (
+    COMMUNICATING,
+    ON_LISTS,
+    computes,
+    is_own,
+    named_parts,
+    says_causal,
+)
+
+_PLAIN = "add sub mul div pow neg"
+_COMPOUND = f"{_PLAIN} lerp addcmul addcdiv axpy addn"
+_NORM = (
+    f"{_PLAIN} reducemean reducesum reducevar reducestd lpnorm squaresum squareddifference rsqrt sqrt "
+    "reciprocal"
+)
+_QUANTISER = f"{_PLAIN} abs reducemax reciprocal round rint clamp clampmin clampmax maximum minimum cast"
+_CLAMPED = f"{_PLAIN} clamp clampmin clampmax maximum minimum hardtanh relu"
+# The operators in which each function is written out.
+_INGREDIENTS = {
+    function: frozenset(words.split())
+    for function, words in {
+        "rmsnorm": _NORM,
+        "layernorm": _NORM,
+        "groupnorm": _NORM,
+        "batchnorm": _NORM,
+        "gelu": f"{_PLAIN} tanh erf sigmoid",
+        "silu": f"{_PLAIN} sigmoid exp reciprocal",
+        "sigmoid": f"{_PLAIN} exp reciprocal",
+        "relu": "maximum clamp clampmin",
+        "clamp": "maximum minimum clampmin clampmax",
+        "softmax": f"{_PLAIN} exp reducemax reducesum reciprocal",
+        "logsoftmax": f"{_PLAIN} exp log reducemax reducesum reciprocal softmax",
+        "softplus": f"{_PLAIN} exp log log1p abs relu maximum clampmin select",
+        "mish": f"{_PLAIN} softplus tanh exp log log1p",
+        "hardsigmoid": _CLAMPED,
+        "hardswish": f"{_CLAMPED} hardsigmoid",
+        "glu": "sigmoid mul",
+        "rope": f"{_PLAIN} roll reverse",
+        "quantize": _QUANTISER,
+        "dequantize": _PLAIN,
+        "sgd": _COMPOUND,
+        "adam": f"{_COMPOUND} sqrt rsqrt reciprocal maximum",
+    }.items()
+}
+# Unless one of these is among them, they are some other function.
+_ESSENTIALS = {
+    function: frozenset(words.split())
+    for function, words in {
+        "gelu": "tanh erf sigmoid",
+        "silu": "sigmoid exp",
+        "logsoftmax": "log",
+        "addcdiv": "div reciprocal",
+    }.items()
+}
+# How many sums of two like tensors a function holds at most. Any other is a residual.
+_SUMS = {"gelu": 1, "rope": 2, "dequantize": 1, "quantize": 1, "sgd": math.inf, "adam": math.inf}
+# Arithmetic that may stand for other arithmetic, as a product with the reciprocal does for a quotient.
+_REWRITES = {
+    operator: frozenset(stands_for.split())
+    for operators, stands_for in {
+        "add sub addn": "add neg addn",
+        "mul div pow reciprocal": "mul div pow neg reciprocal",
+        "sqrt rsqrt": "sqrt rsqrt pow div reciprocal",
+        "lerp addcmul addcdiv axpy": _COMPOUND,
+    }.items()
+    for operator in operators.split()
+}
+_DROPOUT = re.compile(r"bernoulli|dropout", re.IGNORECASE)
+# What an operator does through an argument: a bias, or a scale.
+_OPTIONS = {
+    OpFamily.MATMUL: {"add", "dequantize"},
+    OpFamily.CONV: {"add", "batchnorm"},
+    OpFamily.QUANTISE: {"mul", "div"},
+}
+# Kernels of these families compute one function, which their name says.
+_NAMED = frozenset(
+    {
+        OpFamily.ELEMENTWISE,
+        OpFamily.ACTIVATION,
+        OpFamily.NORM,
+        OpFamily.ROPE,
+        OpFamily.SOFTMAX,
+        OpFamily.REDUCTION,
+        OpFamily.QUANTISE,
+        OpFamily.POOL,
+    }
+)
+_MOVING = frozenset({OpFamily.SLICE, OpFamily.ASSEMBLE, OpFamily.FILL})
+
+
+def lost_functions(
+    before: Sequence[Kernel], after: Sequence[Kernel], *, operands_gone: bool
+) -> tuple[str, ...]:
+    """The before side's operators that the after side's stock operators do not account for."""
+    lost = (*_lost_collectives(before, after), *_lost_arithmetic(before, after, operands_gone))
+    return tuple(dict.fromkeys(kernel.op for kernel in lost))
+
+
+def _lost_collectives(before: Sequence[Kernel], after: Sequence[Kernel]) -> list[Kernel]:
+    """Those in whose place another kind runs. If none does, the work says so."""
+
+    def kinds(kernel: Kernel) -> set[str]:
+        return {kind for kind in (*COLLECTIVES, "broadcast") if mentions(kernel.op, kind)} - {"alltoallv"}
+
+    heirs = [kernel for kernel in after if kernel.family in COMMUNICATING]
+    if not heirs or not all(map(kinds, heirs)) or any(map(is_own, after)):
+        return []
+    running, halves = set().union(*map(kinds, heirs)), {"reducescatter", "allgather"}
+    if "allreduce" in running or halves <= running:
+        running |= {"allreduce", *halves}
+    return [kernel for kernel in before if kernel.family in COMMUNICATING and kinds(kernel) - running]
+
+
+def _lost_arithmetic(
+    before: Sequence[Kernel], after: Sequence[Kernel], operands_gone: bool
+) -> Iterator[Kernel]:
+    working = [kernel for kernel in after if computes(kernel) and kernel.family not in _MOVING]
+    # More launches of plain arithmetic may be any function, written out.
+    is_written_out = len(working) > sum(map(computes, before)) and any(map(_is_arithmetic, working))
+    if is_written_out or not all(map(_name_says_all, working)):
+        return
+    old, new = (
+        Counter(part for kernel in side for part in named_parts(kernel)) for side in (before, working)
+    )
+    found = {part for part in new if part in old or part not in _ESSENTIALS or _ESSENTIALS[part] & old.keys()}
+    arithmetic = (named_parts(kernel)[0] for kernel in working if _is_arithmetic(kernel))
+    allowed = {"cast"}.union(
+        *(_INGREDIENTS.get(function, ()) for function in found.intersection(new - old)),
+        *(_OPTIONS.get(listed_family(part) or OpFamily.OTHER, ()) for part in new),
+        *(_REWRITES.get(part, ()) for part in found.intersection(arithmetic)),
+    )
+    # A GELU that is written with a sigmoid scales its argument. With no factor, that is a SiLU.
+    if "gelu" in new - old and "silu" not in new - old and not any(map(_may_scale, before)):
+        allowed.discard("sigmoid")
+    attention = next((kernel for kernel in working if kernel.family is OpFamily.ATTENTION), None)
+    masking = _masking(before) if attention else []
+    if attention and _takes_no_mask(attention):
+        yield from masking
+    if not new["add"]:
+        yield from _lost_residual([kernel for kernel in before if kernel not in masking], working, new - old)
+    for kernel in filter(_computes_a_function, before):
+        if attention and _is_an_argument_of(attention, kernel):
+            continue
+        # One launch may stand for several side by side, but then it takes all their operands.
+        is_one_of_several = not operands_gone and sum(other.op == kernel.op for other in before) > 1
+        parts = set(named_parts(kernel)) - allowed
+        if any(new[part] < old[part] and not (new[part] and is_one_of_several) for part in parts):
+            yield kernel
+
+
+def _takes_no_mask(attention: Kernel) -> bool:
+    return 0 < len(attention.inputs or ()) <= 3 and not says_causal(attention.name)
+
+
+def _lost_residual(before: Sequence[Kernel], after: Sequence[Kernel], gained: Counter[str]) -> list[Kernel]:
+    """Its operand is often read by the site anyway, so only counting the sums shows that it went."""
+    if any(map(_is_arithmetic, after)):
+        return []
+    sums = list(filter(_sums_two, before))
+    held = sum(_SUMS.get(function, 0) * count for function, count in gained.items())
+    return sums[-1:] if len(sums) > held + sum(map(_adds_a_tensor, after)) else []
+
+
+def _masking(kernels: Sequence[Kernel]) -> list[Kernel]:
+    """Those that apply a mask or a bias to the scores on their way to a softmax."""
+    found, scores = [], None
+    for kernel in reversed(kernels):
+        size = kernel.outputs[0].elements if kernel.outputs else None
+        if kernel.family is OpFamily.SOFTMAX or kernel.is_cube:
+            scores = None if kernel.is_cube else size
+        elif scores and size == scores and sum(each.elements != 1 for each in kernel.inputs or ()) > 1:
+            found.append(kernel)
+    return [kernel for kernel in found if named_parts(kernel)[0] in ("add", "maskedfill", "select")]
+
+
+def _sums_two(kernel: Kernel) -> bool:
+    shapes = [tensor.shape for tensor in kernel.inputs or () if tensor.elements != 1]
+    is_of_like_matrices = len(shapes) == 2 and shapes[0] == shapes[1] and len(shapes[0] or ()) > 1
+    return stem(kernel.op) == "add" and is_of_like_matrices and _computes_a_function(kernel)
+
+
+def _adds_a_tensor(kernel: Kernel) -> bool:
+    """A product may take a whole tensor in place of a bias."""
+    if not (kernel.is_cube and kernel.inputs and kernel.outputs):
+        return kernel.is_cube
+    return any(each.elements == kernel.outputs[0].elements for each in kernel.inputs[2:])
+
+
+def _may_scale(kernel: Kernel) -> bool:
+    tensors = sum(tensor.elements != 1 for tensor in kernel.inputs or ())
+    return not {"mul", "div"}.isdisjoint(named_parts(kernel)) and tensors < 2
+
+
+def _is_an_argument_of(attention: Kernel, kernel: Kernel) -> bool:
+    """Stock attention takes a scale, a mask and dropout, but no soft cap."""
+    if _DROPOUT.search(kernel.op):
+        takes_a_mask = any(tensor.dtype == "UINT8" for tensor in attention.inputs or ())
+        return takes_a_mask or not attention.inputs or bool(_DROPOUT.search(attention.name))
+    return kernel.family not in (OpFamily.NORM, OpFamily.ROPE) and named_parts(kernel) != ("tanh",)
+
+
+def _computes_a_function(kernel: Kernel) -> bool:
+    """Arithmetic on indices and masks is left to the check of the operands."""
+    result = kernel.outputs[0].dtype if kernel.outputs else ""
+    is_named = kernel.family in _NAMED or is_backward(kernel.op) or _DROPOUT.search(kernel.op)
+    is_named = is_named or reorders(kernel) or ON_LISTS.fullmatch(stem(kernel.op))
+    return bool(is_named) and computes(kernel) and result not in ("BOOL", "INT32", "INT64")
+
+
+def _is_arithmetic(kernel: Kernel) -> bool:
+    return kernel.family is OpFamily.ELEMENTWISE or stem(kernel.op).startswith("foreach")
+
+
+def _name_says_all(kernel: Kernel) -> bool:
+    """What also communicates has options of its own."""
+    if kernel.family in (OpFamily.COMMUNICATION, OpFamily.ATTENTION):
+        return not is_own(kernel) and not is_backward(kernel.op)
+    if _is_arithmetic(kernel) or ON_LISTS.fullmatch(stem(kernel.op)):
+        return named_parts(kernel)[0] in {*_REWRITES, *_INGREDIENTS, "lpnorm"}
+    is_known = stem(kernel.op) in _INGREDIENTS or parts_of(stem(kernel.op))
+    return kernel.family is not OpFamily.FUSED_COMMUNICATION and bool(is_known)

@@ -1,0 +1,137 @@
+"""Small models that are collected on the CPU. Only what owes nothing to their times is asserted."""
+
+import json
+from functools import cache
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from pytest_fusionscope.api import collect, review  # noqa: E402
+from pytest_fusionscope.api.guards import Guard  # noqa: E402
+from pytest_fusionscope.api.workspace import Workspace  # noqa: E402
+from pytest_fusionscope.base.records import MalformedRecord  # noqa: E402
+
+functional = torch.nn.functional
+# The mask has as many elements as an activation, so that sizes alone cannot tell the two apart.
+BATCH, LENGTH, WIDTH, HEADS = 2, 32, 16, 2
+
+
+def step_of(options):
+    def has(option):
+        return option in options.split()
+
+    batch = 1 if has("half-batch") else BATCH
+    x = torch.randn(batch, LENGTH, WIDTH)
+    padding = torch.ones(batch, LENGTH, dtype=torch.long)
+    hidden, bias = torch.full((LENGTH, LENGTH), -1e9).triu(1), torch.randn(1, HEADS, LENGTH, LENGTH)
+    norm, out = torch.nn.LayerNorm(WIDTH), torch.nn.Linear(WIDTH, WIDTH)
+    packed = torch.nn.Linear(WIDTH, 3 * WIDTH, bias=not has("no-bias"))
+    apart = [torch.nn.Linear(WIDTH, WIDTH) for _ in range(3)]
+
+    def attend(q, k, v, mask):
+        if has("sdpa"):
+            return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=has("causal"))
+        scores = q @ k.transpose(-1, -2) * 0.25
+        scores = scores if mask is None else scores + mask
+        return (scores + bias if has("alibi") else scores).softmax(-1) @ v
+
+    def mask_of():
+        if not (has("built") or has("padded")):
+            return None if has("no-mask") or has("causal") else hidden
+        seen = torch.arange(LENGTH)[None] <= torch.arange(LENGTH)[:, None]
+        seen = seen & padding.bool()[:, None, None] if has("padded") else seen
+        return torch.where(seen, 0.0, -1e9)
+
+    def step():
+        with torch.set_grad_enabled(has("training")):
+            mask = mask_of()
+            h = norm(x.cumsum(1))
+            parts = packed(h).split(WIDTH, -1) if has("packed") else [each(h) for each in apart]
+            q, k, v = (each.view(batch, LENGTH, HEADS, -1).transpose(1, 2) for each in parts)
+            y = out(attend(q, k, v, mask).transpose(1, 2).reshape(x.shape))
+            y = (y if has("no-residual") else h + y).cumsum(1).square().mean()
+        if has("training"):
+            layers = (norm, out, *([packed] if has("packed") else apart))
+            torch.autograd.grad(y, [each for layer in layers for each in layer.parameters()])
+
+    return step
+
+
+@pytest.fixture(scope="module")
+def collected(tmp_path_factory):
+    @cache
+    def folder_of(options):
+        folder = tmp_path_factory.mktemp("run")
+        collect(step_of(options), folder, steps=3)
+        return folder
+
+    return folder_of
+
+
+def guard_of(folder):
+    workspace = Workspace({})
+    return Guard(workspace, *workspace.captures(folder))
+
+
+def guarded(before, after, record):
+    guard_of(before).write_record(record)
+    return guard_of(after).regressions_since(record, time=False)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "harm"),
+    [
+        ("", "sdpa", None),
+        ("", "sdpa causal", None),
+        ("", "sdpa packed", None),
+        ("built", "sdpa causal", None),
+        ("training", "training sdpa causal packed", None),
+        ("", "sdpa no-mask", "Add"),
+        ("", "sdpa packed no-mask", "Add"),
+        ("", "sdpa packed no-bias", "the input float x 16 has no match"),
+        ("", "sdpa packed no-residual", "Add"),
+        ("no-mask", "sdpa causal", "only one side's attention is causal"),
+        ("alibi", "sdpa causal", "the input float x 2,048 has no match"),
+        ("padded", "sdpa causal", "Cast"),
+        ("sdpa", "sdpa no-mask", "the input float x 1,024 has no match"),
+        ("sdpa", "sdpa packed half-batch", "the MACs differ"),
+    ],
+)
+def test_a_review_and_a_guard_find_the_same_harm(collected, tmp_path, before, after, harm):
+    arms = collected(before), collected(after)
+    reviews = review(*arms).report.reviews
+    by_the_review = [each.unfuses for each in reviews if each.unfuses]
+    by_the_guard = guarded(*arms, tmp_path / "record.json")
+    assert reviews
+    if harm is None:
+        assert (by_the_review, by_the_guard) == ([], "")
+    else:
+        assert (harm in " ".join(by_the_review), harm in by_the_guard) == (True, True)
+        assert not review(*arms).holds
+
+
+def test_attention_has_known_macs_whatever_its_length(collected):
+    [change] = review(collected(""), collected("sdpa")).report.reviews
+    # Two products of 2 x 2 x 32 x 32 x 8.
+    assert (change.work, change.work_arithmetic.count("= 65,536")) == ("equal", 2)
+
+
+def test_a_guard_lets_a_batch_of_one_do_without_its_copies(collected, tmp_path):
+    assert guarded(collected(""), collected("half-batch"), tmp_path / "record.json") == ""
+
+
+@pytest.mark.parametrize(("wires", "is_malformed"), [(None, False), ("f f", True), ("x", True)])
+def test_a_record_opens_without_wires_but_not_with_damaged_ones(collected, tmp_path, wires, is_malformed):
+    guard, path = guard_of(collected("")), tmp_path / "record.json"
+    guard.write_record(path)
+    record = json.loads(path.read_text())
+    assert record["kinds_of_step"][0].pop("wires")
+    if wires:
+        record["kinds_of_step"][0]["wires"] = wires
+    path.write_text(json.dumps(record))
+    if is_malformed:
+        with pytest.raises(MalformedRecord, match="wires"):
+            guard.regressions_since(path, time=False)
+    else:
+        assert guard.regressions_since(path, time=False) == ""
