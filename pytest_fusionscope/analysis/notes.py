@@ -9,15 +9,19 @@ from pytest_fusionscope.analysis.block_view import BlockView
 from pytest_fusionscope.analysis.results import Advice
 from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.capture.kernels import Kernel
+from pytest_fusionscope.catalogue.gradients import gradient_doubt
 from pytest_fusionscope.catalogue.ready_made import Motif
-from pytest_fusionscope.dataflow.graph import Members
+from pytest_fusionscope.dataflow.graph import Graph, Members
 from pytest_fusionscope.scope.matching import Candidate
+from pytest_fusionscope.scope.operands import recorded_at, recorded_operators
 
 _MIXED_ADD = "an Add takes mixed dtypes: promote both operands as the unfused Add does"
 _ROUNDING_CAST = "a Cast may be where rounding is meant to happen: keep it, or accept a tolerance"
 _ON_CHIP = "on-chip capacity is unchecked"
 _WHOLE_ROW = "a reduction needs its whole row before the next member can start"
 _SAVED_FOR_BACKWARD = "the backward pass may need an intermediate, whose store then stays"
+_BOTH_PASSES = "it has kernels of both passes, so the forward call must do that part of the backward pass"
+_TWICE = "the step takes a second derivative, so your kernel's backward must have a gradient too"
 
 
 def hazards(view: BlockView, candidate: Candidate) -> Iterator[str]:
@@ -46,8 +50,21 @@ def hazards(view: BlockView, candidate: Candidate) -> Iterator[str]:
         kernel.family in (OpFamily.ACTIVATION, OpFamily.SOFTMAX) for kernel in kernels[1:]
     ):
         yield _SAVED_FOR_BACKWARD
+    yield from _gradient_hazards(view.unrolled, candidate.members)
     if not candidate.ready_made:
         yield _ON_CHIP
+
+
+def _gradient_hazards(graph: Graph, members: Members) -> Iterator[str]:
+    if not (recorded := recorded_at(graph, members[0])):
+        return
+    site = recorded_operators(graph, members)
+    if doubt := gradient_doubt(recorded.operators, site):
+        yield doubt
+    if any(recorded.operators[index].twice for index in site):
+        yield _TWICE
+    if len({recorded.operators[index].backward for index in site}) > 1:
+        yield _BOTH_PASSES
 
 
 def advice(view: BlockView, sites: Sequence[Candidate]) -> Iterator[Advice]:

@@ -62,6 +62,8 @@ def _identities(view: BlockView) -> Iterator[Proposal | None]:
             s.condition("the saving needs the number to be the same in every layer and at every step")
             s.condition("nothing may change the result in place")
             code = f"y = x if number == {neutral} else x {sign} number"
+            if x.maker and x.maker.name == "reciprocal":
+                code = f"# torch runs 1 / t as t.reciprocal() * 1, so write t.reciprocal() for that.\n{code}"
             yield removal_at(view, _BY_ONE if neutral else _PLUS_ZERO, (position,), s, code)
 
 

@@ -39,6 +39,8 @@ class View(Struct, omit_defaults=True, gc=False):
     # For real integers that no operator wrote: a coarse range to draw indices from, with both its ends.
     bounds: tuple[int, int] | None = None
     needs_gradient: bool = False
+    # For an input: its gradient passes through a hook or an autograd.Function on the way to its writer.
+    hooked: bool = False
     # For an output: its memory was handed to code outside torch, which may read it and write it.
     exposed: bool = False
 
@@ -89,6 +91,10 @@ class Operator(Struct, omit_defaults=True, gc=False):
     constants: dict[str, str] = {}
     # The arguments that could not be kept.
     lost: tuple[str, ...] = ()
+    # In training: what kept autograd from following it, though an input needs a gradient.
+    untracked: Literal["function", "no_grad"] | None = None
+    # Its backward pass is differentiated too, as for a gradient penalty.
+    twice: bool = False
 
     @property
     def known_arguments(self) -> dict[str, Argument]:

@@ -166,15 +166,12 @@ class Operands:
     def recorded(self, name: str) -> Recorded | None:
         return self[name].recorded
 
-    def computes(self, *functions: Callable[[float], float]) -> bool:
-        """Whether its recorded scalars make it one of these. Raises where they are not known."""
+    def computes(self, function: Callable[[float], float], within: float = _CLOSE) -> bool:
+        """Whether its recorded scalars make it this function. Raises where they are not known."""
         values = {number: self.value_at(number, number) for number in _PROBES}
         if None in values.values():
             raise UnrecordedError
-        return any(
-            all(math.isclose(value or 0, function(at), rel_tol=_CLOSE) for at, value in values.items())
-            for function in functions
-        )
+        return all(math.isclose(value or 0, function(at), rel_tol=within) for at, value in values.items())
 
     def has(self, name: str, word: str = "") -> bool:
         return name in self.bound and (not word or word in self.bound[name].words)

@@ -91,6 +91,8 @@ class ReadyMade:
     # Whether an Add that scales one operand, as `torch.add(a, b, alpha=2)` does, is within its mathematics.
     takes_alpha: bool = False
 
+    # Whether autograd can differentiate its backward pass too.
+    second_derivative: bool = False
     # Whether its snippet brings a torch.autograd.Function in training, as the operator has no derivative.
     wrapped: bool = False
     # Whether it may stand in a backward pass, which a framework then writes by hand.
@@ -158,6 +160,8 @@ class ReadyMade:
         if not (self.motif.is_backward or self.serves_backward):
             yield _NOT_AUTOGRADS
             yield _WHOLE_GRADIENT
+        if not self.second_derivative:
+            yield _DIFFERENTIATED_ONCE
         if not (self.motif.is_backward or self.follows_views):
             yield _AS_WRITTEN
         if not (self.motif.is_backward or self.follows_rows):
@@ -189,7 +193,14 @@ _NOT_AUTOGRADS = Need(
     "the backward pass launches these kernels, and the model has no line to change",
 )
 _WHOLE_GRADIENT = Need(
-    lambda m: not (m.trains and m.cuts_a_gradient), "", "the code detaches a tensor, and the call would not"
+    lambda m: not (m.trains and m.cuts_a_gradient),
+    "",
+    "the code detaches a tensor or has a backward pass of its own, and the call would not",
+)
+_DIFFERENTIATED_ONCE = Need(
+    lambda m: not any(step.recorded and step.recorded.operator.twice for step in m.steps),
+    "",
+    "it has no second derivative, and the step takes one (create_graph=True)",
 )
 _AS_WRITTEN = Need(lambda m: not m.rearranges, "", "a result is sliced or transposed on its way")
 _SAME_ROWS = Need(lambda m: not m.regroups, "", "a view changes the last axis between its operators")

@@ -17,6 +17,7 @@ from typing import NamedTuple, NoReturn
 
 from pytest_fusionscope.base.recorded_operators import View
 from pytest_fusionscope.base.tensors import torch_name
+from pytest_fusionscope.catalogue import gradients
 from pytest_fusionscope.catalogue.operands import Bound, Operands
 from pytest_fusionscope.catalogue.recorded import Recorded, RecordedTensor
 
@@ -203,7 +204,15 @@ class Draft:
         first = next((view for view in given if view.storage == result.view.storage), None)
         return first if first and self._replaces.isdisjoint(index for index, _ in first.writers) else None
 
+    def _check_the_gradient(self) -> None:
+        result = next((each for each in self._gives.values() if isinstance(each, RecordedTensor)), None)
+        if result and gradients.changes_the_gradient(result.operators, self._replaces):
+            self.refuse(gradients.CHANGES_THE_GRADIENT)
+        if result and gradients.has_a_written_gradient(result.operators, self._replaces):
+            self.condition(gradients.HAS_A_WRITTEN_GRADIENT)
+
     def finished(self, *lines: str) -> Snippet:
+        self._check_the_gradient()
         self._check_what_runs_once()
         code = "\n".join(filter(None, (*lines, *self._endings)))
         self._check_writes_in_place(variables(code, ast.Store))

@@ -17,6 +17,8 @@ _LONG_ROWS = (2**16 + 32, 2**13 + 32)
 _ENOUGH, _TOO_MANY = 2**18, 2**24
 # Times the usual size. Past it, exp overflows even in float32.
 _LARGE = 64
+# Its square is near the epsilons that norms have.
+_SMALL = 1 / 256
 _FIXED_SIZE = "If the kernel or the reference is meant for one size only, make it raise on others"
 
 
@@ -219,13 +221,16 @@ def _magnitudes(source: Source) -> Iterator[Hazard]:
         name = f"input {operand.name} {how}"
         return Hazard(name, hint, [_with(case, [operand.without_gradient()], name)])
 
-    # A gate or a residual has the shape of the activations, and may come in any place.
-    for each in (each for each in case.operands if each.is_data and each.shape == main.shape):
-        hint = "overflow: exp without subtracting the maximum, or squares in float16"
+    data = [each for each in case.operands if each.is_data]
+    for each in data:
+        hint = "overflow: exp without subtracting the maximum, or squares in float16. Or a clamp is missing"
         yield hazard(each.times(_LARGE), "is large", hint)
     if main.is_data:
         hint = "an epsilon that is missing, misplaced or of another value, or underflow"
-        yield hazard(main.times(1 / 256), "is small", hint)
+        yield hazard(main.times(_SMALL), "is small", hint)
+        if len(data) > 1:  # a residual or a bias would keep a norm's input at its usual size
+            name = "every input is small"
+            yield Hazard(name, hint, [_with(case, [each.times(_SMALL) for each in data], name)])
         values = widened(main.values)
         shifted = np.asarray(values + _LARGE * values.std()).astype(main.values.dtype)
         hint = "cancellation: a variance taken as the mean of the squares less the square of the mean"

@@ -118,12 +118,22 @@ class Trial:
             if findings.faults and hazard.size and self._reference_fixes(hazard.size, given.case, case):
                 self._skipped[hazard.name] = f"the reference has constants that hold only for {hazard.size}"
                 return True
+            if findings.faults and hazard.same_values and self._reference_misreads(case, given):
+                self._skipped[hazard.name] = "the reference itself gives other results on it"
+                return True
             return self._record(findings, hazard.hint)
         if not refused:
             self._skipped[hazard.name] = (
                 obstacle or "it would be too large, or would invalidate an integer input"
             )
         return True
+
+    def _reference_misreads(self, case: Case, given: Expected) -> bool:
+        """Some of torch's own operators ignore the strides of what they expect from another operator."""
+        try:
+            return bool(given.compare("", self._oracle.own(case), Standard(), given=False).faults)
+        except Exception:
+            return False
 
     def _reference_fixes(self, size: int, given: Case, resized: Case) -> bool:
         """A reference that cuts at column 64 runs at other widths, but no longer means the same.

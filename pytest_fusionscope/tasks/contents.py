@@ -104,7 +104,10 @@ class Counts(Contents):
 
 @dataclass(frozen=True)
 class Mask(Contents):
-    """One value or the other, at random. Every row of two or more has both, so that none is hidden wholly."""
+    """One value or the other, at random, and each row of two or more starts with both.
+
+    `one` is for what is seen, so that no row is hidden wholly, even beside a causal mask.
+    """
 
     one: float = True
     other: float = False
@@ -114,7 +117,7 @@ class Mask(Contents):
 
         is_one = torch.rand(shape, generator=generator) < 0.5
         if shape and shape[-1] > 1:
-            is_one[..., 1] = ~is_one[..., 0]
+            is_one[..., 0], is_one[..., 1] = True, False
         return torch.where(is_one, *_either(self.one, self.other))
 
 

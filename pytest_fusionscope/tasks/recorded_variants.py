@@ -12,9 +12,11 @@ import torch
 
 from pytest_fusionscope.base.errors import FusionscopeError
 from pytest_fusionscope.base.recorded_operators import Operator
+from pytest_fusionscope.catalogue.gradients import gradient_doubt
 from pytest_fusionscope.contracts.oracles import said
 from pytest_fusionscope.dataflow.recording.allocations import Allocations, in_a_set_order
 from pytest_fusionscope.dataflow.recording.schemas import dtype_of, from_schema_1
+from pytest_fusionscope.tasks.bindings import is_an_optimiser
 from pytest_fusionscope.tasks.candidates import Candidate, candidate_of
 from pytest_fusionscope.tasks.cases import Case, Input
 from pytest_fusionscope.tasks.code import UnwritableError, listed
@@ -29,6 +31,12 @@ from pytest_fusionscope.tasks.variants import Variant, Weighed
 
 # A site that is recorded oddly must not cost the others their tasks.
 _FAULTS = (FusionscopeError, ArithmeticError, LookupError, TypeError, ValueError)
+# ATen's names that tell a reader nothing.
+_ARGUMENTS = dict.fromkeys(("other", "self", "value", "alpha"), "a number, such as a scale or an epsilon")
+_WORKED_BACK = (
+    "The candidate's lr, weight_decay and step were worked back from one recorded update, so it passes for "
+    "any rule that gives that update. Check that they are your optimiser's: if not, its rule is not AdamW's."
+)
 
 
 @dataclass
@@ -175,9 +183,15 @@ def _variant(part: Sequence[_Written]) -> Variant:
         lists=lists,
         is_quantised=first.program.is_quantised,
     )
-    if varying := sorted({name for each in occurrences for name in each.varying}):
+    if varying := sorted({_ARGUMENTS.get(name, name) for each in occurrences for name in each.varying}):
         variant.notes.append(
             f"The layers differ in {listed(varying)}. The reference has the values of one layer."
+        )
+    if first.candidate.functions and first.program.snippet and is_an_optimiser(first.program.snippet):
+        variant.notes.append(_WORKED_BACK)
+    if any(gradient_doubt(first.program.memory.operators, each.operators) for each in occurrences):
+        variant.no_gradient_check = (
+            "the model sets this gradient itself and the reference does not; add that, and remove this mark"
         )
     if any(first.program.memory.operators[at].short_name in ("topk", "sort") for at in first.program.site):
         variant.notes.append(

@@ -214,18 +214,22 @@ def _no_candidate(variant: Variant) -> str:
     return "\n".join([*lines, *(f"# {printable(line)}".rstrip() for line in snippet.text.splitlines())])
 
 
+def _skipping(reason: str) -> str:
+    pieces = textwrap.wrap(reason, WIDTH - 16, drop_whitespace=False)
+    text = "\n    ".join(json.dumps(piece) for piece in pieces)
+    return reason and f"@pytest.mark.skip(\n    reason={text}\n)\n"
+
+
 def _tests(item: Item, variant: Variant) -> Iterator[str]:
-    skip = ""
-    if variant.no_comparison:
-        pieces = textwrap.wrap(variant.no_comparison, WIDTH - 16, drop_whitespace=False)
-        reason = "\n    ".join(json.dumps(piece) for piece in pieces)
-        skip = f"@pytest.mark.skip(\n    reason={reason}\n)\n"
+    skip = _skipping(variant.no_comparison)
     snippet = variant.occurrences[0].snippet
     options = ", in_place=True" if snippet and "in place" in snippet.code else ""
     quantised = ", quantised=True" if variant.is_quantised else ""
     yield wrapped(_FOR_EACH_CASE.format(skip=skip, name="values", options=options + quantised))
     if any(each.case.trains for each in variant.cases):
-        yield _FOR_EACH_CASE.format(skip=skip, name="gradients", options=options)
+        yield _FOR_EACH_CASE.format(
+            skip=skip or _skipping(variant.no_gradient_check), name="gradients", options=options
+        )
     if item.kind is ItemKind.BUILD and not quantised:
         yield _HAZARDS.format(skip=skip)
     elif snippet and _TAKES_AN_EPSILON.search(snippet.code) and not (options or quantised):

@@ -64,6 +64,8 @@ def valid_contents(memory: Allocations, site: Sequence[int], argument: Argument)
     sample = None if is_data or dtype.is_complex else _sample(memory, argument)
     if sample is not None and makers and all(map(_is_fixed, makers)) and (found := _exactly(sample)):
         return Valid(found, is_exact=True)
+    if dtype == torch.bool and _hides_where_true(memory, site, view.storage):
+        return Valid(Mask(False, True))
     if dtype == torch.bool or dtype.is_complex:
         return Valid(None)
     if found := _by_its_name(argument, reads, [memory.operators[index] for index in site]):
@@ -166,6 +168,21 @@ def _mask(sample: Any, makers: Sequence[Operator], dtype: Any) -> Contents | Non
         return None
     lowest = max(hiding)
     return Mask(0.0, lowest if lowest == float("-inf") else max(lowest, torch.finfo(dtype).min))
+
+
+def _hides_where_true(memory: Allocations, site: Sequence[int], storage: int) -> bool:
+    """Attention and `where` keep what is true, and a fill hides it. The mask may be negated on its way."""
+    is_negated = {storage: False}
+    for operator in (memory.operators[index] for index in site):
+        for read in (view for view in operator.inputs if view.storage in is_negated):
+            if read.argument in ("mask", "atten_mask"):
+                return not is_negated[read.storage]
+            if read.argument in ("attn_mask", "condition"):
+                return is_negated[read.storage]
+            negates = operator.short_name in ("bitwise_not", "logical_not", "eq", "rsub")
+            for made in filter(None, operator.outputs):
+                is_negated[made.storage] = is_negated[read.storage] != negates
+    return False
 
 
 def _integers(

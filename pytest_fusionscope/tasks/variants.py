@@ -37,6 +37,7 @@ class Variant:
     no_reference: str = ""
     no_candidate: str = ""
     no_comparison: str = ""
+    no_gradient_check: str = ""
     # Its reference has no float64 form.
     is_quantised: bool = False
     # For a loop: the inputs that are written as lists.

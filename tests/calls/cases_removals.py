@@ -58,6 +58,7 @@ def a_bias_for_each_layer():
     each={
         "times": {"code": lambda x: x * 1.0},
         "over": {"code": lambda x: x / 1.0, "says": "x / number", "trains": True},
+        "inverse": {"code": lambda x: 1 / x, "says": "write t.reciprocal()"},
         "plus": {"code": lambda x: x + 0, "offered": "Skip the addition of 0"},
     },
 )

@@ -136,3 +136,20 @@ def test_what_is_called_fused_on_a_cpu_is_and_what_is_not_is_not():
 def test_torch_has_a_gpu_kernel_for_rms_norm():
     declared = (files("torchgen") / "packaged/ATen/native/native_functions.yaml").read_text("utf-8")
     assert "CUDA: _fused_rms_norm_cuda" in declared
+
+
+@pytest.mark.parametrize(("factor", "is_rounded"), [(0.707, True), (0.70711, False)])
+def test_a_rounded_constant_is_a_condition(factor, is_rounded, tmp_path):
+    x = torch.randn(8, 64)
+    observed = observe(lambda: (x * 0.5 * (1 + torch.erf(x * factor))).cumsum(0), tmp_path, traced=True)
+    [item] = (each for each in observed.analysis().plan if "gelu" in each.title)
+    assert ("constants are rounded" in " ".join(item.conditions)) == is_rounded
+
+
+@pytest.mark.parametrize("call", ["layer_norm", "rms_norm", "gelu", "silu", "addmm", "linear"])
+def test_what_is_said_to_have_a_second_derivative_has(call):
+    named = {each.call.rsplit(".", 1)[-1] for each in ENTRIES if each.second_derivative}
+    assert (call in named, len(named)) == (True, 6)
+    x = torch.randn(3, 3, dtype=torch.float64, requires_grad=True)
+    others = {"layer_norm": [[3]], "rms_norm": [[3]], "addmm": [x, x], "linear": [x]}.get(call, [])
+    assert torch.autograd.gradgradcheck(getattr(functional, call, torch.addmm), [x, *others])

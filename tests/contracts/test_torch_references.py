@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("one_thread")
 
 from reported_kernels import normal  # noqa: E402
+from tolerance import OPERATORS, draw, failure, scaled  # noqa: E402
 
 
 def test_float64_is_kept_through_casts_buffers_and_weights():
@@ -141,7 +142,6 @@ def test_the_large_case_repeats_labels_but_not_a_weight(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_right_kernels_pass_and_fail_when_scaled(dtype):
-    from tolerance import OPERATORS, draw, failure, scaled
 
     for reference, shapes, kernels in OPERATORS.values():
         inputs = draw(shapes, getattr(torch, dtype), seed=0)
@@ -174,3 +174,30 @@ def test_a_variance_in_one_pass_fails_at_a_large_mean():
     check(lambda x: norm(x, x.var(-1, keepdim=True, correction=0)))
     with pytest.raises(AssertionError, match="has a large mean"):
         check(lambda x: norm(x, (x * x).mean(-1, keepdim=True) - x.mean(-1, keepdim=True) ** 2))
+
+
+@pytest.mark.parametrize("epsilon", [1e-5, 1e-6])
+def test_an_epsilon_shows_behind_a_residual(epsilon):
+    def add_norm(eps):
+        return lambda x, residual, bias: torch.layer_norm(x + residual + bias, (256,), eps=eps)
+
+    inputs = normal((8, 256), (8, 256), (256,))
+    found = failure(add_norm(epsilon), add_norm(1e-5), inputs, ["magnitudes"])
+    assert ("every input is small" in found, bool(found)) == (epsilon != 1e-5,) * 2
+
+
+def test_a_lost_clamp_shows_on_an_input_of_another_shape():
+    def reference(x, log_scale):
+        return x * log_scale.clamp(-8, 8)
+
+    assert "input 1 is large" in failure(torch.mul, reference, normal((8, 256), (256,)), True)
+
+
+def test_a_view_that_the_reference_misreads_is_skipped():
+    def as_it_lies(x):
+        return x.as_strided(x.shape, (x.shape[1], 1)) * 2
+
+    x = normal((8, 256))
+    report = assert_close(as_it_lies, as_it_lies, inputs=x, hazards=["views"])
+    assert "the reference itself" in report.skipped["input 0 is transposed"]
+    assert "input 0 is a slice" in failure(as_it_lies, lambda x: x * 2, x, ["views"])

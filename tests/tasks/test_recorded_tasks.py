@@ -183,6 +183,7 @@ def test_a_wrong_step_of_an_optimiser_fails_however_small(tmp_path, pytester):
     observed = observe(optimiser.step, tmp_path / "run", traced=True)
     tasks = write_tasks(observed.capture, tmp_path / "tasks", dataflow=str(observed.recording)).tasks
     text = Path(one_with(tasks, "AdamW").file).read_text()
+    assert "worked back" in text
     for name, rate, outcome in (("test_right", "lr", "passed"), ("test_still", "0.0", "failed")):
         file = pytester.makepyfile(**{name: text.replace("lr=lr", f"lr={rate}")})
         pytester.runpytest(file, "--fusion-device=cpu").assert_outcomes(**{outcome: 1}, skipped=1)
@@ -397,3 +398,22 @@ def test_a_recording_without_torch_is_a_clear_error(tmp_path):
     )
     assert re.search("needs torch.*pip install torch", result.stderr)
     assert (result.returncode, (tmp_path / "tasks").exists()) == (2, False)
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda scores, mask: scores.masked_fill(mask, -torch.inf),
+        lambda scores, mask: scores.masked_fill(~mask, -torch.inf),
+    ],
+    ids=["padding", "tokens"],
+)
+def test_a_made_up_mask_hides_no_row_beside_a_causal_one(hide, tmp_path):
+    def attention(q, k, v, mask):
+        future = torch.ones(16, 16, dtype=torch.bool).triu(1)
+        return hide((q @ k.mT / 4).masked_fill(future, -torch.inf), mask).softmax(-1) @ v
+
+    inputs = [*torch.randn(3, 8, 2, 16, 16).unbind(), torch.rand(8, 1, 1, 16) < 0.5]
+    task = runpy.run_path(one_with(tasks_of(tmp_path, attention, inputs, traced=True), "attention").file)
+    assert task["reference"](*task["get_inputs"]()).isfinite().all()
+    CHECKS.assert_values(task["candidate"], task["reference"], task["CASES"][0])

@@ -127,7 +127,14 @@ def gradients_of_slices():
     return step
 
 
-@pytest.mark.parametrize("build", [joins_under_autocast, fused_encoder_layer, fourier, gradients_of_slices])
+def made_from_nothing():
+    x = torch.randn(8, 8)
+    return lambda: torch.max((x.sin() + torch.eye(8)).exp() * torch.rand(8), torch.linspace(0, 1, 8)).tanh()
+
+
+@pytest.mark.parametrize(
+    "build", [joins_under_autocast, fused_encoder_layer, fourier, gradients_of_slices, made_from_nothing]
+)
 def test_its_own_recording_fits(tmp_path, build):
     capture = collected(build(), tmp_path)
     assert (doubts(capture), capture.aligned_pct) == ([], 100)
@@ -156,3 +163,10 @@ def test_a_norms_backward_pass_gives_the_gradients_that_are_wanted(learns, resul
     [capture] = load(collect(lambda: norm(x).exp().sum().backward(), tmp_path / "run", steps=1))
     row = next(row for row in range(capture.rows) if capture.op[row] == "LayerNormGrad")
     assert [each.shape for each in capture.tensors(row)[1]] == results
+
+
+def test_the_larger_of_two_tensors_is_no_reduction(tmp_path):
+    x, floor = torch.randn(4, 8), torch.tensor(0.5)
+    [capture] = load(collect(lambda: (torch.max(x, floor), x.min(x), x.max(1)), tmp_path / "run", steps=1))
+    found = [(capture.op[row], capture.tensors(row)[1][0].shape) for row in range(capture.rows)]
+    assert found == [("Maximum", (4, 8)), ("Minimum", (4, 8)), ("ReduceMax", (4,))]

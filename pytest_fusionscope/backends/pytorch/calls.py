@@ -143,6 +143,7 @@ _RMS_NORM = ReadyMade(
     RMS_NORM_NEEDS,
     f"{_FUNCTIONAL}.rms_norm",
     backward=True,
+    second_derivative=True,
     write=_rms_norm,
     since=_torch(9),
 )
@@ -151,6 +152,7 @@ _COMPILED_RMS_NORM = replace(
     kernel="CompiledRmsNorm",
     needs=(*RMS_NORM_NEEDS, _COMPILES),
     call="torch.compile",
+    second_derivative=False,
     write=_compiled_rms_norm,
     since=_torch(4),
 )
@@ -160,6 +162,7 @@ _LAYER_NORM = ReadyMade(
     LAYER_NORM_NEEDS,
     f"{_FUNCTIONAL}.layer_norm",
     backward=True,
+    second_derivative=True,
     write=write_layer_norm,
 )
 _GELU = ReadyMade(
@@ -168,6 +171,7 @@ _GELU = ReadyMade(
     GELU_NEEDS,
     f"{_FUNCTIONAL}.gelu",
     backward=True,
+    second_derivative=True,
     write=write_torch_gelu,
     variant=lambda m: not m.has("fastgelu"),
     takes_alpha=True,
@@ -181,7 +185,15 @@ _SWIGLU = ReadyMade(
     write=_compiled_swiglu,
     variant=lambda m: m.has("up"),
 )
-_SILU = ReadyMade("Silu", SILU, (floating("result"),), f"{_FUNCTIONAL}.silu", backward=True, write=_silu)
+_SILU = ReadyMade(
+    "Silu",
+    SILU,
+    (floating("result"),),
+    f"{_FUNCTIONAL}.silu",
+    backward=True,
+    second_derivative=True,
+    write=_silu,
+)
 _ADAM_W = ReadyMade(
     "FusedAdamw",
     ADAM_W,
@@ -205,6 +217,7 @@ _ONLY_ON_A_GPU = (
         ADDMM_NEEDS,
         "torch.addmm",
         backward=True,
+        second_derivative=True,
         write=write_addmm,
         variant=adds_a_bias,
         takes_alpha=True,
@@ -216,6 +229,7 @@ _ONLY_ON_A_GPU = (
         (),
         f"{_FUNCTIONAL}.linear",
         backward=True,
+        second_derivative=True,
         write=write_packed,
         title="Pack the weights of MatMuls that read one input",
     ),

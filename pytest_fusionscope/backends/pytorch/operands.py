@@ -34,6 +34,8 @@ _BY_NUMBER = dict(enumerate(_TYPES.values())) | {23: "FLOAT8_E5M2", 24: "FLOAT8_
 _TYPES |= {"short": "INT16", "long": "INT64", "long long": "INT64", "__int64": "INT64"}
 _TYPES |= {"c10::Float8_e5m2": "FLOAT8_E5M2", "c10::Float8_e4m3fn": "FLOAT8_E4M3FN"}
 TENSOR_LIST = "TensorList"
+# Given a second tensor, these reduce nothing.
+_OF_TWO_TENSORS = {"max": "maximum", "min": "minimum"}
 
 
 class Operand(NamedTuple):
@@ -75,7 +77,10 @@ def call_of(event: Described, list_dtype: str) -> Call | None:
         ]
     except (msgspec.DecodeError, ValueError, TypeError):
         return None
-    return Call(plain_name(event.name), tuple(arguments), values is not None)
+    name = plain_name(event.name)
+    if name in _OF_TWO_TENSORS and len(arguments) > 1 and isinstance(arguments[1], Operand):
+        name = _OF_TWO_TENSORS[name]
+    return Call(name, tuple(arguments), values is not None)
 
 
 def _argument(shape: list[Any], kind: str, value: str, list_dtype: str) -> Any:

@@ -69,6 +69,8 @@ def _exactly(op: str, call: Call, inputs: Sequence[Operand], outputs: Sequence[O
         return op.replace(call.name.capitalize(), "Axpy")
     if call.name == "div" and len(call.arguments) == 3 and not isinstance(call.at(2), Operand):
         return op.replace("Div", "TruncateDiv")  # it has a rounding mode
+    if call.name in ("maximum", "minimum"):
+        return operator_of(call.name)
     if call.name == "convolution" and call.at(6) is True:
         return "ConvTranspose"
     return op

@@ -73,8 +73,8 @@ def write_adam_w(m: Operands, s: Draft) -> str:
     places = {step.recorded.operator.place if step.recorded else None for step in m.steps}
     if None in places or len(places) > 1:
         s.condition(
-            "the update must be torch's own: both moments corrected for their bias, any decay before the "
-            "step, and neither amsgrad nor maximize"
+            "the update must be torch's own: both moments corrected for their bias, any decay times lr and "
+            "before the step, and neither amsgrad nor maximize"
         )
     betas = None if beta1 is None or beta2 is None else (beta1, beta2)
     s.take("parameter", m["x"])

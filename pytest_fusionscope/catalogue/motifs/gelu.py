@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from pytest_fusionscope.catalogue.operands import (
     Need,
     Operands,
+    caveat,
     floating,
 )
 from pytest_fusionscope.catalogue.ready_made import Motif
@@ -68,9 +70,14 @@ def _gelu_by_tanh(x: float) -> float:
     return x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
 
 
-def _has_its_constants(m: Operands) -> bool:
+def _exact(m: Operands) -> Callable[[float], float]:
     factor, form = 1 + m.has("doubled"), _gelu_by_tanh if m.has("tanh") else _gelu
-    return m.computes(lambda x: factor * form(x))
+    return lambda x: factor * form(x)
+
+
+def _has_rounded_constants(m: Operands) -> bool:
+    """By more than fp32 hides, as with 0.707 for the root of a half."""
+    return m.value_at(1, 1) is not None and not m.computes(_exact(m), within=1e-4)
 
 
 def gelu_form(m: Operands, s: Draft, name: str, erf: object, tanh: object) -> str:
@@ -90,9 +97,13 @@ def gelu_form(m: Operands, s: Draft, name: str, erf: object, tanh: object) -> st
 GELU_NEEDS = (
     floating("x"),
     Need(
-        _has_its_constants,
+        lambda m: m.computes(_exact(m)),
         "confirm that every factor is of one tensor, and that the constants are GELU's",
         "its constants are not GELU's",
+    ),
+    caveat(
+        "your constants are rounded, so the call moves values by up to 0.2%, and its task may fail",
+        _has_rounded_constants,
     ),
 )
 

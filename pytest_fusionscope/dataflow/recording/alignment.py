@@ -51,6 +51,8 @@ class Aligner:
             for launch in recording.launches
         )
         for launch, letter in zip(recording.launches, self.text, strict=True):
+            if not launch.inputs:  # a trace may show no tensor at all for one such as eye or rand
+                self._letters.setdefault(Token(launch.token.kind), letter)
             for slot in launch.inputs[:1]:
                 first = recording.operators[launch.operator].inputs[slot]
                 self._letters.setdefault(by_input(launch.token.kind, first.elements), letter)

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_fusionscope.base.recorded_operators import Operator, Plain, View
 from pytest_fusionscope.dataflow.recording.file import RECORDING_SCHEMA, Place, RecordingFile
+from pytest_fusionscope.dataflow.recording.gradients import Gradients
 from pytest_fusionscope.dataflow.recording.places import Places
 from pytest_fusionscope.dataflow.recording.pointers import watching_pointers
 from pytest_fusionscope.dataflow.recording.storages import Storages
@@ -129,6 +130,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self._storages = Storages()
         self._values = Values(self._storages)
+        self._gradients = Gradients()
         self._places = Places(outermost, self._note_buffer)
         self._operators: list[Operator] = []
         # Autograd runs a backward pass on a thread for each device.
@@ -161,6 +163,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             elif view.source == "buffer" and self._storages.is_exposed(view):
                 view.source = "unseen"
         self._values.settle(kept)
+        self._gradients.settle(self._operators)
         return RecordingFile(RECORDING_SCHEMA, self._places.listed, self._operators)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -205,7 +208,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._values.note_buffer(buffer, view)
 
     def _note(self, func: Any, schema: _Schema, given: dict[str, Any], result: Any) -> None:
-        storages, place = self._storages, self._place_of_new_nodes()
+        storages, nodes = self._storages, self._new_nodes()
+        place = self._place_of(nodes)
         if schema.short_name == "lift_fresh":  # a fake result has a storage of its own, but is no copy
             self._values.note_literal(given["self"], storages.view_of(result))
             return
@@ -219,9 +223,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 storages.mark(view, "unseen")
             return
         if not any(outputs):  # a view, or a question about a tensor
+            self._gradients.note_view((each.tensor for each in taken), nodes)
             return
         for (argument, item, tensor), view in zip(taken, inputs, strict=True):
             view.argument, view.item, view.needs_gradient = argument, item, tensor.requires_grad
+            view.hooked = self._gradients.is_hooked(tensor)
             if argument in schema.outputs:
                 storages.overwritten(view)
             else:
@@ -231,6 +237,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         number = self._places.number(place)
         operator = Operator(schema.name, number, tuple(inputs), tuple(outputs), {}, backward, schema.random)
         _keep_arguments(operator, schema, given, self._values)
+        self._gradients.note(operator)
         self._operators.append(operator)
         is_pure = schema.name.startswith("aten.") and not schema.random
         views = {id(each.tensor): view for each, view in zip(taken, inputs, strict=True)}
@@ -251,10 +258,13 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         outputs = [view if view and view.storage not in only_read else None for view in results]
         return [*outputs, *(view for view in written if view.storage not in returned)]
 
-    def _place_of_new_nodes(self) -> Place | None:
+    def _new_nodes(self) -> range:
         """Autograd has made this operator's node already, and numbers its nodes in order."""
         thread, end = threading.get_ident(), torch.autograd._get_sequence_nr()
         new, self._next_node[thread] = range(self._next_node.get(thread, end - 1), end), end
+        return new
+
+    def _place_of(self, new: range) -> Place | None:
         task = torch._C._current_graph_task_id()
         if task < 0:
             self._recomputed_nodes.clear()

@@ -133,6 +133,7 @@ ENTRIES = (
         "torch.addmm",
         tuple(Chip),
         backward=True,
+        second_derivative=True,
         write=write_addmm,
         # A residual Add alone is better left to the norm that follows it.
         variant=lambda m: not m.has("matmul", "quantbatchmatmul") and (m.has("alpha") or adds_a_bias(m)),

@@ -54,6 +54,7 @@ _TORCH_GELU = replace(
     ),
     call="torch.nn.functional.gelu",
     chips=tuple(Chip),
+    second_derivative=True,
     write=write_torch_gelu,
     since=None,
 )

@@ -18,6 +18,7 @@ ENTRIES = (
         "torch.nn.functional.layer_norm",
         chips("950 A3 A2 310P"),
         backward=True,
+        second_derivative=True,
         write=write_layer_norm,
     ),
     BATCH_NORM,

@@ -14,6 +14,7 @@ ENTRIES = (
         "torch.nn.functional.linear",
         tuple(Chip),
         backward=True,
+        second_derivative=True,
         write=write_packed,
         title="Pack the weights of MatMuls that read one input",
     ),
