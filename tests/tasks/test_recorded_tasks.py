@@ -17,7 +17,7 @@ import pytest
 
 from calling import CASES, step_of, torch  # isort: skip
 
-from pytest_fusionscope.api import write_tasks
+from pytest_fusionscope.api import collect, write_tasks
 from pytest_fusionscope.api.tasks import task_checks
 from pytest_fusionscope.dataflow.recording.allocations import Allocations
 from pytest_fusionscope.dataflow.recording.file import read_recording
@@ -150,6 +150,22 @@ def test_a_result_that_is_read_later_is_returned(tmp_path):
     shared, last = task["reference"](x)
     assert torch.equal(shared, x.tanh() + 1)
     assert torch.equal(last, (shared * x).exp())
+
+
+def test_a_kernel_that_does_not_align_leaves_its_site_in_one_layer(tmp_path):
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            q = super().forward(x).cumsum(0)
+            scores = (q @ q.mT / 4).masked_fill(torch.eye(16, dtype=torch.bool), -torch.inf)
+            return (scores.softmax(-1) @ x).cumprod(0)
+
+    model, x = torch.nn.Sequential(Layer(16, 16), Layer(16, 16)), torch.randn(2, 4, 16, 16)
+    with torch.no_grad():
+        recording = collect(lambda: model(x), tmp_path / "run", steps=3) / "fusion_dataflow.json"
+    recording.write_text(recording.read_text().replace("aten.eye.", "aten.another."))
+    task = one_with(write_tasks(tmp_path / "run", tmp_path / "tasks", min_step_pct=0).tasks, "attention")
+    source = inspect.getsource(runpy.run_path(task.file)["reference"])
+    assert (source.count("softmax"), source.count("cum"), source.count(" @ ")) == (1, 0, 2)
 
 
 def test_a_site_that_is_aligned_across_layers_gets_no_program(tmp_path):

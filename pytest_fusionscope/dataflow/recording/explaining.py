@@ -78,13 +78,21 @@ class Explainer:
                 said_here = Reading(self.recording, calls, self._results).said()
                 each_said.append(twins.checked(said_here, calls, wanted))
             for position, said in agreed(each_said).items():
-                if position not in best or _rank(said) > _rank(best[position]):
+                if position not in best or self._is_better(said, best[position]):
                     best[position] = said
         return {
             position - start: _in_its_repeat(said, start) if cyclic else said
             for position, said in best.items()
             if position in wanted
         }
+
+    def _is_better(self, said: Said, so_far: Said) -> bool:
+        """Another layer's longer run is no reason to change over, which would split a site between two."""
+        recording, one, other = self.recording, said.facts.index, so_far.facts.index
+        is_the_same_code = recording.lines[one] == recording.lines[other]
+        if is_the_same_code and recording.origin(one).path != recording.origin(other).path:
+            return len(said.links) > len(so_far.links)
+        return _rank(said) > _rank(so_far)
 
     def fit(self, parts: Iterable[Part], compute_kernels: int) -> Fit:
         """A recording that does not fit explains nothing, whatever matches by chance."""
