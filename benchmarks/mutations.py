@@ -5,15 +5,17 @@ Each pair of arms differs by one good fusion, and by one harmful or harmless cha
 
 import argparse
 import itertools
+import sys
 import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
-import mutating
-
 from pytest_fusionscope.api import load, review
 from pytest_fusionscope.api.guards import Guard
 from pytest_fusionscope.api.workspace import Workspace
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "fixtures"))
+import mutating
 
 
 def guard_fails(before, after, *, time):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
@@ -19,6 +20,7 @@ from pytest_fusionscope.catalogue.extensions import Catalogue
 from pytest_fusionscope.dataflow.recording.file import read_recording
 from pytest_fusionscope.dataflow.recording.storages import Storages
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "fixtures"))
 from simulated_npu import simulate
 
 
