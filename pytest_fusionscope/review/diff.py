@@ -214,6 +214,8 @@ def _belongs(scales: Scales, leftover: Site, home: Site) -> bool:
         return len(removed) < len(added) - len(leftover.added) + 1 and scales.are_linked(
             1, leftover.added, home.added
         )
+    if scales.is_read_before(leftover.removed, home.removed):
+        return False  # that reader cannot wait for the fused kernel
     return is_blind or scales.are_linked(0, leftover.removed, home.removed)
 
 

@@ -42,6 +42,11 @@ class Scales:
         ends = ((link.producer, link.consumer) for link in graph.links_within({*one, *other}))
         return any((producer in one) != (consumer in one) for producer, consumer in ends)
 
+    def is_read_before(self, early: Places, late: Places) -> bool:
+        """In the step before: whether another kernel reads a result of `early` before `late` begins."""
+        links = (link for place in early for link in self.pair.before.graph.outputs[place])
+        return any(link.firm and early[-1] < link.consumer < late[0] for link in links)
+
     def remembered(self, answer: Callable[[Scales, Places, Places], T], removed: Places, added: Places) -> T:
         old, new = self.pair.example_steps
         key = (

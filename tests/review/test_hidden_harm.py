@@ -12,7 +12,7 @@ from pytest_fusionscope.review.work import work_of
 
 from made_up import collective, write_capture
 from review_kernels import ADD, CONTROLS, MATMUL, NORM, add_norm, kernel, program
-from support import compare, made, vec
+from support import X, compare, made, vec
 
 UNFUSED, FUSED = [*CONTROLS, ADD, NORM], [*CONTROLS, add_norm(12)]
 ADAM = "Lerp 9 9 > 9; Addcmul 9 9 9 > 9; Sqrt 9 > 9; Div 9 > 9; Addcdiv 9 9 9 > 9;"
@@ -217,3 +217,14 @@ def test_many_changes_at_once_are_another_depth_only_with_other_products(product
 )
 def test_what_may_stay_of_a_planned_removal(op, may_stay):
     assert _may_stay(kernel(op)) == may_stay
+
+
+@pytest.mark.parametrize("is_read_between", [True, False])
+def test_a_kernel_whose_result_is_needed_earlier_is_no_part_of_a_later_fusion(is_read_between):
+    between = vec("ReduceSum", 40, X if is_read_between else "7", "1")
+    pair, own = [vec("Neg", inputs=X), vec("Tanh", inputs=X)], vec("my_kernel", 5, X, X, launch_us=0)
+    before, after = [*CONTROLS, vec("Sigmoid", inputs=X), between, *pair], [*CONTROLS, between, own]
+    reviews = compare(made([before] * 3), made([after] * 3)).reviews
+    found = {each.replaced: each.work == "unequal" for each in reviews}
+    apart = {("Sigmoid",): True, ("Neg", "Tanh"): False}
+    assert found == (apart if is_read_between else {("Sigmoid", "Neg", "Tanh"): False})
