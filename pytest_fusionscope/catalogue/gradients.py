@@ -19,6 +19,12 @@ def changes_the_gradient(operators: Sequence[Operator], site: Collection[int]) -
     reads = [view for index in tracked for view in operators[index].inputs if view.needs_gradient]
     if any(view.hooked and not tracked.isdisjoint(dict(view.writers)) for view in reads):
         return True
+    # As after a write through `.data`, which autograd does not see.
+    writers = {
+        writer for view in reads if not view.hooked for writer, _ in view.writers[:1] if writer in site
+    }
+    if not all(view.needs_gradient for writer in writers - tracked for view in operators[writer].inputs[:1]):
+        return True
     tensors = {((view.storage, view.writers), view.hooked) for view in reads}
     is_read_both_ways = len(tensors) > len(dict(tensors))
     return is_read_both_ways or (bool(tracked) and any(operators[at].untracked == "no_grad" for at in site))

@@ -37,6 +37,10 @@ class Hazard:
     wider: bool = False
     # The length that was changed, if one was.
     size: int = 0
+    # How large a tensor the reference may make of it, where that must be watched.
+    most_elements: int = 0
+    # Its values tie, which a kernel may break in its own way, so only a result that is not finite fails.
+    ties: bool = False
 
 
 @dataclass(frozen=True)
@@ -155,7 +159,8 @@ def _long_rows(source: Source) -> Iterator[Hazard]:
         return operand.times(factors * rng.choice((-1, 1), operand.shape) if signed else factors)
 
     hint = f"a row longer than a block: a loop stops early, or a sum has a narrow dtype. {_FIXED_SIZE}"
-    yield Hazard("long rows", hint, variants() if resizing.may_grow(case, width) else (), size=width)
+    cases = variants() if resizing.may_grow(case, width) else ()
+    yield Hazard("long rows", hint, cases, size=width, most_elements=_TOO_MANY)
 
 
 def _layouts(shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...], int]]:
@@ -231,6 +236,11 @@ def _magnitudes(source: Source) -> Iterator[Hazard]:
         if len(data) > 1:  # a residual or a bias would keep a norm's input at its usual size
             name = "every input is small"
             yield Hazard(name, hint, [_with(case, [each.times(_SMALL) for each in data], name)])
+        if main.shape:
+            is_kept = np.arange(main.values.size).reshape(main.shape) >= main.shape[-1]
+            name, hint = "a row is all zeros", "a division by zero: an epsilon or a clamp is missing"
+            padded = [each.times(is_kept) for each in data if each.shape == main.shape]
+            yield Hazard(name, hint, [_with(case, padded, name)], ties=True)
         values = widened(main.values)
         shifted = np.asarray(values + _LARGE * values.std()).astype(main.values.dtype)
         hint = "cancellation: a variance taken as the mean of the squares less the square of the mean"

@@ -96,11 +96,7 @@ class Trial:
         refused, obstacle = False, ""
         for case in hazard.variants:
             try:
-                expected = (
-                    given
-                    if hazard.same_values
-                    else Expected(self._oracle, case, given if hazard.wider else None)
-                )
+                expected = given if hazard.same_values else self._expected(hazard, case, given)
             except Exception as error:
                 obstacle = obstacle or f"the reference raised {said(error)}"
                 continue
@@ -114,6 +110,10 @@ class Trial:
                     return False
                 refused = True
                 continue
+            if hazard.ties and all(
+                np.isfinite(widened(each)).all() for each in outcome.values(case, ()).values()
+            ):
+                return True
             findings = self._compare(hazard, case, expected, outcome, first)
             if findings.faults and hazard.size and self._reference_fixes(hazard.size, given.case, case):
                 self._skipped[hazard.name] = f"the reference has constants that hold only for {hazard.size}"
@@ -127,6 +127,14 @@ class Trial:
                 obstacle or "it would be too large, or would invalidate an integer input"
             )
         return True
+
+    def _expected(self, hazard: Hazard, case: Case, given: Expected) -> Expected:
+        if hazard.most_elements and case.main.device:
+            from pytest_fusionscope.contracts.torch_bounding import Bounding
+
+            with Bounding(hazard.most_elements):
+                return Expected(self._oracle, case)
+        return Expected(self._oracle, case, given if hazard.wider else None)
 
     def _reference_misreads(self, case: Case, given: Expected) -> bool:
         """Some of torch's own operators ignore the strides of what they expect from another operator."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from pytest_fusionscope.base.recorded_operators import NOT_FINITE, Operator, View
 from pytest_fusionscope.catalogue.recorded import RecordedTensor
@@ -52,13 +52,14 @@ class Body:
         device: str,
         in_place: Collection[int] = (),
         wanted: Collection[Version] = (),
+        detached: Callable[[View], bool] = lambda view: False,
     ) -> None:
         """Only the allocations in `in_place` are written as the model writes them, when they are arguments.
 
         `wanted` are results that will be asked for, though no operator may read them.
         """
         self._memory, self._site, self._listing, self._device = memory, site, listing, device
-        self._in_place, self._wanted = in_place, wanted
+        self._in_place, self._wanted, self._is_detached = in_place, wanted, detached
         self._held: dict[Version, list[tuple[View, Code]]] = {}
         self._borrowed = {each.version[0] for each in arguments if not each.is_new}
         self._new = {each.version: each.tensor.view for each in arguments if each.is_new}
@@ -149,7 +150,8 @@ class Body:
         def tensor(view: View) -> Code:
             if _is_a_number_to(operator, view):
                 return _literal(view)
-            return self._read(view, index, to_write=view.storage in written)
+            code = self._read(view, index, to_write=view.storage in written)
+            return code.then(".detach()") if self._is_detached(view) else code
 
         return Call(operator, tensor, self._device)
 

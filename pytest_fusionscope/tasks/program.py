@@ -118,6 +118,21 @@ class Program:
         reads = (view for index in self.site for view in self.memory.operators[index].inputs)
         return self.trains and any(v.needs_gradient for v in reads if v.storage == argument.version[0])
 
+    def _is_detached(self, read: View) -> bool:
+        """The model gives this read no gradient, though it has one as the reference holds it."""
+        if (
+            read.needs_gradient
+            or read.source == "overwritten"
+            or "float" not in read.dtype
+            or not self.trains
+        ):
+            return False
+        if writers := [self.memory.operators[writer] for writer, _ in read.writers if writer in self.site]:
+            return any(
+                v.needs_gradient and v.source != "overwritten" for each in writers for v in each.inputs
+            )
+        return any(each.version[0] == read.storage and self.needs_gradient(each) for each in self.inputs)
+
     def _results(self) -> dict[str, RecordedTensor]:
         results, given = dict(self.gives), {each.view.storage for each in self.gives.values()}
         others = [each for each in self._read_later() if each.view.storage not in given]
@@ -213,7 +228,14 @@ class Program:
         site = [index for index in self.site if whole or index in needed]
         device = f"{self.parameters[0]}.device"
         body = Body(
-            memory, site, self.arguments, listing, device=device, in_place=self.in_place, wanted=versions
+            memory,
+            site,
+            self.arguments,
+            listing,
+            device=device,
+            in_place=self.in_place,
+            wanted=versions,
+            detached=self._is_detached,
         )
         for index in site:
             body.run(index)

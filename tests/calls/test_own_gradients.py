@@ -1,5 +1,6 @@
 """A call gives the derivative of its mathematics, once. Models that ask for more must not lose it."""
 
+import runpy
 from pathlib import Path
 
 import pytest
@@ -65,8 +66,9 @@ def operator(found, pattern):
         lambda x: norm(x, root=lambda mean: Reversed.apply(mean.rsqrt()).view(2, 24, 1)[:]),
         lambda x: norm(x, read=Reversed.apply),
         lambda x: norm(x, shifted=shifted_unseen),
+        lambda x: norm(x, root=lambda mean: mean.rsqrt().detach().requires_grad_()),
     ],
-    ids=["a hook", "a Function", "a view of one", "one of two reads", "no_grad"],
+    ids=["a hook", "a Function", "a view of one", "one of two reads", "no_grad", "a new leaf"],
 )
 def test_a_gradient_that_is_changed_inside_gets_no_call(code, tmp_path, traced):
     found = operator(analysed(code, tmp_path, traced)[1], "RMSNorm")
@@ -101,6 +103,33 @@ def test_a_build_and_its_task_say_what_the_reference_lacks(between, tmp_path, tr
     text = Path(next(each.file for each in tasks.tasks if "Neg + Add" in each.title)).read_text()
     said = ["changes the gradient" in text, "the model sets this gradient itself" in text]
     assert said == [between is hooked] * 2
+
+
+@pytest.mark.parametrize("between", [Reversed.apply, torch.Tensor.detach, same])
+def test_a_checkpoints_first_run_has_the_gradient_of_its_second(between, tmp_path, traced):
+    def layer(x):
+        return norm(x, root=lambda mean: between(mean.rsqrt())).cumsum(0)
+
+    _, found = analysed(lambda x: checkpoint(layer, x, use_reentrant=True), tmp_path, traced)
+    assert any("RMSNorm" in item.title for item in found.plan) == (between is same)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda x: x + (x.round() - x).detach(),
+        lambda x: x - x.data.neg() / 2,
+        lambda x: x.round() - x + 1,
+    ],
+    ids=["straight through", "an input", "none"],
+)
+def test_a_reference_detaches_what_the_model_does(code, tmp_path, traced):
+    observed, _ = analysed(lambda x: code(x.sort().values), tmp_path, traced)
+    tasks = write_tasks(observed.capture, tmp_path / "out", dataflow=str(observed.recording), min_step_pct=0)
+    task = runpy.run_path(next(each.file for each in tasks.tasks if "Sub" in each.title))
+    [x] = task["get_inputs"]()
+    own, models = (torch.autograd.grad(each(x).sum(), x) for each in (task["reference"], code))
+    torch.testing.assert_close(own, models)
 
 
 def gelu(x):

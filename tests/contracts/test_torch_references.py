@@ -201,3 +201,22 @@ def test_a_view_that_the_reference_misreads_is_skipped():
     report = assert_close(as_it_lies, as_it_lies, inputs=x, hazards=["views"])
     assert "the reference itself" in report.skipped["input 0 is transposed"]
     assert "input 0 is a slice" in failure(as_it_lies, lambda x: x * 2, x, ["views"])
+
+
+def test_a_lost_guard_shows_on_a_row_of_zeros_but_another_tie_break_does_not():
+    x, normalize = normal((8, 256)), torch.nn.functional.normalize
+    assert "all zeros" in failure(lambda x: normalize(x, eps=0), normalize, x, ["magnitudes"])
+
+    def last_of_the_largest(x):
+        return x.shape[-1] - 1 - x.flip(-1).argmax(-1)
+
+    x = [torch.linspace(-1, 1, 16).reshape(2, 8)]
+    assert failure(last_of_the_largest, lambda x: x.argmax(-1), x, ["magnitudes"]) == ""
+
+
+def test_long_rows_are_not_tried_on_an_outer_product():
+    def outer(x):
+        return (x[:, None] * x[:, :, None]).amax(-1)
+
+    report = assert_close(outer, outer, inputs=normal((2, 64)), hazards=["long-rows"])
+    assert "would make a tensor" in report.skipped["long rows"]

@@ -433,3 +433,10 @@ def test_a_made_up_mask_hides_no_row_beside_a_causal_one(hide, tmp_path):
     task = runpy.run_path(one_with(tasks_of(tmp_path, attention, inputs, traced=True), "attention").file)
     assert task["reference"](*task["get_inputs"]()).isfinite().all()
     CHECKS.assert_values(task["candidate"], task["reference"], task["CASES"][0])
+
+
+def test_made_up_labels_hold_the_number_that_the_code_looks_for(tmp_path):
+    inputs = [torch.randn(64), torch.arange(64)]
+    tasks = tasks_of(tmp_path, lambda loss, labels: torch.where(labels != -100, loss, 0).exp(), inputs)
+    labels = min(runpy.run_path(one_with(tasks, "Exp").file)["get_inputs"](), key=torch.is_floating_point)
+    assert (labels == -100).sum() == 64 / 8

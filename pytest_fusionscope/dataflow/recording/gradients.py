@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
 from pytest_fusionscope.base.recorded_operators import Operator
+from pytest_fusionscope.dataflow.recording.file import Place
 
 
 class Gradients:
@@ -15,12 +17,15 @@ class Gradients:
         # The numbers of autograd's nodes for views of a hooked tensor.
         self._hooked_views: set[int] = set()
         self._differentiated_twice: set[int] = set()
+        # What ran in a Function's forward, by its call. A checkpoint runs it again, and then with gradients.
+        self._first_runs: dict[object, list[tuple[Operator, Place]]] = defaultdict(list)
 
-    def is_hooked(self, tensor: torch.Tensor) -> bool:
-        """Whether the model's own code gets its gradient first. A leaf's hooks outlive any fusion."""
-        node = tensor.grad_fn if torch.is_grad_enabled() else None
-        if node is None:
+    def is_hooked(self, tensor: torch.Tensor, *, is_written: bool = False) -> bool:
+        """Whether its gradient does not go straight to the operator that wrote it."""
+        if not (torch.is_grad_enabled() and tensor.requires_grad):
             return False
+        if (node := tensor.grad_fn) is None:  # a result that was made a leaf again
+            return is_written
         is_own = bool(tensor._backward_hooks) or isinstance(node, BackwardCFunction)
         return is_own or node._sequence_nr() in self._hooked_views
 
@@ -28,13 +33,32 @@ class Gradients:
         if any(map(self.is_hooked, inputs)):
             self._hooked_views.update(nodes)
 
-    def note(self, operator: Operator) -> None:
+    def note(self, operator: Operator, place: Place) -> None:
+        if operator.backward:
+            if torch.is_grad_enabled():  # as under create_graph=True
+                self._differentiated_twice.add(operator.place)
+            return
+        # Only a Function's forward and inference mode switch off both ways of differentiation.
+        is_in_a_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
         learns = any(view.needs_gradient and view.source != "overwritten" for view in operator.inputs)
-        if operator.backward and torch.is_grad_enabled():  # as under create_graph=True
-            self._differentiated_twice.add(operator.place)
-        elif learns and not (operator.backward or torch.is_grad_enabled()):
-            # Only a Function's forward switches off both modes of differentiation.
-            operator.untracked = "no_grad" if torch._C._is_fwd_grad_enabled() else "function"
+        if learns and not torch.is_grad_enabled():
+            operator.untracked = "function" if is_in_a_function else "no_grad"
+        call = operator.name, place.module, *(view.shape for view in operator.inputs)
+        if torch._C._current_graph_task_id() >= 0:
+            self._tell_its_first_run(self._first_runs[call], operator, place)
+        elif is_in_a_function:
+            self._first_runs[call].append((operator, place))
+
+    def _tell_its_first_run(
+        self, waiting: list[tuple[Operator, Place]], again: Operator, place: Place
+    ) -> None:
+        """Both are one line of the model, so an edit of the first changes the gradient of the second."""
+        alike = (at for at, (_, first) in enumerate(waiting) if place.frames[-1:] in ((), first.frames[-1:]))
+        if (found := next(alike, None)) is not None:
+            first = waiting.pop(found)[0]
+            first.untracked = again.untracked
+            for view, now in zip(first.inputs, again.inputs, strict=True):
+                view.needs_gradient, view.hooked = now.needs_gradient, now.hooked
 
     def settle(self, operators: Sequence[Operator]) -> None:
         trains = any(operator.backward for operator in operators)

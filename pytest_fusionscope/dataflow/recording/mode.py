@@ -227,17 +227,17 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return
         for (argument, item, tensor), view in zip(taken, inputs, strict=True):
             view.argument, view.item, view.needs_gradient = argument, item, tensor.requires_grad
-            view.hooked = self._gradients.is_hooked(tensor)
             if argument in schema.outputs:
                 storages.overwritten(view)
             else:
                 storages.read(view)
+            view.hooked = self._gradients.is_hooked(tensor, is_written=bool(view.writers))
             self._values.note_read(tensor, view)
         place, backward = self._attributed(place)
         number = self._places.number(place)
         operator = Operator(schema.name, number, tuple(inputs), tuple(outputs), {}, backward, schema.random)
         _keep_arguments(operator, schema, given, self._values)
-        self._gradients.note(operator)
+        self._gradients.note(operator, place)
         self._operators.append(operator)
         is_pure = schema.name.startswith("aten.") and not schema.random
         views = {id(each.tensor): view for each, view in zip(taken, inputs, strict=True)}
