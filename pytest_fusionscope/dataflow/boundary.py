@@ -75,7 +75,7 @@ class Boundary:
     results: Amounts = field(default_factory=_amounts)
     # Written, and perhaps needed outside: a residual sum, or a norm's statistics in training.
     possible_results: Amounts = field(default_factory=_amounts)
-    # Every other tensor that is written, or read a second time.
+    # Every other tensor that is written, or is guessed to be read a second time.
     inner: Amounts = field(default_factory=_amounts)
 
     def add(self, other: Boundary, times: float = 1.0) -> None:
@@ -233,8 +233,8 @@ class _Reading:
                 size = size._replace(elements=min(size.elements, stored))
             tensor = view and (view.storage, view.offset, size.elements)
             if tensor is not None and tensor in seen:
-                self.found.inner[size] += 1
-            elif tensor is None or _sharers(self._kernels[member], slot) == "parts":
+                continue
+            if tensor is None or _sharers(self._kernels[member], slot) == "parts":
                 self.found.possible_inputs[size] += 1
             else:
                 self.found.inputs[size] += 1

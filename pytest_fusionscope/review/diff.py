@@ -16,6 +16,7 @@ from itertools import product
 import numpy as np
 
 from pytest_fusionscope.base.verdicts import WorkStatus
+from pytest_fusionscope.base.vocabulary import OpFamily
 from pytest_fusionscope.catalogue.operators import stem
 from pytest_fusionscope.review import thresholds
 from pytest_fusionscope.review.functions import computes, is_renamed
@@ -41,7 +42,7 @@ def sites_of(scales: Scales, settled: tuple[set[int], set[int]]) -> list[Site]:
         for piece in _pieces(scales, *_unmatched(scales, removed, added))
         if any(piece)
     ]
-    sites = _compiled_as_one(scales, _joined(scales, _without_moved(scales.pair, sites)))
+    sites = _compiled_as_one(scales, _joined(scales, _repacked(scales, _without_moved(scales.pair, sites))))
     return sorted(
         (piece for site in sites for piece in _doubles_apart(scales, site)), key=lambda site: site.gap
     )
@@ -114,6 +115,21 @@ def _without_moved(pair: StepPair, sites: list[Site]) -> list[Site]:
                 home.removed.remove(twin)
                 site.added.remove(place)
     return [site for site in sites if site.removed or site.added]
+
+
+def _repacked(scales: Scales, sites: list[Site]) -> list[Site]:
+    """Once weights are packed, the optimiser runs the same operators on fewer and larger tensors."""
+    alike: dict[frozenset[str], list[Site]] = defaultdict(list)
+    for site in (site for site in sites if not (site.removed and site.added)):
+        kernels = scales.kernels(0, site.removed) + scales.kernels(1, site.added)
+        if all(kernel.family is OpFamily.ELEMENTWISE for kernel in kernels):
+            alike[frozenset(kernel.op for kernel in kernels)].append(site)
+    for own in alike.values():
+        removed, added = ([at for site in own for at in getattr(site, side)] for side in ("removed", "added"))
+        if removed and added and scales.check(removed, added).status is WorkStatus.EQUAL:
+            own[0].removed, own[0].added = removed, added
+            sites = [site for site in sites if site not in own[1:]]
+    return sites
 
 
 def _pieces(scales: Scales, removed: Places, added: Places) -> Iterator[tuple[Places, Places]]:

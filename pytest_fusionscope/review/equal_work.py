@@ -152,7 +152,9 @@ def _input_doubts(
         if size.elements not in no_longer_saved
     }
     gone = {size: count for size, count in gone.items() if count > _ROUNDING}
-    masks = [size for size in match.spare if size.dtype in ("BOOL", "UINT8")]
+    # A mask may turn from additive to boolean, or back.
+    was_boolean = {size.elements for size in before.masks if size.dtype == "BOOL"}
+    masks = [size for size in match.spare if size.dtype in ("BOOL", "UINT8") or size.elements in was_boolean]
     excused = before.masks if masks else before.square_masks if after.causal else set()
     gone = {size: count for size, count in gone.items() if size not in excused}
     for size in match.missing:

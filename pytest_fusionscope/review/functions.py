@@ -16,7 +16,7 @@ from pytest_fusionscope.dataflow.boundary import has_operands, is_copy
 
 _SEVERAL_NODES = re.compile(r"(?:[A-Z][A-Za-z0-9]{0,40}_\d{1,9}){2,9}")
 # An operator on a list of tensors, or an optimiser's whole update.
-ON_LISTS = re.compile(r"foreach(\w+?)(?:scalar|tensor)?(?:list)?|(?:fused|apply)(adam|sgd)\w*")
+ON_LISTS = re.compile(r"foreach(\w+?)(?:scalar|tensor)?(?:list)?|(?:fused|apply)(adam|sgd|adagrad)\w*")
 COMMUNICATING = (OpFamily.COMMUNICATION, OpFamily.FUSED_COMMUNICATION)
 
 
@@ -53,7 +53,10 @@ def is_own(kernel: Kernel) -> bool:
 
 
 def is_renamed(was: Kernel, now: Kernel) -> bool:
-    """Two kernels of one's own with the same operands, whose names do not say different things."""
+    """One operator that takes a number in another way, or two of one's own whose names do not disagree."""
+    if stem(was.op) == stem(now.op) and was.family is OpFamily.ELEMENTWISE and was.outputs == now.outputs:
+        tensors = [[each for each in kernel.inputs or () if each.shape != ()] for kernel in (was, now)]
+        return bool(tensors[0]) and tensors[0] == tensors[1]
     old, new = (set(operators_in(kernel.op)) for kernel in (was, now))
     is_alike = (was.inputs, was.outputs) == (now.inputs, now.outputs) and (old == new or not (old and new))
     return is_alike and is_own(was) and is_own(now)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -23,17 +22,16 @@ from pytest_fusionscope.review.functions import (
 
 _PLAIN = "add sub mul div pow neg"
 _COMPOUND = f"{_PLAIN} lerp addcmul addcdiv axpy addn"
-_NORM = (
-    f"{_PLAIN} reducemean reducesum reducevar reducestd lpnorm squaresum squareddifference rsqrt sqrt "
-    "reciprocal"
-)
+_RMS = "add mul div pow reducemean reducesum lpnorm squaresum rsqrt sqrt reciprocal"
+_CENTRING = "sub neg reducevar reducestd squareddifference"
+_NORM = f"{_RMS} {_CENTRING}"
 _QUANTISER = f"{_PLAIN} abs reducemax reciprocal round rint clamp clampmin clampmax maximum minimum cast"
 _CLAMPED = f"{_PLAIN} clamp clampmin clampmax maximum minimum hardtanh relu"
 # The operators in which each function is written out.
 _INGREDIENTS = {
     function: frozenset(words.split())
     for function, words in {
-        "rmsnorm": _NORM,
+        "rmsnorm": _RMS,
         "layernorm": _NORM,
         "groupnorm": _NORM,
         "batchnorm": _NORM,
@@ -48,11 +46,17 @@ _INGREDIENTS = {
         "mish": f"{_PLAIN} softplus tanh exp log log1p",
         "hardsigmoid": _CLAMPED,
         "hardswish": f"{_CLAMPED} hardsigmoid",
+        **dict.fromkeys(("leakyrelu", "prelu", "threshold", "hardtanh"), f"{_CLAMPED} select"),
+        **dict.fromkeys(("elu", "selu", "celu"), f"{_CLAMPED} select exp expm1"),
+        "tanh": f"{_PLAIN} exp sigmoid",
+        "softsign": f"{_PLAIN} abs",
+        "logsigmoid": f"{_CLAMPED} sigmoid softplus exp log log1p abs",
         "glu": "sigmoid mul",
         "rope": f"{_PLAIN} roll reverse",
         "quantize": _QUANTISER,
         "dequantize": _PLAIN,
         "sgd": _COMPOUND,
+        "adagrad": f"{_PLAIN} addcmul addcdiv axpy sqrt",
         "adam": f"{_COMPOUND} sqrt rsqrt reciprocal maximum",
     }.items()
 }
@@ -62,12 +66,24 @@ _ESSENTIALS = {
     for function, words in {
         "gelu": "tanh erf sigmoid",
         "silu": "sigmoid exp",
+        "layernorm": _CENTRING,
+        "groupnorm": _CENTRING,
         "logsoftmax": "log",
         "addcdiv": "div reciprocal",
     }.items()
 }
-# How many sums of two like tensors a function holds at most. Any other is a residual.
-_SUMS = {"gelu": 1, "rope": 2, "dequantize": 1, "quantize": 1, "sgd": math.inf, "adam": math.inf}
+# How many sums and products of two like tensors a function holds at most. Any other is a residual or a gate.
+_OF_TWO = {
+    "add": {
+        **dict.fromkeys(("gelu", "elu", "selu", "celu", "leakyrelu", "prelu", "softplus", "logsigmoid"), 1),
+        "rope": 2, "dequantize": 1, "quantize": 1,
+    },
+    "mul": {
+        **dict.fromkeys(("silu", "glu", "mish", "hardswish"), 1),
+        **dict.fromkeys(("gelu", "rope", "rmsnorm", "layernorm", "groupnorm", "quantize", "dequantize"), 3),
+    },
+}
+_UPDATES = frozenset({"sgd", "adam", "adagrad"})
 # Arithmetic that may stand for other arithmetic, as a product with the reciprocal does for a quotient.
 _REWRITES = {
     operator: frozenset(stands_for.split())
@@ -150,8 +166,10 @@ def _lost_arithmetic(
     masking = _masking(before) if attention else []
     if attention and _takes_no_mask(attention):
         yield from masking
-    if not new["add"]:
-        yield from _lost_residual([kernel for kernel in before if kernel not in masking], working, new - old)
+    unmasked = [kernel for kernel in before if kernel not in masking]
+    yield from _lost_pairing("add", unmasked, after, new - old)
+    if not attention:  # which multiplies by its dropout's mask
+        yield from _lost_pairing("mul", unmasked, after, new - old)
     for kernel in filter(_computes_a_function, before):
         if attention and _is_an_argument_of(attention, kernel):
             continue
@@ -166,13 +184,24 @@ def _takes_no_mask(attention: Kernel) -> bool:
     return 0 < len(attention.inputs or ()) <= 3 and not says_causal(attention.name)
 
 
-def _lost_residual(before: Sequence[Kernel], after: Sequence[Kernel], gained: Counter[str]) -> list[Kernel]:
-    """Its operand is often read by the site anyway, so only counting the sums shows that it went."""
-    if any(map(_is_arithmetic, after)):
+def _lost_pairing(
+    op: str, before: Sequence[Kernel], after: Sequence[Kernel], gained: Counter[str]
+) -> list[Kernel]:
+    """A residual or a gate is often read by the site anyway, so only counting shows that it went."""
+    arithmetic = [kernel for kernel in after if _is_arithmetic(kernel) and computes(kernel)]
+    # Other arithmetic may hold it, as Addcmul or an optimiser does, or a Sub for a Neg and an Add.
+    simple = {"add", "mul"} | ({"sub"} if all(stem(kernel.op) != "neg" for kernel in before) else set())
+    if any(named_parts(kernel)[0] not in simple for kernel in arithmetic) or gained.keys() & _UPDATES:
         return []
-    sums = list(filter(_sums_two, before))
-    held = sum(_SUMS.get(function, 0) * count for function, count in gained.items())
-    return sums[-1:] if len(sums) > held + sum(map(_adds_a_tensor, after)) else []
+    old, new = ([kernel for kernel in side if _joins_two(op, kernel)] for side in (before, arithmetic))
+    held = len(new) + sum(_OF_TWO[op].get(function, 0) * count for function, count in gained.items())
+    held += sum(op in named_parts(kernel) for kernel in after if kernel not in arithmetic)
+    if op == "add":
+        held += sum(map(_adds_a_tensor, after))
+        # Products whose results were summed become one product of their joined operands.
+        if any(kernel.family is OpFamily.ASSEMBLE for kernel in after):
+            held += max(0, sum(k.is_cube for k in before) - sum(k.is_cube for k in after))
+    return old[-1:] if len(old) > held else []
 
 
 def _masking(kernels: Sequence[Kernel]) -> list[Kernel]:
@@ -187,10 +216,10 @@ def _masking(kernels: Sequence[Kernel]) -> list[Kernel]:
     return [kernel for kernel in found if named_parts(kernel)[0] in ("add", "maskedfill", "select")]
 
 
-def _sums_two(kernel: Kernel) -> bool:
+def _joins_two(op: str, kernel: Kernel) -> bool:
     shapes = [tensor.shape for tensor in kernel.inputs or () if tensor.elements != 1]
     is_of_like_matrices = len(shapes) == 2 and shapes[0] == shapes[1] and len(shapes[0] or ()) > 1
-    return stem(kernel.op) == "add" and is_of_like_matrices and _computes_a_function(kernel)
+    return stem(kernel.op) == op and is_of_like_matrices and _computes_a_function(kernel)
 
 
 def _adds_a_tensor(kernel: Kernel) -> bool:
@@ -206,11 +235,12 @@ def _may_scale(kernel: Kernel) -> bool:
 
 
 def _is_an_argument_of(attention: Kernel, kernel: Kernel) -> bool:
-    """Stock attention takes a scale, a mask and dropout, but no soft cap."""
+    """Stock attention takes a scale, a mask and dropout, but no cap on its logits."""
     if _DROPOUT.search(kernel.op):
         takes_a_mask = any(tensor.dtype == "UINT8" for tensor in attention.inputs or ())
         return takes_a_mask or not attention.inputs or bool(_DROPOUT.search(attention.name))
-    return kernel.family not in (OpFamily.NORM, OpFamily.ROPE) and named_parts(kernel) != ("tanh",)
+    caps = named_parts(kernel)[0] in ("clamp", "clampmax", "minimum")
+    return kernel.family not in (OpFamily.NORM, OpFamily.ROPE, OpFamily.ACTIVATION) and not caps
 
 
 def _computes_a_function(kernel: Kernel) -> bool:

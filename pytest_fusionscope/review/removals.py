@@ -12,6 +12,7 @@ from pytest_fusionscope.analysis.pipeline import work_out
 from pytest_fusionscope.capture.kernels import Kernel
 from pytest_fusionscope.capture.model import Capture
 from pytest_fusionscope.capture.table import Integers
+from pytest_fusionscope.dataflow.graph import connected_parts
 from pytest_fusionscope.review.arms import AlikeSteps
 from pytest_fusionscope.review.functions import computes
 
@@ -45,14 +46,29 @@ class PlannedRemovals:
             place, rows = np.full(capture.rows, -1), steps.rows[capture][1]
             place[rows] = np.arange(rows.shape[1])
             places = (np.unique(place[positions], axis=0) for positions in self._gone[capture])
-            self._sites[steps] = [
-                site for each in places for site in each.tolist() if min(site, default=-1) >= 0
-            ]
+            sites = (site for each in places for site in each.tolist() if min(site, default=-1) >= 0)
+            self._sites[steps] = [part for site in sites for part in _parts(steps, site)]
         return self._sites[steps]
+
+
+def _parts(steps: AlikeSteps, site: list[int]) -> list[list[int]]:
+    """Tables that share only their positions, as a mask and a RoPE's angles do, may go one at a time."""
+    if not (recorded := steps.recorded(site)):
+        return [site]
+    links = [
+        link
+        for link in recorded[0].links_within(set(site))
+        if not _gives_integers(steps.kernel(link.producer))
+    ]
+    staying = {place for place in site if _may_stay(steps.kernel(place))}
+    parts = (part for part in connected_parts(site, links) if not staying.issuperset(part))
+    return [sorted(staying.union(part)) for part in parts] or [site]
+
+
+def _gives_integers(kernel: Kernel) -> bool:
+    return any(each.dtype in ("INT32", "INT64") for each in (kernel.outputs or ())[:1])
 
 
 def _may_stay(kernel: Kernel) -> bool:
     """A copy, or the positions from which a table was made: the caller may go on working those out."""
-    return not computes(kernel) or any(
-        each.dtype in ("INT32", "INT64") for each in (kernel.outputs or ())[:1]
-    )
+    return not computes(kernel) or _gives_integers(kernel)

@@ -20,6 +20,9 @@ SCORES = "BatchMatMul 1,4,8 1,8,4 > 1,4,4; Div 16 > 16;"
 VALUES = "Softmax 16 > 16; BatchMatMul 1,4,4 1,4,8 > 1,4,8"
 ATTENTION = "FlashAttentionScore 32 32 32 > 32"
 GELU = "Pow 3,3 > 3,3; Add 3,3 3,3 > 3,3; Tanh 3,3 > 3,3; Add 3,3 > 3,3; Mul 3,3 3,3 > 3,3"
+SILU = "Sigmoid 3,3 > 3,3; Mul 3,3 3,3 > 3,3"
+RMS = "Pow 3,3 > 3,3; ReduceMean 3,3 > 3,1; Rsqrt 3,1 > 3,1; Mul 3,3 3,1 > 3,3"
+TWO_PRODUCTS = "MatMul 4,8 8,8 > 4,8; MatMul 4,8 8,8 > 4,8; Add 4,8 4,8 > 4,8"
 RESIDUAL = "MatMul 4,8 8,8 > 4,8; Add 4,8 4,8 > 4,8"
 
 
@@ -51,6 +54,20 @@ RESIDUAL = "MatMul 4,8 8,8 > 4,8; Add 4,8 4,8 > 4,8"
         (GELU + "; Transpose 3,3 > 3,3", "Gelu 3,3 > 3,3", ()),
         (RESIDUAL, "MatMul 4,8 8,8 8 > 4,8", ("Add",)),
         (RESIDUAL, "MatMul 4,8 8,8 4,8 > 4,8", ()),
+        (GELU, "Elu 3,3 > 3,3", ("Mul", "Tanh")),
+        ("Exp 9 > 9; Sub 9 > 9; Select 9b 9 9 > 9", "Elu 9 > 9", ()),
+        (SCORES + "Clamp 16 > 16;" + VALUES, ATTENTION, ("Clamp",)),
+        (SCORES + "Maximum 16 > 16;" + VALUES, ATTENTION, ()),
+        (SILU + "; Mul 3,3 3,3 > 3,3", "Silu 3,3 > 3,3", ("Mul",)),
+        (SILU + "; Mul 3,3 3,3 > 3,3", "Silu 3,3 > 3,3; Add 3,3 3,3 > 3,3", ("Mul",)),
+        (SILU + "; Mul 3,3 3,3 > 3,3", "SwiGlu 3,6 > 3,3", ()),
+        (SILU, "Silu 3,3 > 3,3", ()),
+        (RMS, "LayerNorm 3,3 > 3,3", ("Pow", "ReduceMean", "Rsqrt", "Mul")),
+        ("Sub 3,3 3,1 > 3,3;" + RMS, "LayerNorm 3,3 > 3,3", ()),
+        ("Sub 3,3 3,1 > 3,3;" + RMS, "RmsNorm 3,3 > 3,3", ("Sub",)),
+        ("Add 3,3 3,3 > 3,3;" + RMS, "Sub 3,3 3,3 > 3,3; RmsNorm 3,3 > 3,3", ("Add",)),
+        (TWO_PRODUCTS, "Concat 4,8 4,8 > 4,16; MatMul 4,16 16,8 > 4,8", ()),
+        (ADAM, "FusedAdagrad >", ("Lerp",)),
         ("Sigmoid 9 > 9; Mul 9 9 > 9", "Hardswish 9 > 9", ("Sigmoid",)),
         ("Add 9 > 9; Clamp 9 > 9; Mul 9 9 > 9; Div 9 > 9", "Hardswish 9 > 9", ()),
         ("Exp 9 > 9; Div 9 > 9", "LogSoftmax 9 > 9", ("Exp", "Div")),
@@ -228,3 +245,21 @@ def test_a_kernel_whose_result_is_needed_earlier_is_no_part_of_a_later_fusion(is
     found = {each.replaced: each.work == "unequal" for each in reviews}
     apart = {("Sigmoid",): True, ("Neg", "Tanh"): False}
     assert found == (apart if is_read_between else {("Sigmoid", "Neg", "Tanh"): False})
+
+
+@pytest.mark.parametrize(("packed", "holds"), [("200", True), ("150", False)])
+def test_an_optimiser_may_update_packed_weights_in_another_place(packed, holds):
+    def update(size):
+        return [vec("Sqrt", 10, size, size), vec("Div", 10, f"{size};{size}", size)]
+
+    before, after = [*update("100"), *update("100"), *CONTROLS], [*CONTROLS, *update(packed)]
+    reviews = compare(made([before] * 3), made([after] * 3)).reviews
+    assert ([each.work for each in reviews] == ["equal"]) == holds
+
+
+@pytest.mark.parametrize(("op", "is_a_change"), [("InplaceAdd", False), ("Mul", True)])
+def test_another_way_to_pass_a_number_is_no_change(op, is_a_change):
+    before, after = vec("Add", inputs=f"{X};"), vec(op, inputs=X)
+    assert (
+        bool(compare(made([[*CONTROLS, before]] * 3), made([[*CONTROLS, after]] * 3)).reviews) == is_a_change
+    )

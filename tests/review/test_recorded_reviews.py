@@ -25,15 +25,18 @@ def step_of(options):
     x = torch.randn(batch, LENGTH, WIDTH)
     padding = torch.ones(batch, LENGTH, dtype=torch.long)
     hidden, bias = torch.full((LENGTH, LENGTH), -1e9).triu(1), torch.randn(1, HEADS, LENGTH, LENGTH)
+    is_hidden = hidden < 0
     norm, out = torch.nn.LayerNorm(WIDTH), torch.nn.Linear(WIDTH, WIDTH)
     packed = torch.nn.Linear(WIDTH, 3 * WIDTH, bias=not has("no-bias"))
     apart = [torch.nn.Linear(WIDTH, WIDTH) for _ in range(3)]
 
     def attend(q, k, v, mask):
         if has("sdpa"):
+            v = k if has("keys-twice") else v
             return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=has("causal"))
         scores = q @ k.transpose(-1, -2) * 0.25
-        scores = scores if mask is None else scores + mask
+        if mask is not None:
+            scores = scores.masked_fill(is_hidden, -1e9) if has("filled") else scores + mask
         return (scores + bias if has("alibi") else scores).softmax(-1) @ v
 
     def mask_of():
@@ -87,6 +90,8 @@ def guarded(before, after, record):
         ("", "sdpa packed", None),
         ("built", "sdpa causal", None),
         ("training", "training sdpa causal packed", None),
+        ("filled", "sdpa", None),
+        ("", "sdpa keys-twice", "the input float x 1,024 has no match"),
         ("", "sdpa no-mask", "Add"),
         ("", "sdpa packed no-mask", "Add"),
         ("", "sdpa packed no-bias", "the input float x 16 has no match"),
@@ -135,3 +140,17 @@ def test_a_record_opens_without_wires_but_not_with_damaged_ones(collected, tmp_p
             guard.regressions_since(path, time=False)
     else:
         assert guard.regressions_since(path, time=False) == ""
+
+
+@pytest.mark.parametrize(("kept", "is_right"), [("table", True), ("cosine", False)])
+def test_one_of_two_tables_may_be_kept_but_not_half_of_one(tmp_path, kept, is_right):
+    x, table = torch.randn(64, 64), torch.randn(64)
+
+    def step(kept):
+        positions = torch.arange(64)
+        ramp = positions.float().sqrt()
+        own = table if kept == "table" else positions.float() / 3
+        return (x.cumsum(0) * ramp).cumprod(0) + (own if kept else own.cos())
+
+    arms = [collect(lambda each=each: step(each), tmp_path / f"{each}-arm", steps=3) for each in ("", kept)]
+    assert all(each.work != "unequal" for each in review(*arms).reviews) == is_right
