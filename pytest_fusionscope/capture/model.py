@@ -221,7 +221,8 @@ class Capture:
     def trains(self) -> bool:
         # A transposed convolution runs as the gradient of a convolution's input, in inference too.
         ops = (op for op in self.op.values if "BackpropInput" not in op)
-        return any(is_backward(op) or op.startswith(("BNTraining", "ApplyAdam")) for op in ops)
+        is_named = any(is_backward(op) or op.startswith(("BNTraining", "ApplyAdam")) for op in ops)
+        return is_named or bool((self.table.number("backward") == 1).any())
 
     @cached_property
     def has_lone_cat(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -39,8 +40,8 @@ class Hazard:
     size: int = 0
     # How large a tensor the reference may make of it, where that must be watched.
     most_elements: int = 0
-    # Its values tie, which a kernel may break in its own way, so only a result that is not finite fails.
-    ties: bool = False
+    # Saturated or equal values tie, which a kernel may break in its own way. So less is judged.
+    judges: Literal["all", "all but indices", "finiteness"] = "all"
 
 
 @dataclass(frozen=True)
@@ -224,7 +225,7 @@ def _magnitudes(source: Source) -> Iterator[Hazard]:
 
     def hazard(operand: Operand, how: str, hint: str) -> Hazard:
         name = f"input {operand.name} {how}"
-        return Hazard(name, hint, [_with(case, [operand.without_gradient()], name)])
+        return Hazard(name, hint, [_with(case, [operand.without_gradient()], name)], judges="all but indices")
 
     data = [each for each in case.operands if each.is_data]
     for each in data:
@@ -235,12 +236,17 @@ def _magnitudes(source: Source) -> Iterator[Hazard]:
         yield hazard(main.times(_SMALL), "is small", hint)
         if len(data) > 1:  # a residual or a bias would keep a norm's input at its usual size
             name = "every input is small"
-            yield Hazard(name, hint, [_with(case, [each.times(_SMALL) for each in data], name)])
+            yield Hazard(
+                name,
+                hint,
+                [_with(case, [each.times(_SMALL) for each in data], name)],
+                judges="all but indices",
+            )
         if main.shape:
             is_kept = np.arange(main.values.size).reshape(main.shape) >= main.shape[-1]
             name, hint = "a row is all zeros", "a division by zero: an epsilon or a clamp is missing"
             padded = [each.times(is_kept) for each in data if each.shape == main.shape]
-            yield Hazard(name, hint, [_with(case, padded, name)], ties=True)
+            yield Hazard(name, hint, [_with(case, padded, name)], judges="finiteness")
         values = widened(main.values)
         shifted = np.asarray(values + _LARGE * values.std()).astype(main.values.dtype)
         hint = "cancellation: a variance taken as the mean of the squares less the square of the mean"

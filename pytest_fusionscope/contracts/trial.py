@@ -110,10 +110,10 @@ class Trial:
                     return False
                 refused = True
                 continue
-            if hazard.ties and all(
-                np.isfinite(widened(each)).all() for each in outcome.values(case, ()).values()
-            ):
+            if hazard.judges == "finiteness" and _is_finite(outcome):
                 return True
+            if hazard.judges == "all but indices":
+                _take_its_indices(outcome, expected.outcome)
             findings = self._compare(hazard, case, expected, outcome, first)
             if findings.faults and hazard.size and self._reference_fixes(hazard.size, given.case, case):
                 self._skipped[hazard.name] = f"the reference has constants that hold only for {hazard.size}"
@@ -205,3 +205,13 @@ class Trial:
                 self._refusal(large_case.NAME, error, large_case.HINT, refusable=True)
         else:
             self._record(findings, large_case.HINT)
+
+
+def _is_finite(outcome: Outcome) -> bool:
+    return all(np.isfinite(widened(each)).all() for each in outcome.results if each is not None)
+
+
+def _take_its_indices(outcome: Outcome, reference: Outcome) -> None:
+    for n, (got, own) in enumerate(zip(outcome.results, reference.results, strict=False)):
+        if got is not None and own is not None and got.dtype.name in ("int32", "int64"):
+            outcome.results[n] = own if (got.dtype, got.shape) == (own.dtype, own.shape) else got

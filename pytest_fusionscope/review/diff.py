@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
-from itertools import product
+from itertools import islice, product
 
 import numpy as np
 
@@ -203,15 +203,25 @@ def _attached(
         # On a tie, the later one: a fused kernel runs where its last member did.
         near = sorted(homes[start:end], key=lambda home: (abs(home.gap - leftover.gap), -home.gap))
         is_due = new_work_too or not leftover.added
-        home = next((home for home in near if _belongs(scales, leftover, home)), None) if is_due else None
-        if home:
-            home.removed, home.added = (
-                sorted(home.removed + leftover.removed),
-                sorted(home.added + leftover.added),
-            )
+        if is_due and (home := _home_of(scales, leftover, near)):
+            home.removed, home.added = _together(home, leftover)
         else:
             apart.append(leftover)
     return apart
+
+
+def _together(one: Site, other: Site) -> tuple[Places, Places]:
+    return sorted(one.removed + other.removed), sorted(one.added + other.added)
+
+
+def _home_of(scales: Scales, leftover: Site, near: Sequence[Site]) -> Site | None:
+    """Between two layers, the nearer site may be the wrong one, so the next is asked too."""
+    fitting = list(islice((home for home in near if _belongs(scales, leftover, home)), 2))
+    if len(fitting) < 2 or not all(home.removed for home in fitting):
+        return next(iter(fitting), None)
+    return min(
+        fitting, key=lambda home: scales.check(*_together(home, leftover)).status is WorkStatus.UNEQUAL
+    )
 
 
 def _belongs(scales: Scales, leftover: Site, home: Site) -> bool:
@@ -222,7 +232,7 @@ def _belongs(scales: Scales, leftover: Site, home: Site) -> bool:
         return False
     if not home.removed or (leftover.added and not scales.launches(1, leftover.added)):
         return True  # a new copy is always charged
-    removed, added = sorted(home.removed + leftover.removed), sorted(home.added + leftover.added)
+    removed, added = _together(home, leftover)
     alone, together = scales.misfit(home.removed, home.added), scales.misfit(removed, added)
     if together != alone:
         return together < alone

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pytest_fusionscope.base.tensors import holds_values_of
 from pytest_fusionscope.base.verdicts import WorkStatus
+from pytest_fusionscope.catalogue.operators import is_backward
 from pytest_fusionscope.dataflow.boundary import Amounts, Size
 from pytest_fusionscope.review import thresholds
 from pytest_fusionscope.review.work import Work
@@ -154,14 +155,15 @@ def _input_doubts(
     gone = {size: count for size, count in gone.items() if count > _ROUNDING}
     # A mask may turn from additive to boolean, or back.
     was_boolean = {size.elements for size in before.masks if size.dtype == "BOOL"}
-    masks = [size for size in match.spare if size.dtype in ("BOOL", "UINT8") or size.elements in was_boolean]
+    masks = any(size.dtype in ("BOOL", "UINT8") or size.elements in was_boolean for size in match.spare)
+    # The forward pass is where a mask is judged.
+    masks = masks or bool(after.attention and any(map(is_backward, after.ops)))
     excused = before.masks if masks else before.square_masks if after.causal else set()
     gone = {size: count for size, count in gone.items() if size not in excused}
     for size in match.missing:
         # A new operand that is large enough may hold it, padded or packed with something else.
-        room = _elements(
-            {other: n for other, n in match.spare.items() if holds_values_of(other.dtype, size.dtype)}
-        )
+        holders = (each for each in match.spare if not each.dtype or holds_values_of(each.dtype, size.dtype))
+        room = _elements({other: match.spare[other] for other in holders})
         is_lost = size in gone and room < _elements({s: n for s, n in gone.items() if s.dtype == size.dtype})
         if size in excused and not masks:
             yield UNVERIFIED, f"the mask {size} is gone, which is right only if it was the causal mask"
@@ -204,7 +206,7 @@ def _result_doubts(
 
 
 def _lost(role: str, size: Size, spare: Amounts, status: WorkStatus) -> _Doubt:
-    retyped = [other.dtype.lower() for other in spare if other.elements == size.elements]
+    retyped = [other.dtype.lower() for other in spare if other.dtype and other.elements == size.elements]
     what = f"became {retyped[0]}" if retyped else "has no match after"
     return status, f"the {role} {size} {what}"
 

@@ -65,7 +65,9 @@ class Examiner:
         sides = {change: sides_of(change, self.pairing, self.drift) for change in changes}
         captures = [capture for side in (0, 1) for capture in self.pairing.captures(side).values()]
         cores = cache(lambda cube: cores_seen(captures, cube=cube))
-        unsaved = {size for old, new in sides.values() if old and new for size in _stored_for_backward(old)}
+        unsaved = {
+            size for old, new in sides.values() if old and new for size in _stored_for_backward(old, new)
+        }
         renames = sum(change.is_rename for change in others)
         found: dict[Change, Examined | None] = {}
         for change, (old, new) in sides.items():
@@ -203,10 +205,10 @@ class Examiner:
         )
 
 
-def _stored_for_backward(side: Side) -> Iterator[int]:
+def _stored_for_backward(before: Side, after: Side) -> Iterator[int]:
     """The sizes of a forward site's tensors, any of which autograd may have kept."""
-    if side.capture.trains and not runs_backward(side):
-        yield from (tensor.elements or 0 for kernel in side.kernels for tensor in kernel.outputs or ())
+    if after.capture.trains and not runs_backward(before, after):
+        yield from (tensor.elements or 0 for kernel in before.kernels for tensor in kernel.outputs or ())
 
 
 def _is_unmoved(measured: Measurement, settings: Settings) -> bool:

@@ -68,6 +68,9 @@ _ESSENTIALS = {
         "silu": "sigmoid exp",
         "layernorm": _CENTRING,
         "groupnorm": _CENTRING,
+        **dict.fromkeys(("elu", "selu", "celu"), "exp expm1"),
+        "softplus": "log log1p",
+        "lerp": "sub",
         "logsoftmax": "log",
         "addcdiv": "div reciprocal",
     }.items()
@@ -76,21 +79,22 @@ _ESSENTIALS = {
 _OF_TWO = {
     "add": {
         **dict.fromkeys(("gelu", "elu", "selu", "celu", "leakyrelu", "prelu", "softplus", "logsigmoid"), 1),
-        "rope": 2, "dequantize": 1, "quantize": 1,
+        "rope": 2,
+        "dequantize": 1,
+        "quantize": 1,
     },
     "mul": {
         **dict.fromkeys(("silu", "glu", "mish", "hardswish"), 1),
         **dict.fromkeys(("gelu", "rope", "rmsnorm", "layernorm", "groupnorm", "quantize", "dequantize"), 3),
     },
 }
-_UPDATES = frozenset({"sgd", "adam", "adagrad"})
 # Arithmetic that may stand for other arithmetic, as a product with the reciprocal does for a quotient.
 _REWRITES = {
     operator: frozenset(stands_for.split())
     for operators, stands_for in {
         "add sub addn": "add neg addn",
         "mul div pow reciprocal": "mul div pow neg reciprocal",
-        "sqrt rsqrt": "sqrt rsqrt pow div reciprocal",
+        "sqrt rsqrt": "sqrt rsqrt pow mul div reciprocal",
         "lerp addcmul addcdiv axpy": _COMPOUND,
     }.items()
     for operator in operators.split()
@@ -153,11 +157,13 @@ def _lost_arithmetic(
         Counter(part for kernel in side for part in named_parts(kernel)) for side in (before, working)
     )
     found = {part for part in new if part in old or part not in _ESSENTIALS or _ESSENTIALS[part] & old.keys()}
-    arithmetic = (named_parts(kernel)[0] for kernel in working if _is_arithmetic(kernel))
+    arithmetic = [named_parts(kernel)[0] for kernel in working if _is_arithmetic(kernel)]
+    scales_a_term = any(stem(kernel.op) == "axpy" for kernel in working)
     allowed = {"cast"}.union(
         *(_INGREDIENTS.get(function, ()) for function in found.intersection(new - old)),
         *(_OPTIONS.get(listed_family(part) or OpFamily.OTHER, ()) for part in new),
         *(_REWRITES.get(part, ()) for part in found.intersection(arithmetic)),
+        _REWRITES["axpy"] if scales_a_term else (),
     )
     # A GELU that is written with a sigmoid scales its argument. With no factor, that is a SiLU.
     if "gelu" in new - old and "silu" not in new - old and not any(map(_may_scale, before)):
@@ -173,6 +179,12 @@ def _lost_arithmetic(
     for kernel in filter(_computes_a_function, before):
         if attention and _is_an_argument_of(attention, kernel):
             continue
+        if (
+            not operands_gone
+            and _applies_a_vector(kernel)
+            and any(k.family is OpFamily.NORM for k in working)
+        ):
+            continue  # the norm takes it as its weight or its bias
         # One launch may stand for several side by side, but then it takes all their operands.
         is_one_of_several = not operands_gone and sum(other.op == kernel.op for other in before) > 1
         parts = set(named_parts(kernel)) - allowed
@@ -191,7 +203,8 @@ def _lost_pairing(
     arithmetic = [kernel for kernel in after if _is_arithmetic(kernel) and computes(kernel)]
     # Other arithmetic may hold it, as Addcmul or an optimiser does, or a Sub for a Neg and an Add.
     simple = {"add", "mul"} | ({"sub"} if all(stem(kernel.op) != "neg" for kernel in before) else set())
-    if any(named_parts(kernel)[0] not in simple for kernel in arithmetic) or gained.keys() & _UPDATES:
+    is_on_lists = any(ON_LISTS.fullmatch(stem(kernel.op)) for kernel in after)
+    if is_on_lists or any(named_parts(kernel)[0] not in simple for kernel in arithmetic):
         return []
     old, new = ([kernel for kernel in side if _joins_two(op, kernel)] for side in (before, arithmetic))
     held = len(new) + sum(_OF_TWO[op].get(function, 0) * count for function, count in gained.items())
@@ -219,7 +232,7 @@ def _masking(kernels: Sequence[Kernel]) -> list[Kernel]:
 def _joins_two(op: str, kernel: Kernel) -> bool:
     shapes = [tensor.shape for tensor in kernel.inputs or () if tensor.elements != 1]
     is_of_like_matrices = len(shapes) == 2 and shapes[0] == shapes[1] and len(shapes[0] or ()) > 1
-    return stem(kernel.op) == op and is_of_like_matrices and _computes_a_function(kernel)
+    return named_parts(kernel) == (op,) and is_of_like_matrices and _computes_a_function(kernel)
 
 
 def _adds_a_tensor(kernel: Kernel) -> bool:
@@ -227,6 +240,11 @@ def _adds_a_tensor(kernel: Kernel) -> bool:
     if not (kernel.is_cube and kernel.inputs and kernel.outputs):
         return kernel.is_cube
     return any(each.elements == kernel.outputs[0].elements for each in kernel.inputs[2:])
+
+
+def _applies_a_vector(kernel: Kernel) -> bool:
+    sizes = {tensor.elements for tensor in kernel.inputs or ()} - {1}
+    return named_parts(kernel) in (("mul",), ("add",)) and len(sizes) == 2
 
 
 def _may_scale(kernel: Kernel) -> bool:

@@ -41,7 +41,7 @@ def weigh(before: Side, after: Side, no_longer_saved: Collection[int]) -> Weighe
     old = _step_works(before, after.kernels, was_recorded)
     new = _step_works(after, before.kernels, _recorded(after) if was_recorded else {})
     strata = sorted(old.keys() & new.keys(), key=lambda stratum: -before.launches[stratum][0])
-    excused = no_longer_saved if runs_backward(before) else ()
+    excused = no_longer_saved if runs_backward(before, after) else ()
     checks = []
     for stratum in strata:
         sides = before.launches[stratum], after.launches[stratum]
@@ -65,7 +65,12 @@ def weigh(before: Side, after: Side, no_longer_saved: Collection[int]) -> Weighe
     return Weighed(check, (None if math.isnan(was) else was, None if math.isnan(now) else now), lost)
 
 
-def runs_backward(side: Side) -> bool:
+def runs_backward(before: Side, after: Side) -> bool:
+    """Either side may show it, as written-out functions have no kernel that is named for a gradient."""
+    return _follows_a_gradient(before) or _follows_a_gradient(after)
+
+
+def _follows_a_gradient(side: Side) -> bool:
     """Whether its last site ends after the step's backward pass has begun."""
     group, sites = next(iter(side.sites.items()))
     kinds = np.unique(group.kinds[0, : sites[-1][-1] + 1]).tolist()

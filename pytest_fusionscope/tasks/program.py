@@ -127,6 +127,8 @@ class Program:
             or not self.trains
         ):
             return False
+        if any(self.memory.operators[index].untracked == "function" for index in self.site):
+            return False  # nothing has a gradient in there
         if writers := [self.memory.operators[writer] for writer, _ in read.writers if writer in self.site]:
             return any(
                 v.needs_gradient and v.source != "overwritten" for each in writers for v in each.inputs

@@ -110,7 +110,11 @@ def test_a_checkpoints_first_run_has_the_gradient_of_its_second(between, tmp_pat
     def layer(x):
         return norm(x, root=lambda mean: between(mean.rsqrt())).cumsum(0)
 
-    _, found = analysed(lambda x: checkpoint(layer, x, use_reentrant=True), tmp_path, traced)
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            return checkpoint(layer, x, use_reentrant=True)
+
+    _, found = analysed(Block(), tmp_path, traced)
     assert any("RMSNorm" in item.title for item in found.plan) == (between is same)
 
 

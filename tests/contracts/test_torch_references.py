@@ -220,3 +220,16 @@ def test_long_rows_are_not_tried_on_an_outer_product():
 
     report = assert_close(outer, outer, inputs=normal((2, 64)), hazards=["long-rows"])
     assert "would make a tensor" in report.skipped["long rows"]
+
+
+def test_a_router_may_break_the_ties_of_saturated_scores_in_its_own_way():
+    def by_sorting(x):
+        scores, experts = x.softmax(-1).sort(descending=True, stable=True)
+        return scores[:, :2], experts[:, :2]
+
+    def reference(x):
+        return tuple(x.softmax(-1).topk(2))
+
+    x = [torch.randn(128, 8, generator=torch.Generator().manual_seed(0))]
+    assert failure(by_sorting, reference, x, ["magnitudes"]) == ""
+    assert "output 1" in failure(lambda x: (reference(x)[0], reference(-x)[1]), reference, x, ["magnitudes"])

@@ -1,13 +1,13 @@
 """Small models that are collected on the CPU. Only what owes nothing to their times is asserted."""
 
 import json
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
-from pytest_fusionscope.api import collect, review  # noqa: E402
+from pytest_fusionscope.api import collect, load, review  # noqa: E402
 from pytest_fusionscope.api.guards import Guard  # noqa: E402
 from pytest_fusionscope.api.workspace import Workspace  # noqa: E402
 from pytest_fusionscope.base.records import MalformedRecord  # noqa: E402
@@ -154,3 +154,46 @@ def test_one_of_two_tables_may_be_kept_but_not_half_of_one(tmp_path, kept, is_ri
 
     arms = [collect(lambda each=each: step(each), tmp_path / f"{each}-arm", steps=3) for each in ("", kept)]
     assert all(each.work != "unequal" for each in review(*arms).reviews) == is_right
+
+
+def test_a_step_trains_though_no_kernel_is_named_for_a_gradient(tmp_path):
+    first, second, x = torch.nn.Linear(16, 64), torch.nn.Linear(64, 16), torch.randn(32, 16)
+
+    def arm(name, gelu):
+        def step():
+            torch.autograd.grad(second(gelu(first(x))).square().mean(), first.weight)
+
+        return collect(step, tmp_path / name, steps=3)
+
+    arms = arm("before", lambda h: h * 0.5 * (1 + torch.erf(h / 2**0.5))), arm("after", functional.gelu)
+    assert load(arms[0])[0].trains
+    assert [each.unfuses for each in review(*arms).report.reviews] == [None, None]
+    assert guarded(*arms, tmp_path / "record.json") == ""
+
+
+@pytest.mark.parametrize("rewrite", ["packed", "sdpa"])
+def test_a_projection_may_run_between_the_members_of_a_site(tmp_path, rewrite):
+    x, packed = torch.randn(2, 2, 24, 16, requires_grad=True), torch.nn.Linear(16, 48)
+    q, k, v = (torch.nn.Linear(16, 16) for _ in range(3))
+    layers = {
+        "packed": (
+            lambda h: q(h) * k(h) + v(h),
+            lambda h: (lambda a, b, c: a * b + c)(*packed(h).chunk(3, -1)),
+        ),
+        "sdpa": (
+            lambda h: (q(h) @ k(h).mT / 4).softmax(-1) @ v(h),
+            lambda h: functional.scaled_dot_product_attention(q(h), k(h), v(h)),
+        ),
+    }
+
+    def step(layer):
+        with torch.set_grad_enabled(rewrite == "sdpa"):
+            y = layer(layer(x).cumsum(0))
+        if y.requires_grad:
+            torch.autograd.grad(y.sum(), x)
+
+    arms = [
+        collect(partial(step, each), tmp_path / f"arm{at}", steps=3)
+        for at, each in enumerate(layers[rewrite])
+    ]
+    assert guarded(*arms, tmp_path / "record.json") == ""

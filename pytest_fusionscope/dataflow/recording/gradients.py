@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -12,13 +13,20 @@ from pytest_fusionscope.base.recorded_operators import Operator
 from pytest_fusionscope.dataflow.recording.file import Place
 
 
+class _FirstRun(NamedTuple):
+    operator: Operator
+    place: Place
+    # How many nodes autograd had made by then, its own Function's among them.
+    nodes: int
+
+
 class Gradients:
     def __init__(self) -> None:
         # The numbers of autograd's nodes for views of a hooked tensor.
         self._hooked_views: set[int] = set()
         self._differentiated_twice: set[int] = set()
         # What ran in a Function's forward, by its call. A checkpoint runs it again, and then with gradients.
-        self._first_runs: dict[object, list[tuple[Operator, Place]]] = defaultdict(list)
+        self._first_runs: dict[object, list[_FirstRun]] = defaultdict(list)
 
     def is_hooked(self, tensor: torch.Tensor, *, is_written: bool = False) -> bool:
         """Whether its gradient does not go straight to the operator that wrote it."""
@@ -43,25 +51,26 @@ class Gradients:
         learns = any(view.needs_gradient and view.source != "overwritten" for view in operator.inputs)
         if learns and not torch.is_grad_enabled():
             operator.untracked = "function" if is_in_a_function else "no_grad"
-        call = operator.name, place.module, *(view.shape for view in operator.inputs)
-        if torch._C._current_graph_task_id() >= 0:
-            self._tell_its_first_run(self._first_runs[call], operator, place)
+        waiting = self._first_runs[operator.name, tuple(view.shape for view in operator.inputs)]
+        if (node := torch._C._current_autograd_node()) is not None:
+            later = (each for each in waiting if each.nodes > node._sequence_nr())
+            if first := next(
+                (each for each in later if place.frames[-1:] in ((), each.place.frames[-1:])), None
+            ):
+                waiting[:] = (each for each in waiting if each is not first)
+                _take_over(first.operator, operator)
         elif is_in_a_function:
-            self._first_runs[call].append((operator, place))
-
-    def _tell_its_first_run(
-        self, waiting: list[tuple[Operator, Place]], again: Operator, place: Place
-    ) -> None:
-        """Both are one line of the model, so an edit of the first changes the gradient of the second."""
-        alike = (at for at, (_, first) in enumerate(waiting) if place.frames[-1:] in ((), first.frames[-1:]))
-        if (found := next(alike, None)) is not None:
-            first = waiting.pop(found)[0]
-            first.untracked = again.untracked
-            for view, now in zip(first.inputs, again.inputs, strict=True):
-                view.needs_gradient, view.hooked = now.needs_gradient, now.hooked
+            waiting.append(_FirstRun(operator, place, torch.autograd._get_sequence_nr()))
 
     def settle(self, operators: Sequence[Operator]) -> None:
         trains = any(operator.backward for operator in operators)
         for operator in operators:
             operator.untracked = operator.untracked if trains else None
             operator.twice = operator.place in self._differentiated_twice and not operator.backward
+
+
+def _take_over(first: Operator, again: Operator) -> None:
+    """Both are one line of the model, so an edit of the first changes the gradient of the second."""
+    first.untracked = again.untracked
+    for view, now in zip(first.inputs, again.inputs, strict=True):
+        view.needs_gradient, view.hooked = now.needs_gradient, now.hooked
