@@ -107,6 +107,11 @@ class Operator(Struct, omit_defaults=True, gc=False):
         return self.arguments | values
 
     @property
+    def learns(self) -> bool:
+        """It uses the values of a tensor that needs a gradient."""
+        return any(view.needs_gradient and view.source != "overwritten" for view in self.inputs)
+
+    @property
     def short_name(self) -> str:
         """`aten.add_.Tensor` gives `add`."""
         return self.name.split(".")[min(1, self.name.count("."))].strip("_")

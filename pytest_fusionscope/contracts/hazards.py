@@ -224,8 +224,11 @@ def _magnitudes(source: Source) -> Iterator[Hazard]:
     main, case = source.case.main, source.case.changed(Operand.without_gradient)
 
     def hazard(operand: Operand, how: str, hint: str) -> Hazard:
-        name = f"input {operand.name} {how}"
-        return Hazard(name, hint, [_with(case, [operand.without_gradient()], name)], judges="all but indices")
+        return together([operand], f"input {operand.name} {how}", hint)
+
+    def together(operands: Iterable[Operand], name: str, hint: str) -> Hazard:
+        changed = _with(case, map(Operand.without_gradient, operands), name)
+        return Hazard(name, hint, [changed], judges="all but indices")
 
     data = [each for each in case.operands if each.is_data]
     for each in data:
@@ -235,18 +238,12 @@ def _magnitudes(source: Source) -> Iterator[Hazard]:
         hint = "an epsilon that is missing, misplaced or of another value, or underflow"
         yield hazard(main.times(_SMALL), "is small", hint)
         if len(data) > 1:  # a residual or a bias would keep a norm's input at its usual size
-            name = "every input is small"
-            yield Hazard(
-                name,
-                hint,
-                [_with(case, [each.times(_SMALL) for each in data], name)],
-                judges="all but indices",
-            )
+            yield together([each.times(_SMALL) for each in data], "every input is small", hint)
         if main.shape:
             is_kept = np.arange(main.values.size).reshape(main.shape) >= main.shape[-1]
-            name, hint = "a row is all zeros", "a division by zero: an epsilon or a clamp is missing"
+            hint = "a division by zero: an epsilon or a clamp is missing"
             padded = [each.times(is_kept) for each in data if each.shape == main.shape]
-            yield Hazard(name, hint, [_with(case, padded, name)], judges="finiteness")
+            yield replace(together(padded, "a row is all zeros", hint), judges="finiteness")
         values = widened(main.values)
         shifted = np.asarray(values + _LARGE * values.std()).astype(main.values.dtype)
         hint = "cancellation: a variance taken as the mean of the squares less the square of the mean"

@@ -46,7 +46,7 @@ class Side:
         return replace(self, shared_by=sites)
 
     @cached_property
-    def example(self) -> tuple[Capture, Integers]:
+    def _example(self) -> tuple[Capture, Integers]:
         """The rows of the sites that are like the first, a row for each."""
         group, sites = next(iter(self.sites.items()))
         names = group.known.operator[group.kinds[0]]
@@ -55,11 +55,11 @@ class Side:
 
     @property
     def capture(self) -> Capture:
-        return self.example[0]
+        return self._example[0]
 
     @cached_property
     def kernels(self) -> list[Kernel]:
-        return median_kernels(*self.example)
+        return median_kernels(*self._example)
 
     @property
     def ops(self) -> tuple[str, ...]:
@@ -67,7 +67,7 @@ class Side:
 
     @property
     def first_rows(self) -> tuple[int, ...]:
-        capture, rows = self.example
+        capture, rows = self._example
         return tuple(capture.table.row[capture.recorded_sites(rows)[0]].tolist())
 
     @cached_property
@@ -204,7 +204,7 @@ class Side:
 
     @property
     def blocks(self) -> int | None:
-        capture, rows = self.example
+        capture, rows = self._example
         leading = [k.is_cube or k.family is OpFamily.FUSED_COMMUNICATION for k in self.kernels]
         leading = (
             leading if any(leading) else [kernel.family is not OpFamily.LAYOUT for kernel in self.kernels]

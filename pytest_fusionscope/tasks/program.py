@@ -130,9 +130,7 @@ class Program:
         if any(self.memory.operators[index].untracked == "function" for index in self.site):
             return False  # nothing has a gradient in there
         if writers := [self.memory.operators[writer] for writer, _ in read.writers if writer in self.site]:
-            return any(
-                v.needs_gradient and v.source != "overwritten" for each in writers for v in each.inputs
-            )
+            return any(each.learns for each in writers)
         return any(each.version[0] == read.storage and self.needs_gradient(each) for each in self.inputs)
 
     def _results(self) -> dict[str, RecordedTensor]:

@@ -48,19 +48,24 @@ class Gradients:
             return
         # Only a Function's forward and inference mode switch off both ways of differentiation.
         is_in_a_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        learns = any(view.needs_gradient and view.source != "overwritten" for view in operator.inputs)
-        if learns and not torch.is_grad_enabled():
+        if operator.learns and not torch.is_grad_enabled():
             operator.untracked = "function" if is_in_a_function else "no_grad"
-        waiting = self._first_runs[operator.name, tuple(view.shape for view in operator.inputs)]
         if (node := torch._C._current_autograd_node()) is not None:
-            later = (each for each in waiting if each.nodes > node._sequence_nr())
-            if first := next(
-                (each for each in later if place.frames[-1:] in ((), each.place.frames[-1:])), None
-            ):
-                waiting[:] = (each for each in waiting if each is not first)
-                _take_over(first.operator, operator)
+            self._note_second_run(operator, place, node._sequence_nr())
         elif is_in_a_function:
-            waiting.append(_FirstRun(operator, place, torch.autograd._get_sequence_nr()))
+            first = _FirstRun(operator, place, torch.autograd._get_sequence_nr())
+            self._first_runs[_call(operator)].append(first)
+
+    def _note_second_run(self, again: Operator, place: Place, node: int) -> None:
+        """Both are one line of the model, so an edit of the first changes the gradient of the second."""
+        waiting = self._first_runs.get(_call(again), [])
+        for at, (first, first_place, nodes) in enumerate(waiting):
+            if nodes > node and place.frames[-1:] in ((), first_place.frames[-1:]):
+                del waiting[at]
+                first.untracked = again.untracked
+                for view, now in zip(first.inputs, again.inputs, strict=True):
+                    view.needs_gradient, view.hooked = now.needs_gradient, now.hooked
+                return
 
     def settle(self, operators: Sequence[Operator]) -> None:
         trains = any(operator.backward for operator in operators)
@@ -69,8 +74,5 @@ class Gradients:
             operator.twice = operator.place in self._differentiated_twice and not operator.backward
 
 
-def _take_over(first: Operator, again: Operator) -> None:
-    """Both are one line of the model, so an edit of the first changes the gradient of the second."""
-    first.untracked = again.untracked
-    for view, now in zip(first.inputs, again.inputs, strict=True):
-        view.needs_gradient, view.hooked = now.needs_gradient, now.hooked
+def _call(operator: Operator) -> object:
+    return operator.name, *(view.shape for view in operator.inputs)
