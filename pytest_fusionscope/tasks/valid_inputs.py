@@ -207,15 +207,16 @@ def _integers(
         found = Integers(max(int(sample.min()), 0), max(int(sample.max()), 0) + 1)
     if ignored := [each.arguments["ignore_index"] for each, _ in reads if "ignore_index" in each.arguments]:
         return replace(found, ignored=ignored[0] if type(ignored[0]) is int else None)
-    compared = (each.known_arguments.get("other") for each, _ in reads if each.short_name in ("eq", "ne"))
-    if (marker := next((each for each in compared if type(each) is int), None)) is not None:
-        return replace(found, ignored=marker)  # such as a padding's id, which a draw would seldom give
     # Two writes to one place have no set order.
     is_distinct = any(each.short_name in _WRITE_AT_INDICES for each, _ in reads)
     if made_by in ("sort", "topk", "argsort") and maker:
         are_indices = maker.outputs[-1] is not None and maker.outputs[-1].storage == view.storage
         return replace(found, distinct=are_indices, ascending=not are_indices)
-    return replace(found, distinct=is_distinct)
+    if is_distinct:
+        return replace(found, distinct=True)
+    # Such as a padding's id, which a draw would seldom give.
+    compared = (each.known_arguments.get("other") for each, _ in reads if each.short_name in ("eq", "ne"))
+    return replace(found, ignored=next((each for each in compared if type(each) is int), None))
 
 
 def _groups(operator: Operator, read: View) -> Counts | None:

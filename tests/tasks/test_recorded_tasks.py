@@ -440,3 +440,14 @@ def test_made_up_labels_hold_the_number_that_the_code_looks_for(tmp_path):
     tasks = tasks_of(tmp_path, lambda loss, labels: torch.where(labels != -100, loss, 0).exp(), inputs)
     labels = min(runpy.run_path(one_with(tasks, "Exp").file)["get_inputs"](), key=torch.is_floating_point)
     assert (labels == -100).sum() == 64 / 8
+
+
+def test_a_routers_choices_stay_distinct_though_the_code_compares_them(tmp_path):
+    def function(scores):
+        experts = scores.topk(2).indices
+        torch.arange(3).cumsum(0)
+        return (experts == 3).float().exp()
+
+    task = runpy.run_path(one_with(tasks_of(tmp_path, function, [torch.randn(64, 8)]), "Exp").file)
+    [experts] = task["get_inputs"]()
+    assert (experts[:, 0] != experts[:, 1]).all()
